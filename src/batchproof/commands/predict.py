@@ -1,0 +1,42 @@
+import argparse
+from pathlib import Path
+
+from batchproof.commands.arguments import DEVICE_HELP
+from batchproof.terminal import warn
+
+HELP = "Score every row of a file, in order."
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", type=Path, metavar="models/NAME")
+    add("data", type=Path, metavar="DATA")
+    add(
+        "--out",
+        type=Path,
+        metavar="FILE",
+        help=".csv, .tsv, .jsonl or .parquet (default: print CSV)",
+    )
+    add("--keep", action="append", default=[], metavar="COLUMN", help="copy a column to the output")
+    add("--device", default="auto", help=DEVICE_HELP)
+
+
+def run(args: argparse.Namespace) -> None:
+    from tqdm import tqdm
+
+    from batchproof.bundle import open_bundle
+    from batchproof.file_scoring import score_file
+    from batchproof.runtime.engine import Engine
+    from batchproof.scorer import Scorer
+
+    bundle = open_bundle(args.model)
+    engine = Engine(bundle, device=args.device)
+    with tqdm(desc="Scoring", unit=" rows", unit_scale=True, leave=False, disable=None) as bar:
+        tally = score_file(Scorer(engine), args.data, args.out, args.keep, bar.update)
+    warn(*tally.notices, *engine.notes)
+    for name, count in tally.unseen.items():
+        warn(f"Column {name!r}: {count:,} of the rows had a category unseen in training.")
+    warn(
+        f"Scored {tally.rows:,} rows on {engine.device} with {bundle.name} version "
+        f"{bundle.version}, hash {bundle.model_hash}"
+    )

@@ -1,0 +1,42 @@
+import argparse
+from pathlib import Path
+
+from batchproof.commands.arguments import positive, sizes
+from batchproof.terminal import say
+
+HELP = "Train a model on a table."
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("data", type=Path, metavar="DATA", help="CSV, TSV, Parquet, JSON Lines, xlsx or npz")
+    add("--target", required=True, metavar="COLUMN", help="a name, or a position: -1 is the last")
+    add("--out", required=True, type=Path, metavar="models/NAME", help="gains the next version")
+    add(
+        "--task", choices=["classification", "regression"], help="default: from the target's values"
+    )
+    add("--norm", choices=["batch", "layer", "none"], default="batch", help="default: batch")
+    add("--hidden", type=sizes, default=(256, 256), metavar="N,N", help="default: 256,256")
+    add("--ignore", action="append", default=[], metavar="COLUMN", help="leave a column out")
+    add("--seed", type=int, default=0, metavar="N", help="default: 0")
+    add("--arithmetic", choices=["exact", "float32"], default="exact", help="default: exact")
+    add(
+        "--freeze",
+        choices=["population", "running"],
+        default="population",
+        help="batch norm's statistics: from a pass after training (default), or the running ones",
+    )
+    add("--epochs", type=positive, metavar="N", help="the most passes over the rows")
+    add("--test", type=Path, metavar="FILE", help="also score the model on this file")
+
+
+def run(args: argparse.Namespace) -> None:
+    from batchproof.bundle import REPORT, open_bundle
+    from batchproof.summary import export_lines, score_lines
+    from batchproof_training.trainer import train
+
+    options = {name: value for name, value in vars(args).items() if name != "run"}
+    bundle = open_bundle(train(**options, verbose=True).path)
+    stats, path = bundle.stats(), args.out / bundle.version
+    say(*score_lines(stats), *export_lines(bundle.manifest, stats))
+    say(f"Wrote {path}, with a report in {path / REPORT}")

@@ -1,0 +1,96 @@
+"""A loaded model: rows in, answers out."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from batchproof.bundle import Bundle, open_bundle
+from batchproof.errors import InputError
+from batchproof.manifest import Arithmetic
+from batchproof.runtime.engine import Engine
+from batchproof.scorer import Scorer
+from batchproof.table_codec import TableCodec
+from batchproof.tensor_codec import to_tensor
+from batchproof.tensors import Tensors
+
+
+class Model:
+    """One version of a model, ready to score rows. Get one from `batchproof.load`."""
+
+    def __init__(self, bundle: Bundle, device: str, threads: int | None) -> None:
+        self._options = device, threads
+        self._scorer = Scorer(Engine(bundle, device=device, threads=threads))
+
+    @property
+    def version(self) -> str:
+        return self._scorer.bundle.version
+
+    @property
+    def model_hash(self) -> str:
+        """The SHA-256 of `model.onnx`. Store it with a score to reproduce that score later."""
+        return self._scorer.bundle.model_hash
+
+    @property
+    def arithmetic(self) -> Arithmetic:
+        return self._scorer.manifest.arithmetic
+
+    @property
+    def device(self) -> str:
+        return self._scorer.engine.device
+
+    def predict(self, rows: Any) -> list[dict[str, Any]]:
+        """One answer for each row, as the `:predict` route gives them.
+
+        `rows` is a DataFrame, a list of dicts, a dict of columns, or an array whose columns are in
+        the model's order.
+        """
+        inputs = self._encode(rows)
+        return self._scorer.codec.answers(inputs, self._scorer.run(inputs))
+
+    def run(self, inputs: Mapping[str, Any]) -> Tensors:
+        """The graph's output tensors for its input tensors, both by name."""
+        specs = self._scorer.manifest.inputs
+        if not isinstance(inputs, Mapping) or set(inputs) != {spec.name for spec in specs}:
+            raise InputError(f"Expected a dict with the inputs {[spec.name for spec in specs]}.")
+        tensors = {spec.name: to_tensor(inputs[spec.name], spec) for spec in specs}
+        return self._scorer.run(self._scorer.check(tensors))
+
+    def _encode(self, rows: Any) -> Tensors:
+        scorer, (first, *others) = self._scorer, self._scorer.manifest.inputs
+        if hasattr(rows, "columns"):
+            rows = {name: np.asarray(rows[name]) for name in rows.columns}
+        if isinstance(rows, Mapping):
+            if all(isinstance(cells, list | tuple | np.ndarray) for cells in rows.values()):
+                return scorer.check(scorer.codec.encode_columns(rows))
+            rows = [rows]
+        if isinstance(rows, str | bytes | os.PathLike) or not hasattr(rows, "__iter__"):
+            raise InputError(f"Expected a DataFrame, dicts or an array, not {type(rows).__name__}.")
+        if isinstance(rows, np.ndarray) and not others:
+            if not isinstance(scorer.codec, TableCodec):
+                return scorer.check({first.name: to_tensor(rows, first)})
+            if rows.shape[1:] == first.shape:
+                return scorer.codec.encode_columns(
+                    dict(zip(scorer.codec.names, rows.T, strict=True))
+                )
+        return scorer.encode(list(rows))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The files travel in the pickle, so a worker needs no access to the model's folder.
+        return Model, (self._scorer.bundle.in_memory(), *self._options)
+
+    def __repr__(self) -> str:
+        name = self._scorer.bundle.name
+        return f"<Model {name} version {self.version}, {self.arithmetic}, on {self.device}>"
+
+
+def load(
+    path: str | os.PathLike[str], *, device: str = "auto", threads: int | None = None
+) -> Model:
+    """Load `models/NAME` at its newest version, or `models/NAME/VERSION`.
+
+    `device` is "auto", "cpu", "cuda" or "cuda:N". `threads` never changes an answer.
+    """
+    return Model(open_bundle(Path(path)), device, threads)

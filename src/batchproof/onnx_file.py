@@ -1,0 +1,92 @@
+"""Reading a user's ONNX file, and what its inputs look like."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import external_data_helper
+
+from batchproof.errors import BatchproofError, first_line
+from batchproof.manifest import TensorSpec
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+# What one protobuf message can hold, and so one `model.onnx`.
+LARGEST_MODEL = 2**31 - 1
+_NEWEST_IR = 10
+
+
+def read_onnx(path: Path) -> onnx.ModelProto:
+    """A valid model with its external data, which must lie inside the model's own folder."""
+    try:
+        if path.stat().st_size > LARGEST_MODEL:
+            raise BatchproofError(f"{path} is over 2 GB, the limit for a model.")
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+    except OSError as error:
+        raise BatchproofError(f"Cannot read {path}: {error.strerror}.") from error
+    except DecodeError:
+        model = onnx.ModelProto()
+    if not model.graph.output or not model.opset_import:
+        raise BatchproofError(f"{path} is not an ONNX model, or is cut short.")
+    try:
+        external_data_helper.load_external_data_for_model(model, str(path.parent))
+    except (onnx.checker.ValidationError, OSError, ValueError) as error:
+        raise BatchproofError(
+            f"The external data of {path} must be whole, in a plain file inside the model's "
+            f"folder: {first_line(error)}."
+        ) from error
+    if sum(len(tensor.raw_data) for tensor in model.graph.initializer) > LARGEST_MODEL:
+        raise BatchproofError(f"{path} is over 2 GB with its data, the limit for a model.")
+    # The IR version says nothing of what a graph computes, and onnxruntime lags behind onnx.
+    model.ir_version = _NEWEST_IR
+    try:
+        onnx.checker.check_model(_with_output_shapes(model))
+    except (onnx.checker.ValidationError, ValueError) as error:
+        raise BatchproofError(f"{path} is not a valid ONNX model: {first_line(error)}.") from error
+    return model
+
+
+def input_specs(model: onnx.ModelProto, shapes: Shapes) -> tuple[list[TensorSpec], int | None]:
+    """The model's inputs, and the batch size if one is baked in. `shapes` fills open sizes."""
+    constants = {tensor.name for tensor in model.graph.initializer}
+    inputs = [value for value in model.graph.input if value.name not in constants]
+    if not inputs:
+        raise BatchproofError("The model has no input.")
+    if unknown := shapes.keys() - {value.name for value in inputs}:
+        raise BatchproofError(f"The model has no input named {unknown.pop()!r}.")
+    specs = [_input_spec(value, shapes.get(value.name)) for value in inputs]
+    baked = {dim.dim_value for value in inputs for dim in value.type.tensor_type.shape.dim[:1]}
+    sizes = {size for size in baked if size > 0}
+    if len(sizes) > 1:
+        raise BatchproofError("Every input must count rows on its first axis, and these differ.")
+    return specs, sizes.pop() if sizes else None
+
+
+def _input_spec(value: onnx.ValueInfoProto, given: tuple[int, ...] | None) -> TensorSpec:
+    tensor = value.type.tensor_type
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type) if tensor.elem_type else None
+    if dtype is None or dtype.kind not in "fiub" or not tensor.shape.dim:
+        raise BatchproofError(
+            f"Input {value.name!r} must be a tensor of numbers with rows on its first axis."
+        )
+    declared = [dim.dim_value for dim in tensor.shape.dim[1:]]
+    if given is None and min(declared, default=1) < 1:
+        example = ",".join(str(size) if size > 0 else "N" for size in declared)
+        raise BatchproofError(
+            f"Input {value.name!r} has an open size besides the batch, and only rows of one shape "
+            f"can share a batch. Give the shape of a row: --shape {value.name}={example}"
+        )
+    if given is not None and (
+        len(given) != len(declared) or any(0 < a != b for a, b in zip(declared, given, strict=True))
+    ):
+        raise BatchproofError(f"A row of {value.name!r} cannot have the shape {list(given)}.")
+    return TensorSpec(value.name, dtype.name, given or tuple(declared))
+
+
+def _with_output_shapes(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The checker wants a shape on every output. Runtimes do not, and some exporters omit it."""
+    for output in model.graph.output:
+        if output.type.HasField("tensor_type") and not output.type.tensor_type.HasField("shape"):
+            output.type.tensor_type.shape.SetInParent()
+    return model

@@ -1,0 +1,1 @@
+"""Running a bundle on onnxruntime, on the CPU or a GPU."""

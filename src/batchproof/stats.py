@@ -1,0 +1,52 @@
+"""The contents of a bundle's `stats.json`: what training saw."""
+
+import msgspec
+
+# The ONNX metadata key under which a trained graph carries the `Stats` that its nodes do not hold.
+STATS_KEY = "batchproof.stats"
+
+
+class ColumnStats(msgspec.Struct, frozen=True, omit_defaults=True):
+    """One input column. A category has `shares`; a number has the other figures."""
+
+    name: str
+    missing: float
+    mean: float = 0.0
+    std: float = 0.0
+    low: float = 0.0
+    high: float = 0.0
+    # The fourth moment over the squared variance: how much a sample's spread varies by chance.
+    kurtosis: float = 0.0
+    shares: tuple[float, ...] = ()
+
+
+class NormStats(msgspec.Struct, frozen=True):
+    """One frozen batch norm. `count` is the rows behind the statistics, where that is known."""
+
+    name: str
+    mean: list[float]
+    variance: list[float]
+    gamma: list[float]
+    beta: list[float]
+    eps: float
+    count: int | None
+    folded: bool
+    outcome: str
+    error: float
+
+
+class Score(msgspec.Struct, frozen=True):
+    """The model's score on some rows, beside that of always giving the same answer."""
+
+    part: str
+    metric: str
+    value: float
+    baseline: float
+    rows: int
+
+
+class Stats(msgspec.Struct, frozen=True):
+    rows: int | None = None
+    columns: tuple[ColumnStats, ...] = ()
+    norms: tuple[NormStats, ...] = ()
+    scores: tuple[Score, ...] = ()

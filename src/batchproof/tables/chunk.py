@@ -1,0 +1,57 @@
+"""A stretch of a table's rows, held by column."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import chain
+
+import numpy as np
+
+from batchproof.errors import BatchproofError, InputError
+from batchproof.values import Cells, DecimalMark
+
+# Cells in one chunk. This, not the file's length, sets the memory that reading takes.
+CHUNK_CELLS = 200_000
+
+
+@dataclass(frozen=True)
+class Chunk:
+    source: str
+    columns: dict[str, Cells]
+    start: int = 0  # rows before this chunk
+    lines: Sequence[int] = ()  # where each row is in the file, if it has lines
+    has_header: bool = True
+    decimal: DecimalMark = None
+    notices: list[str] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values()), ()))
+
+    def locate(self, error: InputError) -> BatchproofError:
+        """The error with its place as a person would find it: rows count from 1."""
+        place = [self.source]
+        if error.row is not None:
+            line = f" (line {self.lines[error.row]})" if self.lines else ""
+            place.append(f"row {self.start + error.row + 1}{line}")
+        if error.column is not None:
+            place.append(f"column {error.column!r}")
+        return BatchproofError(f"In {', '.join(place)}: {error.problem}")
+
+
+def position_name(index: int) -> str:
+    """The name of a column that has none."""
+    return f"column{index + 1}"
+
+
+def concatenate(chunks: Iterable[Chunk]) -> Chunk:
+    """A whole table as one chunk."""
+    parts = list(chunks)
+    first = parts[0]
+    columns: dict[str, Cells] = {}
+    for name in first.columns:
+        cells = [part.columns[name] for part in parts]
+        if all(isinstance(piece, np.ndarray) for piece in cells):
+            columns[name] = np.concatenate(cells)
+        else:
+            columns[name] = list(chain.from_iterable(cells))
+    lines = [line for part in parts for line in part.lines]
+    return Chunk(first.source, columns, 0, lines, first.has_header, first.decimal, first.notices)

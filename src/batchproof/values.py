@@ -1,0 +1,153 @@
+"""What a cell means. Training, file scoring and the HTTP routes all read values here."""
+
+import math
+import re
+import unicodedata
+from collections.abc import Callable, Iterable, Sequence
+from numbers import Real
+from typing import Any, Literal
+
+import numpy as np
+
+from batchproof.errors import InputError, brief
+from batchproof.tensors import Array
+
+Cells = Sequence[Any] | Array
+DecimalMark = Literal[".", ","] | None
+
+MISSING = frozenset({"", "?", "-", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "\\n"})
+
+# The smallest magnitude that rounds to infinity in float32.
+FLOAT32_LIMIT = 2.0**128 - 2.0**103
+
+_PLAIN = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
+_WRITTEN = {
+    ".": re.compile(r"[+-]?[1-9]\d{0,2}([,' ]\d{3})+(\.\d+)?", re.ASCII),
+    ",": re.compile(r"[+-]?([1-9]\d{0,2}([.' ]\d{3})+(,\d+)?|\d*,\d+([eE][+-]?\d+)?)", re.ASCII),
+}
+_AMBIGUOUS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}", re.ASCII)
+_CURRENCY = re.compile(r"[$€£¥] ?| ?[$€£¥]")
+_NOT_PLAIN = re.compile(r"[^0-9eE+\-. ]")
+_LONGEST_NUMBER = 400
+
+
+def tidy(text: str) -> str:
+    """Text with single spaces, and one spelling for each accented letter."""
+    return " ".join(unicodedata.normalize("NFC", text).split())
+
+
+def name_key(name: object) -> str:
+    """Column names that share this key are the same column."""
+    return tidy(str(name)).casefold()
+
+
+def is_missing(value: object) -> bool:
+    return value is None or str(value).strip().casefold() in MISSING
+
+
+def to_number(value: object, decimal: DecimalMark = None) -> float:
+    """A cell as a number that fits float32, or NaN if it is missing."""
+    if isinstance(value, float | int | Real) and not isinstance(value, bool):
+        number = float(value) if not isinstance(value, int) or abs(value) < 2**200 else math.inf
+    elif is_missing(value):
+        return math.nan
+    elif (parsed := parse_number(str(value), decimal)) is not None:
+        number = parsed
+    elif _AMBIGUOUS.fullmatch(str(value).strip()):
+        raise InputError(
+            f"{brief(value)} could have a decimal comma or a thousands separator. "
+            "Write it with a decimal point and no separator."
+        )
+    else:
+        raise InputError(f"{brief(value)} is not a number.")
+    if abs(number) >= FLOAT32_LIMIT:
+        raise InputError(f"{brief(value)} is outside the range of float32.")
+    return number
+
+
+def to_category(value: object, decimal: DecimalMark = None) -> str | None:
+    """A cell as a category, or None if it is missing. 3, 3.0 and " 3" are all "3"."""
+    if isinstance(value, list | tuple | dict | np.ndarray):
+        raise InputError(f"{brief(value)} is not a single value.")
+    if is_missing(value):
+        return None
+    text = tidy(str(value))
+    if text.isdigit():  # A code keeps its leading zeros and every digit.
+        return text
+    number = parse_number(text, decimal) if text[-1].isdigit() and text[0] not in "$€£¥" else None
+    if number is None or abs(number) >= 2**53:
+        return text
+    return str(int(number)) if number.is_integer() else repr(number)
+
+
+def parse_number(text: str, decimal: DecimalMark = None) -> float | None:
+    """A number as people write it. `decimal` settles 1,234 and 1.234, and nothing else."""
+    text = tidy(text).replace("\N{MINUS SIGN}", "-")
+    if len(text) > _LONGEST_NUMBER:
+        return None
+    percent = text.endswith("%")
+    text = text[:-1].rstrip() if percent else _CURRENCY.sub("", text, count=1)
+    if _AMBIGUOUS.fullmatch(text):
+        mark = decimal or ("." if "." in text else None)
+    else:
+        mark = _decimal_mark(text)
+    if mark is None:
+        return None
+    plain = re.sub(r"[,' ]" if mark == "." else r"[.' ]", "", text).replace(",", ".")
+    if percent:  # Moving the point in the text makes 7.1% the very float that 0.071 is.
+        return float(f"{plain}e-2") if "e" not in plain.lower() else None
+    return float(plain)
+
+
+def find_decimal_mark(cells: Iterable[object]) -> DecimalMark:
+    """The decimal mark that a file's unambiguous numbers agree on, if they do."""
+    marks = set()
+    for cell in {cell for cell in cells if isinstance(cell, str) and len(cell) < 40}:
+        text = _CURRENCY.sub("", tidy(cell).removesuffix("%").rstrip(), count=1)
+        if ("." in text or "," in text) and not _AMBIGUOUS.fullmatch(text):
+            marks.add(_decimal_mark(text))
+    marks.discard(None)
+    return marks.pop() if len(marks) == 1 else None
+
+
+def to_numbers(cells: Cells, decimal: DecimalMark = None) -> Array:
+    """`to_number` for a whole column, as float64."""
+    numbers = _plain_numbers(cells, decimal)
+    if numbers is None or (np.abs(numbers) >= FLOAT32_LIMIT).any():
+        numbers = np.array(convert_each(cells, lambda cell: to_number(cell, decimal)), np.float64)
+    return numbers
+
+
+def convert_each(cells: Cells, convert: Callable[[Any], Any]) -> list[Any]:
+    """Convert every cell, working out each distinct text once. An error names its row."""
+    known: dict[str, Any] = {}
+    results: list[Any] = []
+    try:
+        for cell in cells:
+            if not isinstance(cell, str):
+                results.append(convert(cell))
+            elif cell in known:
+                results.append(known[cell])
+            else:
+                results.append(known.setdefault(cell, convert(cell)))
+    except InputError as error:
+        raise InputError(error.problem, len(results)) from None
+    return results
+
+
+def _decimal_mark(text: str) -> DecimalMark:
+    if _PLAIN.fullmatch(text) or _WRITTEN["."].fullmatch(text):
+        return "."
+    return "," if _WRITTEN[","].fullmatch(text) else None
+
+
+def _plain_numbers(cells: Cells, decimal: DecimalMark) -> Array | None:
+    """The column at numpy's speed, if every cell is one that numpy reads as we do."""
+    if isinstance(cells, np.ndarray) and cells.dtype.kind in "fiu":
+        return cells.astype(np.float64)
+    types = set(map(type, cells))
+    plain_text = types == {str} and decimal != "," and not _NOT_PLAIN.search("".join(cells))
+    try:
+        return np.array(cells, np.float64) if plain_text or types <= {int, float} else None
+    except (ValueError, OverflowError):
+        return None

@@ -1,0 +1,1 @@
+"""Finding out whether, and why, a model's answers change with the batch."""

@@ -1,0 +1,23 @@
+"""How many rows a verification uses, and reading them from a file."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from batchproof.errors import BatchproofError
+from batchproof.manifest import Table, TensorSpec
+from batchproof.tables.rows import read_first_inputs
+from batchproof.tensors import Tensors, count_rows
+
+
+def trial_count(specs: Sequence[TensorSpec]) -> int:
+    """64 rows, or as few as 4 when rows are as large as images."""
+    return max(4, min(64, 2**19 // sum(spec.size for spec in specs)))
+
+
+def trial_rows(
+    data: Path, table: Table | None, specs: Sequence[TensorSpec], count: int | None = None
+) -> Tensors:
+    inputs = read_first_inputs(data, table, specs, count or trial_count(specs))
+    if count_rows(inputs) < 2:
+        raise BatchproofError(f"{data} has one row, and a batch needs at least two.")
+    return inputs

@@ -1,0 +1,150 @@
+"""Send the same rows in different batches, and compare the bytes that come back."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import msgspec
+import numpy as np
+
+from batchproof.tensors import Array, Tensors, changed_rows, count_rows, join, take
+
+Cause = Literal["randomness", "row mixing", "rounding"]
+Batches = list[Array]  # each batch lists the rows in it
+
+# Relative to the outputs' RMS. float32 rounding stays far below this, and row mixing far above.
+_ROUNDING = 1e-3
+
+
+@dataclass(frozen=True)
+class Setting:
+    """One way to run a model: it takes batches, and returns the outputs of each."""
+
+    name: str
+    run: Callable[[list[Tensors]], list[Tensors]]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Two ways of sending rows that should give the same bits. `rows` are the ones compared."""
+
+    varied: str
+    detail: str
+    sides: tuple[tuple[Setting, Batches], tuple[Setting, Batches]]
+    rows: Array
+
+
+class Trial(msgspec.Struct, frozen=True):
+    varied: str
+    detail: str
+    rows: int
+    changed: int
+    largest_change: float
+    relative_change: float
+    cause: Cause | None
+
+
+class Report(msgspec.Struct, frozen=True):
+    subject: str
+    same: bool
+    cause: Cause | None
+    first_node: str | None
+    trials: list[Trial]
+    notes: list[str]
+
+
+@dataclass(frozen=True)
+class Difference:
+    """The gravest trial, and a row that changed in it."""
+
+    cause: Cause
+    plan: Plan
+    row: int
+
+
+def run_trials(
+    settings: Sequence[Setting],
+    inputs: Tensors,
+    *,
+    baked: int | None = None,
+    varies: str = "threads",
+) -> tuple[list[Trial], Difference | None]:
+    """Every trial under every setting. A baked-in batch size is the only size that is sent."""
+    done: dict[tuple[str, tuple[bytes, ...]], Tensors] = {}
+
+    def outputs(setting: Setting, batches: Batches, rows: Array, *, again: bool) -> Tensors:
+        key = setting.name, tuple(batch.tobytes() for batch in batches)
+        if again or key not in done:
+            done[key] = join(setting.run([take(inputs, batch) for batch in batches]))
+        order = np.concatenate(batches)
+        return take(done[key], np.array([np.argmax(order == row) for row in rows]))
+
+    trials, differences = [], []
+    for plan in _plans(settings, count_rows(inputs), baked, varies):
+        first = outputs(*plan.sides[0], plan.rows, again=False)
+        second = outputs(*plan.sides[1], plan.rows, again=plan.varied == "nothing")
+        changed = changed_rows(first, second)
+        largest, relative = _change(first, second)
+        cause = _cause(plan.varied, relative) if changed.any() else None
+        if cause and differences and differences[0].cause == "randomness":
+            cause = "randomness"
+        count = int(changed.sum())
+        trials.append(
+            Trial(plan.varied, plan.detail, len(changed), count, largest, relative, cause)
+        )
+        if cause:
+            differences.append(Difference(cause, plan, int(plan.rows[changed.argmax()])))
+    gravity = ["randomness", "row mixing", "rounding"]
+    return trials, min(differences, key=lambda found: gravity.index(found.cause), default=None)
+
+
+def _plans(
+    settings: Sequence[Setting], count: int, baked: int | None, varies: str
+) -> Iterator[Plan]:
+    def cut(rows: Array, size: int) -> Batches:
+        return [rows[start : start + size] for start in range(0, len(rows), size)]
+
+    size = baked or count
+    rows = np.arange(count - count % size)
+    together = cut(rows, size)
+    for setting in settings:
+
+        def plan(
+            varied: str, detail: str, other: Batches, seen: Array, s: Setting = setting
+        ) -> Plan:
+            return Plan(varied, f"{detail}; {s.name}", ((s, together), (s, other)), seen)
+
+        yield plan("nothing", "the same batch twice", together, rows)
+        if size > 1:
+            # Even places keep their row. Size and place stay the same, so rounding does too.
+            kept = rows[rows % size % 2 == 0]
+            swapped = [np.where(np.arange(size) % 2, batch[0], batch) for batch in together]
+            yield plan("neighbours", "every other row replaced", swapped, kept)
+            moved = [np.roll(batch, 1) for batch in together]
+            yield plan("position", "each row one place later", moved, rows)
+        for small in (1, 3, 17):
+            if baked is None and small < count:
+                yield plan("size", f"batches of {small} against {count}", cut(rows, small), rows)
+    for setting in settings[1:]:
+        batches = cut(rows, baked or 1)
+        sides = (settings[0], batches), (setting, batches)
+        yield Plan(varies, f"{setting.name} against {settings[0].name}", sides, rows)
+
+
+def _change(first: Tensors, second: Tensors) -> tuple[float, float]:
+    """The largest change in a float output, as it is and relative to that output's RMS."""
+    floats = [name for name, array in first.items() if array.dtype.kind == "f"]
+    largest = relative = 0.0
+    for name in floats or first:
+        ours, theirs = (np.nan_to_num(side[name].astype(np.float32)) for side in (first, second))
+        wide = ours.astype(np.float64)
+        change = float(np.abs(wide - theirs).max(initial=0))
+        rms = float(np.sqrt(np.mean(wide**2))) or 1.0
+        largest, relative = max(largest, change), max(relative, change / rms)
+    return largest, relative
+
+
+def _cause(varied: str, relative: float) -> Cause:
+    if varied == "nothing":
+        return "randomness"
+    return "row mixing" if varied == "neighbours" or relative > _ROUNDING else "rounding"
