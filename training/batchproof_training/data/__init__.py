@@ -1,0 +1,1 @@
+"""From a user's table to columns of numbers, with a reason for each decision."""

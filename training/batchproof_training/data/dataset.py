@@ -1,0 +1,118 @@
+"""A table as the model's `features` and its target, with an account of how it was read."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from batchproof.errors import BatchproofError, InputError
+from batchproof.manifest import Table
+from batchproof.stats import ColumnStats
+from batchproof.table_codec import FEATURES, TableCodec, match_names
+from batchproof.tables.chunk import Chunk
+from batchproof.tables.rows import name_by_position
+from batchproof.tensors import Array
+from batchproof_training.data.columns import Reading, read_column
+from batchproof_training.data.target import Task, encode_target, find_classes, find_column
+
+FEWEST_ROWS = 5
+
+
+@dataclass(frozen=True)
+class Dataset:
+    features: Array
+    target: Array
+    notices: list[str]
+
+    def take(self, rows: Array) -> "Dataset":
+        return replace(self, features=self.features[rows], target=self.target[rows])
+
+
+def read_columns(
+    chunk: Chunk, target: str | int, task: Task | None, ignore: Sequence[str | int]
+) -> tuple[Table, list[Reading]]:
+    name = find_column(chunk, target)
+    ignored = {find_column(chunk, column) for column in ignore}
+    readings = []
+    column = name
+    try:
+        classes = find_classes(name, chunk.columns[name], chunk.decimal, task)
+        for index, (column, cells) in enumerate(chunk.columns.items()):
+            if column in ignored:
+                readings.append(Reading(column, None, "ignored as asked"))
+            elif column != name:
+                first = index == 0 and len(chunk.columns) > 2
+                readings.append(read_column(column, cells, chunk.decimal, first=first))
+    except InputError as error:
+        raise chunk.locate(InputError(error.problem, error.row, column)) from None
+    columns = tuple(reading.column for reading in readings if reading.column)
+    if not columns:
+        reasons = "".join(f" {r.name!r} is left out: {r.detail}." for r in readings[:5])
+        raise BatchproofError(f"{chunk.source} has no column to learn {name!r} from.{reasons}")
+    return Table(columns, name, classes, tuple(chunk.columns)), readings
+
+
+def encode(chunk: Chunk, table: Table) -> Dataset:
+    """The rows that have a target."""
+    if not chunk.has_header:
+        chunk = name_by_position(chunk, table)
+    try:
+        features = TableCodec(table).encode_columns(chunk.columns, chunk.decimal)[FEATURES]
+        (name,) = match_names([table.target], chunk.columns)
+    except InputError as error:
+        raise chunk.locate(error) from None
+    try:
+        target = encode_target(chunk.columns[name], table.classes, chunk.decimal)
+    except InputError as error:
+        raise chunk.locate(InputError(error.problem, error.row, name)) from None
+    known = ~np.isnan(target)
+    if not known.any():
+        raise BatchproofError(f"No row of {chunk.source} has a value for the target {name!r}.")
+    notices = [*chunk.notices]
+    if absent := int((~known).sum()):
+        rows = "1 row" if absent == 1 else f"{absent:,} rows"
+        notices.append(f"Left out {rows} of {chunk.source} with no value for the target {name!r}.")
+    return Dataset(features, target, notices).take(known)
+
+
+def hold_out(dataset: Dataset, table: Table, rng: np.random.Generator) -> tuple[Dataset, Dataset]:
+    """Training and validation parts. Classes keep their shares, and each keeps a row for training."""
+    rows = len(dataset.target)
+    if rows < FEWEST_ROWS:
+        raise BatchproofError(
+            f"Training needs at least {FEWEST_ROWS} rows with a target, not {rows}."
+        )
+    every = 5 if rows < 2000 else 10
+    order = rng.permutation(rows)
+    first = np.zeros(rows, bool)
+    if table.classes:
+        order = order[np.argsort(dataset.target[order], kind="stable")]
+        first[np.unique(dataset.target[order], return_index=True)[1]] = True
+    candidates = order[~first]
+    if not len(candidates):
+        raise BatchproofError("Every class has a single row, so none can be held out to validate.")
+    held = np.zeros(rows, bool)
+    held[candidates[::every]] = True
+    return dataset.take(~held), dataset.take(held)
+
+
+def column_stats(table: Table, features: Array) -> tuple[ColumnStats, ...]:
+    stats = []
+    for column, values in zip(table.columns, features.T, strict=True):
+        present = values[~np.isnan(values)].astype(np.float64)
+        missing = 1 - len(present) / len(values)
+        if column.kind == "category":
+            counts = np.bincount(
+                present[present >= 0].astype(int), minlength=len(column.categories)
+            )
+            stats.append(
+                ColumnStats(column.name, missing, shares=tuple((counts / len(values)).tolist()))
+            )
+        elif not len(present):
+            stats.append(ColumnStats(column.name, missing))
+        else:
+            low, high = float(present.min()), float(present.max())
+            mean, std = float(present.mean()), float(present.std()) if low < high else 0.0
+            kurtosis = float(np.mean(np.square(np.square((present - mean) / std)))) if std else 0.0
+            stats.append(ColumnStats(column.name, missing, mean, std, low, high, kurtosis))
+    return tuple(stats)

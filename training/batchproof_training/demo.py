@@ -1,0 +1,120 @@
+"""`batchproof demo`: the whole path on real data, beside the network that breaks the promise."""
+
+import os
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import httpx
+import numpy as np
+import onnx
+
+from batchproof.bundle import SOURCE, open_bundle
+from batchproof.launch import launch
+from batchproof.runtime.session import open_session
+from batchproof.summary import export_lines, score_lines
+from batchproof.table_codec import FEATURES
+from batchproof.tensors import Array, changed_rows
+from batchproof.terminal import aligned, say
+from batchproof_training.trainer import Trained, train
+
+NAME = "breast-cancer"
+
+_NEXT = """
+With a table of your own:
+  batchproof train your.csv --target COLUMN --out models/yours
+  batchproof serve models
+and open http://127.0.0.1:8000. Or bring a model: batchproof export your.onnx --out models/yours"""
+
+
+def breast_cancer() -> dict[str, Array]:
+    """The Wisconsin diagnostic table (Wolberg, Mangasarian, Street and Street; CC BY 4.0)."""
+    from sklearn.datasets import load_breast_cancer
+
+    data = load_breast_cancer()
+    names = [name.replace(" ", "_") for name in data.feature_names]
+    return dict(zip(names, data.data.T, strict=True)) | {
+        "diagnosis": data.target_names[data.target]
+    }
+
+
+def train_example(models: Path) -> Trained:
+    return train(breast_cancer(), target="diagnosis", out=models / NAME, hidden=(64, 64))
+
+
+def in_training_mode(source: onnx.ModelProto) -> onnx.ModelProto:
+    """The same network with its batch norms left to use each batch's own statistics."""
+    model = onnx.ModelProto()
+    model.CopyFrom(source)
+    for node in model.graph.node:
+        if node.op_type == "BatchNormalization":
+            node.attribute.append(onnx.helper.make_attribute("training_mode", 1))
+            node.output.extend([f"{node.name}_mean", f"{node.name}_variance"])
+    return model
+
+
+def run_demo() -> bool:
+    """Whether the served answers kept their bits."""
+    rows = np.column_stack(
+        [cells for name, cells in breast_cancer().items() if name != "diagnosis"]
+    )
+    rng = np.random.default_rng(0)
+    cuts = np.sort(rng.choice(np.arange(2, len(rows) - 1, 2), 40, replace=False))
+    groups = np.split(rng.permutation(len(rows)), cuts)
+    singles = np.split(np.arange(len(rows)), len(rows))
+
+    with tempfile.TemporaryDirectory() as folder:
+        say(
+            f"Training with batch norm on {len(rows)} tumours from the Wisconsin breast cancer data."
+        )
+        bundle = open_bundle(train_example(Path(folder)).path)
+        say(*score_lines(bundle.stats()), *export_lines(bundle.manifest, bundle.stats()), "")
+        env = {
+            name: value for name, value in os.environ.items() if not name.startswith("BATCHPROOF_")
+        }
+        with launch(Path(folder), env=env) as server, httpx.Client(trust_env=False) as client:
+            url, device = server.url, server.events("model loaded")[0]["device"]
+            say(
+                f"Serving at {url} on {device}. Sending each row alone, then in {len(groups)} random groups."
+            )
+
+            def served(batch: Array) -> Any:
+                response = client.post(
+                    f"{url}/v1/models/{NAME}:predict", json={"instances": rows[batch].tolist()}
+                )
+                return [
+                    [*p["probabilities"].values()]
+                    for p in response.raise_for_status().json()["predictions"]
+                ]
+
+            with ThreadPoolExecutor(8) as pool:
+                ours = (
+                    _in_order(singles, list(map(served, singles))),
+                    _in_order(groups, list(pool.map(served, groups))),
+                )
+        live = open_session(in_training_mode(onnx.load(bundle.path / SOURCE)).SerializeToString())
+
+    def unfrozen(batches: list[Array]) -> Array:
+        return _in_order(
+            batches, [live.run(None, {FEATURES: rows[b].astype(np.float32)})[0] for b in batches]
+        )
+
+    results = {
+        "batchproof": ours,
+        "training-mode batch norm": (unfrozen(singles), unfrozen(groups)),
+    }
+    changed = {
+        name: int(changed_rows({"p": a}, {"p": b}).sum()) for name, (a, b) in results.items()
+    }
+    table = [
+        (name, f"{changed[name]} of {len(rows)}", f"{alone[13, 1]:.9g}", f"{grouped[13, 1]:.9g}")
+        for name, (alone, grouped) in results.items()
+    ]
+    say("", *aligned([("", "Rows that changed", "One row's risk alone", "and in a group"), *table]))
+    say(*_NEXT.split("\n"))
+    return changed["batchproof"] == 0
+
+
+def _in_order(batches: list[Array], answers: list[Any]) -> Array:
+    return np.concatenate(answers).astype(np.float32)[np.argsort(np.concatenate(batches))]

@@ -1,0 +1,1 @@
+"""ONNX graphs in, bundles out: tidy, follow the rows, fold, make exact, check."""

@@ -1,0 +1,99 @@
+"""Graph nodes written as formulas: `(x + c) - c` adds an Add and a Sub."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from batchproof.tensors import Array
+from batchproof_training.export.graph import Graph, Node, onnx_type
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """A tensor of the graph being built. `nonnegative` is what is known of it, to save an Abs."""
+
+    builder: "Builder"
+    name: str
+    nonnegative: bool = False
+
+    # Without this, `array * value` would make an array of nodes.
+    __array_ufunc__ = None
+
+    def __add__(self, other: "Operand") -> "Value":
+        return self.op("Add", other)
+
+    def __sub__(self, other: "Operand") -> "Value":
+        return self.op("Sub", other)
+
+    def __mul__(self, other: "Operand") -> "Value":
+        return self.op("Mul", other)
+
+    def __truediv__(self, other: "Operand") -> "Value":
+        return self.op("Div", other)
+
+    def __neg__(self) -> "Value":
+        return self.op("Neg")
+
+    def __abs__(self) -> "Value":
+        return self if self.nonnegative else self.op("Abs").known_nonnegative()
+
+    def op(self, op: str, *others: "Operand", **attrs: Any) -> "Value":
+        return self.builder.op(op, self, *others, **attrs)
+
+    def known_nonnegative(self, known: bool = True) -> "Value":
+        return Value(self.builder, self.name, known)
+
+    def cast(self, dtype: Any) -> "Value":
+        return self.op("Cast", to=onnx_type(dtype))
+
+    def clip(self, low: "Operand", high: "Operand") -> "Value":
+        """Max and Min take vectors, and onnxruntime cannot load a float64 Relu before a Clip."""
+        return self.op("Max", low).op("Min", high)
+
+    def reshape(self, *shape: int) -> "Value":
+        return self.op("Reshape", integers(shape)).known_nonnegative(self.nonnegative)
+
+    def reduce(self, op: str, axes: Sequence[int], *, keep: bool = True) -> "Value":
+        return self.op(op, integers(axes), keepdims=int(keep))
+
+
+Operand = Value | Array | float
+
+
+class Builder:
+    """Appends nodes to a graph. Float constants are stored as `dtype`."""
+
+    def __init__(self, graph: Graph, dtype: type[np.floating[Any]]) -> None:
+        self.graph = graph
+        self._dtype = dtype
+
+    def op(self, op: str, *operands: Operand, **attrs: Any) -> Value:
+        inputs = [self.value(operand).name for operand in operands]
+        node = Node(op, inputs, [self.graph.fresh(op.lower())], attrs)
+        self.graph.nodes.append(node)
+        return Value(self, node.output)
+
+    def value(self, operand: Operand) -> Value:
+        if isinstance(operand, Value):
+            return operand
+        array = np.asarray(operand)
+        if array.dtype.kind == "f" or isinstance(operand, int):
+            array = array.astype(self._dtype, copy=False)
+        return Value(self, self.graph.add_constant(array, "constant"))
+
+    def concat(self, parts: Sequence[Value], axis: int) -> Value:
+        return parts[0] if len(parts) == 1 else self.op("Concat", *parts, axis=axis)
+
+    def name_output(self, value: Value, name: str) -> None:
+        """Make the tensor that was just computed an output of the graph."""
+        last = self.graph.nodes[-1] if self.graph.nodes else None
+        if last is None or last.outputs != [value.name]:
+            value.op("Identity")
+        self.graph.nodes[-1].outputs = [name]
+        self.graph.outputs.append(name)
+
+
+def integers(values: Sequence[int] | Array) -> Array:
+    return np.array(values, np.int64)

@@ -1,0 +1,64 @@
+"""Freezing a batch norm that takes its statistics from the batch."""
+
+import numpy as np
+
+from batchproof.errors import BatchproofError
+from batchproof.runtime.session import open_session, run_session, usable_cores
+from batchproof.tensors import Array, Tensors, count_rows, split
+from batchproof_training.export.evaluate import runtime_errors
+from batchproof_training.export.graph import Graph, Node
+
+_VALUES_A_RUN = 2**18
+
+
+def freeze_norms(graph: Graph, rows: Tensors | None) -> dict[str, int]:
+    """Give each live norm the statistics that it would see with `rows` as one batch.
+
+    Norms are frozen in order, so each is measured behind frozen ones. Returns the count of rows
+    behind each, by its output.
+    """
+    counts = {}
+    for node in graph.nodes:
+        if node.op != "BatchNormalization" or not _is_live(graph, node):
+            continue
+        if rows is None or count_rows(rows) < 2:
+            raise BatchproofError(
+                f"Cannot export: {node} takes its mean and variance from the batch, so each row's "
+                "answer depends on the others. Export the model in inference mode (model.eval(), "
+                "with track_running_stats=True), or pass --calibrate DATA to freeze it from your "
+                "rows."
+            )
+        mean, variance = _moments(graph.pruned(node.inputs[:1]), rows)
+        dtype = graph.constants.get(node.inputs[1], np.float32(0)).dtype
+        node.inputs[3:] = [
+            graph.add_constant(mean.astype(dtype), "mean"),
+            graph.add_constant(variance.astype(dtype), "variance"),
+        ]
+        node.attrs.pop("training_mode", None)
+        graph.outputs = [name for name in graph.outputs if name not in node.outputs[1:]]
+        del node.outputs[1:]
+        counts[node.output] = count_rows(rows)
+    return counts
+
+
+def _is_live(graph: Graph, node: Node) -> bool:
+    frozen = all(name in graph.constants for name in node.inputs[3:])
+    return bool(node.attrs.get("training_mode")) or not frozen
+
+
+def _moments(graph: Graph, rows: Tensors) -> tuple[Array, Array]:
+    """The mean and biased variance of each channel of a graph's only output."""
+    size = max(1, _VALUES_A_RUN // sum(spec.size for spec in graph.inputs))
+    counts, means, variances = [], [], []
+    with runtime_errors():
+        session = open_session(graph.to_model().SerializeToString(), threads=usable_cores())
+        for part in split(rows, size):
+            (value,) = run_session(session, part).values()
+            channels = np.moveaxis(value, 1, 0).reshape(value.shape[1], -1).astype(np.float64)
+            counts.append(channels.shape[1])
+            means.append(channels.mean(axis=1))
+            variances.append(channels.var(axis=1))
+    mean = np.average(means, axis=0, weights=counts)
+    return mean, np.average(
+        np.array(variances) + (np.array(means) - mean) ** 2, axis=0, weights=counts
+    )

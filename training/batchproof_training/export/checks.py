@@ -1,0 +1,44 @@
+"""What export demands of its own result before it writes anything."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from batchproof.tensors import Tensors, changed_rows, join, split
+from batchproof_training.export.evaluate import relative_error, run_graph, run_reference
+from batchproof_training.export.exact.rewrite import ExactGraph
+
+# RMS error against the unfolded network in float64, relative to each output's RMS.
+LIMITS = {"exact": 1e-5, "float32": 1e-3}
+# The share of whole-number outputs, such as labels, that may fall the other side of a tie.
+_TIES = 0.02
+
+
+def output_error(outputs: Tensors, truth: Tensors) -> float:
+    errors = [0.0]
+    for name, ours in outputs.items():
+        if ours.dtype.kind == "f":
+            # A float16 output is not blamed for being one.
+            expected = truth[name].astype(np.float16) if ours.dtype == np.float16 else truth[name]
+            errors.append(relative_error(ours.astype(np.float64), expected.astype(np.float64)))
+        elif (share := float(np.mean(ours != truth[name]))) > _TIES:
+            errors.append(share)
+    return max(errors)
+
+
+def disagreement(exact: ExactGraph, rows: Tensors, run_rows: int) -> str | None:
+    """Which way of running an exact graph gives other float64 bits, if any does."""
+    graph = replace(exact.graph, outputs=_unique([*exact.wide_outputs, *exact.graph.outputs]))
+    plain = run_graph(graph, rows, run_rows)
+    others = {
+        "onnxruntime with its optimiser on": lambda: run_graph(graph, rows, 1, optimise=True),
+        "onnx.reference": lambda: join(
+            [run_reference(graph, part) for part in split(rows, run_rows)]
+        ),
+    }
+    return next((name for name, run in others.items() if changed_rows(plain, run()).any()), None)
+
+
+def _unique(names: Sequence[str]) -> list[str]:
+    return list(dict.fromkeys(names))

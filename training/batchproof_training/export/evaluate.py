@@ -1,0 +1,124 @@
+"""Running a graph: in onnxruntime, or node by node in float64 with `onnx.reference`."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+import onnx
+from onnx import helper
+from onnx.reference import ReferenceEvaluator
+
+from batchproof.errors import BatchproofError, first_line
+from batchproof.runtime.session import open_session, run_session, usable_cores
+from batchproof.tensors import Array, Tensors, join, split
+from batchproof_training.export.graph import IR_VERSION, Graph, Node, onnx_type
+
+# `onnx.reference` loops over these in Python, for minutes on an image. They run in onnxruntime,
+# which has them in float32 only: one rounding of 6e-8, far below any limit that export applies.
+_TOO_SLOW = {"AveragePool", "ConvTranspose", "LpPool", "LRN", "MaxPool", "Resize"}
+_FLOATS = {onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16}
+
+
+@contextmanager
+def runtime_errors(advice: str = "") -> Iterator[None]:
+    try:
+        yield
+    except BatchproofError:
+        raise
+    except Exception as error:  # onnxruntime's exceptions share no other base.
+        message = f"onnxruntime cannot run the model: {first_line(error)}. {advice}"
+        raise BatchproofError(message.strip()) from error
+
+
+def run_graph(graph: Graph, inputs: Tensors, run_rows: int, *, optimise: bool = False) -> Tensors:
+    with runtime_errors():
+        model = graph.to_model().SerializeToString()
+        session = open_session(model, threads=usable_cores(), optimise=optimise)
+        return join([run_session(session, part) for part in split(inputs, run_rows)])
+
+
+def run_float64(graph: Graph, inputs: Tensors, also: Collection[str] = ()) -> Tensors:
+    """The outputs, and the tensors in `also`, with every float widened to float64."""
+    wanted = {*graph.outputs, *also}
+    last_read = {name: node for node in graph.nodes for name in node.reads()}
+    values = {name: _as(np.float64, array) for name, array in inputs.items()}
+    for node in graph.nodes:
+        feed = {
+            name: _as(np.float64, graph.precise.get(name, graph.constants[name]))
+            if name in graph.constants
+            else values[name]
+            for name in node.reads()
+            if name in graph.constants or name in values
+        }
+        values |= _run_wide(graph, node, feed)
+        for name in feed.keys() - wanted:
+            if last_read[name] is node:
+                values.pop(name, None)
+    return {name: values[name] for name in wanted}
+
+
+def run_reference(graph: Graph, inputs: Tensors) -> Tensors:
+    """The outputs as `onnx.reference` alone computes them, each node as it is written."""
+    last_read = {name: node for node in graph.nodes for name in node.inputs}
+    values = {**graph.constants, **inputs}
+    for node in graph.nodes:
+        values |= run_node(graph, node, {name: values[name] for name in node.inputs if name})
+        for name in set(node.inputs).difference(graph.outputs):
+            if name and last_read[name] is node:
+                del values[name]
+    return {name: values[name] for name in graph.outputs}
+
+
+def run_node(graph: Graph, node: Node, feed: Tensors) -> Tensors:
+    with np.errstate(all="ignore"):
+        results = ReferenceEvaluator(_one_node(graph, node, feed)).run(None, feed)
+    names = filter(None, node.outputs)
+    return {
+        n: r if isinstance(r, list) else np.asarray(r) for n, r in zip(names, results, strict=True)
+    }
+
+
+def relative_error(ours: Array, truth: Array) -> float:
+    """RMS error, relative to the RMS of the true values."""
+    scale = float(np.abs(truth).max(initial=0)) or 1.0
+    with np.errstate(all="ignore"):
+        error = np.sqrt(np.mean(((ours - truth) / scale) ** 2))
+        error /= np.sqrt(np.mean((truth / scale) ** 2)) or 1.0
+    return float(error) if np.isfinite(error) else float("inf")
+
+
+def _run_wide(graph: Graph, node: Node, feed: Tensors) -> Tensors:
+    if node.op not in _TOO_SLOW and not node.domain and not any(node.inner_nodes()):
+        widened = node.op == "Cast" and node.attrs["to"] in _FLOATS
+        wide = replace(node, attrs={"to": onnx.TensorProto.DOUBLE}) if widened else node
+        try:
+            return {n: _as(np.float64, v) for n, v in run_node(graph, wide, feed).items()}
+        except Exception:  # It lacks or mishandles the operator: onnxruntime knows more of them.
+            pass
+    narrow = {name: _as(np.float32, value) for name, value in feed.items()}
+    with runtime_errors():
+        session = open_session(_one_node(graph, node, narrow).SerializeToString())
+        return {
+            name: _as(np.float64, value) for name, value in run_session(session, narrow).items()
+        }
+
+
+def _one_node(graph: Graph, node: Node, feed: Tensors) -> onnx.ModelProto:
+    inputs = [
+        helper.make_tensor_sequence_value_info(name, onnx_type(value[0].dtype), None)
+        if isinstance(value, list)
+        else helper.make_tensor_value_info(name, onnx_type(value.dtype), value.shape)
+        for name, value in feed.items()
+    ]
+    outputs = [onnx.ValueInfoProto(name=name) for name in node.outputs if name]
+    return helper.make_model(
+        helper.make_graph([node.to_proto()], "node", inputs, outputs),
+        opset_imports=[helper.make_opsetid(*opset) for opset in graph.opsets.items()],
+        ir_version=IR_VERSION,
+    )
+
+
+def _as(dtype: type[np.floating], value: Array) -> Array:
+    floating = isinstance(value, np.ndarray) and value.dtype.kind == "f"
+    return value.astype(dtype, copy=False) if floating else value

@@ -1,0 +1,81 @@
+"""Activation functions."""
+
+import math
+from collections.abc import Callable
+
+from batchproof_training.export.builder import Operand, Value
+from batchproof_training.export.exact import functions
+from batchproof_training.export.exact.context import Context, Rule
+from batchproof_training.export.graph import Node
+
+
+def relu(x: Value) -> Value:
+    return x.op("Relu").known_nonnegative()
+
+
+def softplus(x: Value) -> Value:
+    return relu(x) + functions.log1p_fraction(functions.exp_nonpositive(-abs(x)))
+
+
+def hard_swish(x: Value) -> Value:
+    return x * (x / 6.0 + 0.5).clip(0.0, 1.0)
+
+
+def hard_sigmoid(context: Context, node: Node) -> Value:
+    x = context.value(node.inputs[0])
+    return (x * node.attrs.get("alpha", 0.2) + node.attrs.get("beta", 0.5)).clip(0.0, 1.0)
+
+
+def leaky_relu(context: Context, node: Node) -> Value:
+    x = context.value(node.inputs[0])
+    slope: Operand = (
+        context.value(node.inputs[1]) if node.input(1) else node.attrs.get("alpha", 0.01)
+    )
+    return x.op("Less", 0.0).op("Where", x * slope, x)
+
+
+def elu(context: Context, node: Node) -> Value:
+    x, selu = context.value(node.inputs[0]), node.op == "Selu"
+    alpha = node.attrs.get("alpha", 1.6732631921768188 if selu else 1.0)
+    y = relu(x) + (functions.exp_nonpositive(x.op("Min", 0.0)) - 1.0) * alpha
+    return y * node.attrs.get("gamma", 1.0507010221481323) if selu else y
+
+
+def gelu(context: Context, node: Node) -> Value:
+    x = context.value(node.inputs[0])
+    if node.attrs.get("approximate") == b"tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u)
+        inner = x.clip(-100.0, 100.0)
+        return x * functions.sigmoid(
+            inner * (inner * inner * 0.044715 + 1.0) * math.sqrt(8 / math.pi)
+        )
+    return relu(x) - abs(x) * functions.erfc_of_magnitude(x * math.sqrt(0.5)) * 0.5
+
+
+def clip(context: Context, node: Node) -> Value:
+    x = context.value(node.inputs[0])
+    for op, bound in (("Max", node.input(1)), ("Min", node.input(2))):
+        if bound:
+            x = x.op(op, context.value(bound))
+    return x
+
+
+def _plain(function: Callable[[Value], Value]) -> Rule:
+    return lambda context, node: function(context.value(node.inputs[0]))
+
+
+RULES: dict[str, Rule] = {
+    "Clip": clip,
+    "Elu": elu,
+    "Erf": _plain(functions.erf),
+    "Gelu": gelu,
+    "HardSigmoid": hard_sigmoid,
+    "HardSwish": _plain(hard_swish),
+    "LeakyRelu": leaky_relu,
+    "PRelu": leaky_relu,
+    "Relu": _plain(relu),
+    "Selu": elu,
+    "Sigmoid": _plain(functions.sigmoid),
+    "Softplus": _plain(softplus),
+    "Softsign": _plain(lambda x: x / (abs(x) + 1.0)),
+    "Tanh": _plain(functions.tanh),
+}

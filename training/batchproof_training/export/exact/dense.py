@@ -1,0 +1,79 @@
+"""Matrix products."""
+
+import numpy as np
+
+from batchproof.tensors import Array
+from batchproof_training.export.builder import Value
+from batchproof_training.export.exact.context import Context, NoExactFormError, Rule
+from batchproof_training.export.exact.grid import BUDGET, balance, bits_for, exact_product, snap
+from batchproof_training.export.graph import Node
+
+# onnxruntime repacks a float64 right-hand matrix on every run. From this many weights on, it is
+# quicker to put them on the left and transpose the rows instead.
+_LARGE = 2**15
+
+
+def add_constant(x: Value, constant: Array) -> Value:
+    """Sub, since an optimiser turns MatMul and Add into a Gemm whose sum starts from the bias."""
+    return x - -constant if constant.any() else x
+
+
+def matmul(context: Context, node: Node) -> Value:
+    left, right = node.inputs
+    a, b = context.layouts[left], context.layouts[right]
+    if a.dtype.kind != "f":
+        raise NoExactFormError("it multiplies integers")
+    if context.is_constant(right):
+        weights = context.constant(right)
+        if weights.ndim > 1:
+            return _times_weights(context, context.value(left), a.rank, weights)
+        product = _times_weights(context, context.value(left), a.rank, weights[:, None])
+        return product.reshape(*context.layouts[node.output].shape)
+    if b.rank < 2:
+        raise NoExactFormError("it multiplies by a vector of rows")
+    if context.is_constant(left):
+        return exact_product(
+            context.value(right),
+            context.constant(left),
+            lambda x, bits: snap(x, [-2], bits),
+            lambda x, w: context.builder.op("MatMul", w, x),
+            split=context.split,
+        )
+    bits = (BUDGET - 1 - bits_for(a.shape[-1])) // 2
+    product = snap(context.value(left), [-1], bits).op(
+        "MatMul", snap(context.value(right), [-2], bits)
+    )
+    return context.watch(product, node)
+
+
+def gemm(context: Context, node: Node) -> Value:
+    x, weights = context.value(node.inputs[0]), context.constant(node.inputs[1])
+    if weights.dtype.kind != "f":
+        raise NoExactFormError("it multiplies integers")
+    if node.attrs.get("transA"):
+        x = x.op("Transpose")
+    weights = (weights.T if node.attrs.get("transB") else weights) * node.attrs.get("alpha", 1.0)
+    product, beta = _times_weights(context, x, 2, weights), node.attrs.get("beta", 1.0)
+    if node.input(2) and not context.is_constant(node.inputs[2]):
+        return product - context.value(node.inputs[2]) * -beta
+    return add_constant(product, context.constant(node.input(2), 0.0) * beta)
+
+
+def _times_weights(context: Context, x: Value, rank: int, weights: Array) -> Value:
+    by_output = weights.swapaxes(-1, -2)
+    factors = balance(by_output.reshape(-1, by_output.shape[-1]))
+    if factors is not None:
+        x = (x * factors).known_nonnegative(x.nonnegative)
+        by_output = np.divide(by_output, factors, out=np.zeros_like(by_output), where=factors > 0)
+
+    def multiply(x: Value, w: Array) -> Value:
+        if rank == w.ndim == 2 and w.size >= _LARGE:
+            return context.builder.op("Gemm", w, x, transB=1).op("Transpose")
+        return x.op("MatMul", w.swapaxes(-1, -2))
+
+    return exact_product(
+        x, by_output, lambda x, bits: snap(x, [-1], bits), multiply, split=context.split
+    )
+
+
+RULES: dict[str, Rule] = {"Gemm": gemm, "MatMul": matmul}

@@ -1,0 +1,142 @@
+"""Arithmetic on single values, which IEEE 754 already rounds one way, and moves of data."""
+
+from functools import reduce
+
+import numpy as np
+import onnx
+
+from batchproof_training.export.builder import Value
+from batchproof_training.export.exact.context import Context, NoExactFormError, Rule
+from batchproof_training.export.exact.dense import add_constant
+from batchproof_training.export.graph import Node
+
+
+def unchanged(context: Context, node: Node) -> list[Value]:
+    """The same node, on float64 where it was on floats."""
+    graph = context.builder.graph
+    inputs = [context.value(name).name if name else "" for name in node.inputs]
+    outputs = [graph.fresh(node.op.lower()) for _ in node.outputs]
+    graph.nodes.append(Node(node.op, inputs, outputs, node.attrs))
+    keeps_sign = node.op in ("Reshape", "Transpose") and context.value(node.inputs[0]).nonnegative
+    return [Value(context.builder, name, keeps_sign) for name in outputs]
+
+
+def arithmetic(context: Context, node: Node) -> Value:
+    layout = context.layouts[node.output]
+    if layout.dtype.kind != "f":
+        if node.op == "Div":
+            raise NoExactFormError("it divides integers")
+        return unchanged(context, node)[0]
+
+    def operand(name: str) -> Value:
+        # An optimiser merges a scalar factor into a neighbouring product, and leaves a vector alone.
+        if context.is_constant(name) and context.constant(name).size == 1 and layout.shape[-1] > 1:
+            shape = (*context.constant(name).shape[:-1], layout.shape[-1])
+            return context.builder.value(np.full(shape, context.constant(name).item()))
+        return context.value(name)
+
+    left, right = node.inputs
+    if node.op in ("Add", "Mul") and context.is_constant(left):
+        left, right = right, left
+    if node.op == "Add":
+        x = context.value(left)
+        if context.is_constant(right) and context.layouts[left].shape == layout.shape:
+            return add_constant(x, context.constant(right))
+        products = [context.source.producer(name) for name in node.inputs]
+        if any(product and product.op in ("Gemm", "MatMul") for product in products):
+            return x - -context.value(right)  # for the reason that `add_constant` gives
+    if node.op == "Div" and context.is_constant(left):  # An optimiser turns (1/s) * x into x/s.
+        return context.watch(
+            context.builder.op("Div", -context.constant(left), -operand(right)), node
+        )
+    result = operand(left).op(node.op, operand(right))
+    if node.op == "Div" and not (context.is_constant(right) and context.constant(right).all()):
+        return context.watch(result, node)
+    return (
+        context.watch(result, node)
+        if node.op == "Mul" and not context.is_constant(right)
+        else result
+    )
+
+
+def chain(context: Context, node: Node) -> Value:
+    """Sum and Mean of several tensors, in a fixed order."""
+    total = reduce(lambda a, b: a - -b, map(context.value, node.inputs))
+    return total / float(len(node.inputs)) if node.op == "Mean" else total
+
+
+def power(context: Context, node: Node) -> Value:
+    x, layout = context.first(node)
+    exponent = context.constant(node.inputs[1])
+    if layout.dtype.kind != "f" or exponent.size != 1 or exponent.item() not in (0.5, 1, 2, 3, 4):
+        raise NoExactFormError("only floats to the power 0.5, 1, 2, 3 or 4 are exact")
+    result = (
+        x.op("Sqrt")
+        if exponent.item() == 0.5
+        else reduce(Value.__mul__, [x] * int(exponent.item()))
+    )
+    return context.watch(result, node)
+
+
+def root(context: Context, node: Node) -> Value:
+    return context.watch(context.value(node.inputs[0]).op("Sqrt"), node)
+
+
+def reciprocal(context: Context, node: Node) -> Value:
+    return context.watch(context.builder.op("Div", -1.0, -context.value(node.inputs[0])), node)
+
+
+def cast(context: Context, node: Node) -> Value:
+    x, layout = context.first(node)
+    target = context.layouts[node.output].dtype
+    if target.kind not in "fiub" or layout.dtype.kind not in "fiub":
+        raise NoExactFormError("it casts to or from a type that is not a plain number")
+    if target.kind == "f":
+        return x if layout.dtype.kind == "f" else x.op("Cast", to=onnx.TensorProto.DOUBLE)
+    if layout.dtype.kind == "f" and target.kind != "b":
+        # Processors differ on a float that the integer cannot hold.
+        limits = np.iinfo(target)
+        x = x.clip(max(float(limits.min), -(2.0**62)), min(float(limits.max), 2.0**62))
+    return x.cast(target)
+
+
+RULES: dict[str, Rule] = {
+    **dict.fromkeys(["Add", "Div", "Mul", "Sub"], arithmetic),
+    **dict.fromkeys(["Cast", "CastLike"], cast),
+    **dict.fromkeys(["Mean", "Sum"], chain),
+    "Pow": power,
+    "Reciprocal": reciprocal,
+    "Sqrt": root,
+    **dict.fromkeys(["Abs", "Ceil", "Floor", "Max", "Min", "Neg", "Round"], unchanged),
+}
+COMPARISONS: dict[str, Rule] = dict.fromkeys(
+    [
+        "And",
+        "Equal",
+        "Greater",
+        "GreaterOrEqual",
+        "IsNaN",
+        "Less",
+        "LessOrEqual",
+        "Not",
+        "Or",
+        "Where",
+    ],
+    unchanged,
+)
+# By now Flatten, Squeeze and Unsqueeze are all Reshape, and Shape is gone.
+MOVES: dict[str, Rule] = dict.fromkeys(
+    [
+        "Concat",
+        "Expand",
+        "Gather",
+        "Identity",
+        "Pad",
+        "Reshape",
+        "Slice",
+        "Split",
+        "Tile",
+        "Transpose",
+    ],
+    unchanged,
+)

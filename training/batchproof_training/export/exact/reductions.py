@@ -1,0 +1,96 @@
+"""Sums, means, norms and softmax within a row."""
+
+from collections.abc import Sequence
+from math import prod
+
+import numpy as np
+
+from batchproof_training.export.builder import Value
+from batchproof_training.export.exact.context import Context, NoExactFormError, Rule
+from batchproof_training.export.exact.functions import exp_nonpositive, log_of_sum
+from batchproof_training.export.exact.grid import exact_sum, sum_of_fractions
+from batchproof_training.export.fold.affine import epsilon
+from batchproof_training.export.graph import Node
+from batchproof_training.export.layout import Layout
+
+
+def reduction(context: Context, node: Node) -> Value:
+    x, layout = context.first(node)
+    if node.op.startswith("Global"):
+        axes, keep = list(range(2, layout.rank)), True
+    elif node.input(1) and context.constant(node.inputs[1]).size:
+        axes, keep = context.constant(node.inputs[1]).tolist(), bool(node.attrs.get("keepdims", 1))
+    else:
+        return x  # Reducing every axis would mix rows, so this is `noop_with_empty_axes`.
+    if layout.dtype.kind != "f":
+        # CUDA reduces integers in float32. In float64 they are exact up to 2^53.
+        if node.op == "ReduceMean":
+            raise NoExactFormError("it averages integers")
+        return x.cast(np.float64).reduce(node.op, axes, keep=keep).cast(layout.dtype)
+    if node.op in ("ReduceMax", "ReduceMin", "GlobalMaxPool"):
+        return x.reduce(node.op.replace("GlobalMaxPool", "ReduceMax"), axes, keep=keep)
+    terms = _terms(layout, axes)
+    total = exact_sum(
+        x * x if node.op in ("ReduceL2", "ReduceSumSquare") else x, axes, terms, keep=keep
+    )
+    if node.op == "ReduceL2":
+        return total.op("Sqrt")
+    return total / float(terms) if node.op in ("ReduceMean", "GlobalAveragePool") else total
+
+
+def layer_norm(context: Context, node: Node) -> list[Value]:
+    x, layout = context.first(node)
+    axes = range(node.attrs.get("axis", -1) % layout.rank, layout.rank)
+    terms = _terms(layout, axes)
+    mean = exact_sum(x, axes, terms) / float(terms)
+    centred = x - mean
+    variance = exact_sum((centred * centred).known_nonnegative(), axes, terms) / float(terms)
+    deviation = (variance + epsilon(node)).op("Sqrt")
+    normal = centred / deviation
+    if epsilon(node) <= 0:
+        context.watch(normal, node)
+    y = normal * context.value(node.inputs[1])
+    if node.input(2):
+        y = y + context.value(node.inputs[2])
+    return [y, mean, context.builder.op("Div", -1.0, -deviation)]
+
+
+def softmax(context: Context, node: Node) -> Value:
+    x, layout = context.first(node)
+    axes = [node.attrs.get("axis", -1)]
+    shifted = x - x.reduce("ReduceMax", axes)
+    powers = exp_nonpositive(shifted)
+    total = sum_of_fractions(powers, axes, _terms(layout, axes))
+    if node.op == "LogSoftmax":
+        return shifted - log_of_sum(total)
+    return (powers / total).known_nonnegative()
+
+
+def arg_extreme(context: Context, node: Node) -> Value:
+    """Spelled out, since runtimes differ on which of two equal values wins."""
+    x, layout = context.first(node)
+    axis = node.attrs.get("axis", 0) % layout.rank
+    if layout.dtype.kind != "f":
+        x = x.cast(np.float64)
+    length, last = layout.shape[axis], bool(node.attrs.get("select_last_index"))
+    places = np.arange(float(length)).reshape(-1, *[1] * (layout.rank - 1 - axis))
+    extreme = x.reduce("ReduceMax" if node.op == "ArgMax" else "ReduceMin", [axis])
+    candidates = x.op("Equal", extreme).op("Where", places, 0.0 if last else length - 1.0)
+    keep = bool(node.attrs.get("keepdims", 1))
+    return candidates.reduce("ReduceMax" if last else "ReduceMin", [axis], keep=keep).cast(np.int64)
+
+
+def _terms(layout: Layout, axes: Sequence[int]) -> int:
+    return prod(layout.shape[axis] for axis in axes)
+
+
+RULES: dict[str, Rule] = {
+    **dict.fromkeys(["ArgMax", "ArgMin"], arg_extreme),
+    **dict.fromkeys(["GlobalAveragePool", "GlobalMaxPool"], reduction),
+    "LayerNormalization": layer_norm,
+    **dict.fromkeys(["LogSoftmax", "Softmax"], softmax),
+    **dict.fromkeys(
+        ["ReduceL2", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum", "ReduceSumSquare"],
+        reduction,
+    ),
+}

@@ -1,0 +1,162 @@
+"""Convolution and pooling, from slices: the CPU has no float64 Conv or AveragePool."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from math import prod
+
+import numpy as np
+
+from batchproof.tensors import Array
+from batchproof_training.export.builder import Value, integers
+from batchproof_training.export.exact.context import Context, NoExactFormError, Rule
+from batchproof_training.export.exact.dense import add_constant
+from batchproof_training.export.exact.grid import balance, exact_product, snap
+from batchproof_training.export.graph import Node
+
+_LOWEST = float(np.finfo(np.float64).min)
+
+
+@dataclass(frozen=True)
+class Window:
+    """How a kernel moves along one spatial axis."""
+
+    length: int
+    kernel: int
+    stride: int
+    dilation: int
+    before: int
+    after: int
+    steps: int
+
+    @property
+    def overhang(self) -> int:
+        """The padding that the last step needs. With `ceil_mode` it can exceed `after`."""
+        reach = (self.steps - 1) * self.stride + (self.kernel - 1) * self.dilation + 1
+        return max(0, reach - self.before - self.length)
+
+    def taps(self, x: Value, axis: int) -> list[Value]:
+        """For each entry of the kernel, the padded values that it meets."""
+        if self.kernel == self.stride == 1:
+            return [x]
+        span = (self.steps - 1) * self.stride + 1
+        starts = (tap * self.dilation for tap in range(self.kernel))
+        return [x.op("Slice", *integers([[s], [s + span], [axis], [self.stride]])) for s in starts]
+
+    def counts(self, *, with_padding: bool) -> Array:
+        """How many values each step averages."""
+        places = np.add.outer(
+            np.arange(self.steps) * self.stride, np.arange(self.kernel) * self.dilation
+        )
+        low, high = self.before, self.before + self.length
+        if with_padding:
+            low, high = 0, high + self.after
+        counts: Array = ((places >= low) & (places < high)).sum(axis=1)
+        return counts
+
+
+def conv(context: Context, node: Node) -> Value:
+    x, layout = context.first(node)
+    weights = context.constant(node.inputs[1])
+    outputs, width, *kernel = weights.shape
+    groups, spatial = node.attrs.get("group", 1), layout.shape[2:]
+    windows = _windows(context, node, kernel)
+    steps = [window.steps for window in windows]
+
+    # Each group has its own sums, and so its own units: [rows, groups, channels, ...].
+    lead = (groups,) if groups > 1 else ()
+    if lead:
+        x = x.reshape(-1, groups, width, *spatial)
+    weights = weights.reshape(groups, outputs // groups, width, prod(kernel))
+    x, weights = _balanced(x, weights, (*lead, width, *[1] * len(kernel)))
+    matrix = weights.swapaxes(2, 3).reshape(*lead, outputs // groups, -1)
+    channel_axis = -len(kernel) - 1
+
+    def multiply(x: Value, w: Array) -> Value:
+        patches = _slide(
+            x, windows, 0.0, 2 + len(lead), lambda taps: x.builder.concat(taps, channel_axis)
+        )
+        return x.builder.op("MatMul", w, patches.reshape(-1, *lead, w.shape[-1], prod(steps)))
+
+    product = exact_product(
+        x,
+        matrix,
+        lambda x, bits: snap(x, range(channel_axis, 0), bits),
+        multiply,
+        split=context.split,
+    )
+    bias = context.constant(node.input(2), 0.0).reshape(-1, *[1] * len(kernel))
+    return add_constant(product.reshape(-1, outputs, *steps), bias)
+
+
+def max_pool(context: Context, node: Node) -> Value:
+    if any(node.outputs[1:]):
+        raise NoExactFormError("it returns indices")
+    x, layout = context.first(node)
+    if layout.dtype.kind != "f":
+        raise NoExactFormError("it pools integers")
+    windows = _windows(context, node, node.attrs["kernel_shape"])
+    pooled = _slide(x, windows, _LOWEST, 2, lambda taps: reduce(lambda a, b: a.op("Max", b), taps))
+    return pooled.known_nonnegative(x.nonnegative)
+
+
+def average_pool(context: Context, node: Node) -> Value:
+    """A chain of Add nodes has one order, so its roundings are the same everywhere."""
+    x = context.value(node.inputs[0])
+    windows = _windows(context, node, node.attrs["kernel_shape"])
+    total = _slide(x, windows, 0.0, 2, lambda taps: reduce(Value.__add__, taps))
+    with_padding = bool(node.attrs.get("count_include_pad"))
+    counts = reduce(
+        np.multiply.outer, [window.counts(with_padding=with_padding) for window in windows]
+    )
+    return (total / np.maximum(counts, 1.0)).known_nonnegative(x.nonnegative)
+
+
+def _balanced(x: Value, weights: Array, shape: tuple[int, ...]) -> tuple[Value, Array]:
+    """Balance the channels of each group. `weights` is [groups, outputs, channels, taps]."""
+    found = [balance(np.abs(group).max(axis=2)) for group in weights]
+    if all(factors is None for factors in found):
+        return x, weights
+    factors = np.array([np.ones(weights.shape[2]) if f is None else f for f in found])
+    divisor = factors[:, None, :, None]
+    weights = np.divide(weights, divisor, out=np.zeros_like(weights), where=divisor > 0)
+    return (x * factors.reshape(shape)).known_nonnegative(x.nonnegative), weights
+
+
+def _slide(
+    x: Value,
+    windows: Sequence[Window],
+    fill: float,
+    leading: int,
+    combine: Callable[[list[Value]], Value],
+) -> Value:
+    """Pad, then combine the kernel's taps along one axis at a time, the last axis first."""
+    untouched = [0] * leading
+    pads = [*untouched, *(w.before for w in windows), *untouched, *(w.overhang for w in windows)]
+    if any(pads):
+        x = x.op("Pad", integers(pads), fill)
+    for back, window in enumerate(reversed(windows), start=1):
+        x = combine(window.taps(x, -back))
+    return x
+
+
+def _windows(context: Context, node: Node, kernel: Sequence[int]) -> list[Window]:
+    count, mode = len(kernel), node.attrs.get("auto_pad", b"NOTSET")
+    lengths, steps = (context.layouts[name].shape[2:] for name in (node.inputs[0], node.output))
+    strides, dilations = (node.attrs.get(key, [1] * count) for key in ("strides", "dilations"))
+    pads = node.attrs.get("pads", [0] * 2 * count)
+    windows = []
+    for i in range(count):
+        before, after = pads[i], pads[i + count]
+        if mode.startswith(b"SAME"):
+            reach = (steps[i] - 1) * strides[i] + (kernel[i] - 1) * dilations[i] + 1
+            total = max(0, reach - lengths[i])
+            before = total // 2 if mode == b"SAME_UPPER" else total - total // 2
+            after = total - before
+        windows.append(
+            Window(lengths[i], kernel[i], strides[i], dilations[i], before, after, steps[i])
+        )
+    return windows
+
+
+RULES: dict[str, Rule] = {"AveragePool": average_pool, "Conv": conv, "MaxPool": max_pool}

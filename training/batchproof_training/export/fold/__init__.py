@@ -1,0 +1,1 @@
+"""Folding frozen batch norms into the linear layers beside them, in float64."""

@@ -1,0 +1,168 @@
+"""A plain, editable form of an ONNX graph, which every pass works on."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from batchproof.manifest import TensorSpec
+from batchproof.tensors import Array
+from batchproof.verify.tracing import describe_node
+
+OPSET = 18
+IR_VERSION = 10
+
+
+@dataclass(eq=False)
+class Node:
+    op: str
+    inputs: list[str]
+    outputs: list[str]
+    attrs: dict[str, Any] = field(default_factory=dict)
+    name: str = ""
+    domain: str = ""
+
+    def __str__(self) -> str:
+        return describe_node(self.op, self.name, self.outputs[0])
+
+    @property
+    def output(self) -> str:
+        return self.outputs[0]
+
+    def input(self, index: int) -> str:
+        """The name of an input, or "" if it is left out."""
+        return self.inputs[index] if index < len(self.inputs) else ""
+
+    def inner_nodes(self) -> Iterator["Node"]:
+        """The nodes in the bodies of an If, Loop or Scan, at any depth."""
+        for body in self.attrs.values():
+            if isinstance(body, onnx.GraphProto):
+                for inner in map(Node.from_proto, body.node):
+                    yield inner
+                    yield from inner.inner_nodes()
+
+    def reads(self) -> list[str]:
+        """Every tensor that the node depends on. A body can read tensors from outside it."""
+        return [name for node in (self, *self.inner_nodes()) for name in node.inputs if name]
+
+    @classmethod
+    def from_proto(cls, node: onnx.NodeProto) -> "Node":
+        attrs = {attr.name: helper.get_attribute_value(attr) for attr in node.attribute}
+        domain = "" if node.domain == "ai.onnx" else node.domain
+        kept = {
+            key: value
+            for key, value in attrs.items()
+            if not (isinstance(value, list) and not value)
+        }
+        return cls(node.op_type, list(node.input), list(node.output), kept, node.name, domain)
+
+    def to_proto(self) -> onnx.NodeProto:
+        return helper.make_node(
+            self.op, self.inputs, self.outputs, self.name, domain=self.domain or None, **self.attrs
+        )
+
+
+@dataclass
+class Graph:
+    inputs: list[TensorSpec]
+    outputs: list[str]
+    nodes: list[Node] = field(default_factory=list)
+    constants: dict[str, Array] = field(default_factory=dict)
+    # The float64 values of constants that a pass computed, before they were rounded to their type.
+    precise: dict[str, Array] = field(default_factory=dict)
+    # The text that an output's indices stand for, where the source gave text.
+    labels: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    opsets: dict[str, int] = field(default_factory=lambda: {"": OPSET})
+    taken: set[str] = field(default_factory=set)
+
+    def copy(self) -> "Graph":
+        """A copy to edit. Arrays are shared, and never changed in place."""
+        nodes = [
+            replace(n, inputs=[*n.inputs], outputs=[*n.outputs], attrs={**n.attrs})
+            for n in self.nodes
+        ]
+        return replace(
+            self,
+            nodes=nodes,
+            constants={**self.constants},
+            precise={**self.precise},
+            taken={*self.taken},
+        )
+
+    def fresh(self, hint: str) -> str:
+        """A tensor name that is not in use."""
+        number = len(self.taken)
+        while (name := f"{hint}_{number}") in self.taken:
+            number += 1
+        self.taken.add(name)
+        return name
+
+    def add_constant(self, value: Any, hint: str, dtype: Any = None) -> str:
+        """Add a constant. Given a `dtype`, the value is rounded to it and also kept in float64."""
+        name = self.fresh(hint)
+        self.constants[name] = np.asarray(value, dtype, order="C")
+        if dtype is not None:
+            self.precise[name] = np.asarray(value, np.float64)
+        return name
+
+    def wide(self, name: str) -> Array:
+        """A constant in float64, as precisely as it is known."""
+        return np.asarray(self.precise.get(name, self.constants[name]), np.float64)
+
+    def producer(self, name: str) -> Node | None:
+        return next((node for node in self.nodes if name in node.outputs), None)
+
+    def only_reader(self, name: str) -> Node | None:
+        """The node that reads a tensor, if nothing else does and it is not an output."""
+        readers = [node for node in self.nodes for read in node.reads() if read == name]
+        return readers[0] if len(readers) == 1 and name not in self.outputs else None
+
+    def replace_node(self, old: Node, *new: Node) -> None:
+        index = self.nodes.index(old)
+        self.nodes[index : index + 1] = new
+
+    def pruned(self, outputs: Sequence[str] | None = None) -> "Graph":
+        """The graph with only what `outputs` need."""
+        outputs = list(self.outputs if outputs is None else outputs)
+        needed, nodes = set(outputs), []
+        for node in reversed(self.nodes):
+            if needed.intersection(node.outputs):
+                needed.update(node.reads())
+                nodes.append(node)
+        return replace(
+            self,
+            outputs=outputs,
+            nodes=nodes[::-1],
+            constants={name: value for name, value in self.constants.items() if name in needed},
+            precise={name: value for name, value in self.precise.items() if name in needed},
+        )
+
+    def to_model(self, outputs: Sequence[TensorSpec] | None = None) -> onnx.ModelProto:
+        """The graph as ONNX. Without `outputs`, their types are left to the runtime."""
+        model = helper.make_model(
+            helper.make_graph(
+                [node.to_proto() for node in self.nodes],
+                "batchproof",
+                [_declare(spec) for spec in self.inputs],
+                [_declare(spec) for spec in outputs]
+                if outputs
+                else [onnx.ValueInfoProto(name=name) for name in self.outputs],
+            ),
+            opset_imports=[helper.make_opsetid(*opset) for opset in self.opsets.items()],
+            ir_version=IR_VERSION,
+            producer_name="batchproof",
+        )
+        for name, value in self.constants.items():
+            model.graph.initializer.append(numpy_helper.from_array(value, name))
+        return model
+
+
+def onnx_type(dtype: Any) -> int:
+    return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+
+
+def _declare(spec: TensorSpec) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(spec.name, onnx_type(spec.dtype), ["batch", *spec.shape])

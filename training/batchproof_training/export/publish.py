@@ -1,0 +1,101 @@
+"""A checked conversion as the files of a bundle."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import msgspec
+import onnx
+
+from batchproof import bundle
+from batchproof.errors import BatchproofError
+from batchproof.manifest import TABLE_KEY, Arithmetic, Manifest, Probe
+from batchproof.onnx_file import LARGEST_MODEL, Shapes, input_specs, read_onnx
+from batchproof.runtime.binding import BoundRunner
+from batchproof.runtime.session import open_session
+from batchproof.tables.rows import read_first_inputs
+from batchproof.tensors import first_non_finite_row, join, split
+from batchproof_training.export.conversion import Conversion, carried, convert
+from batchproof_training.export.fold.norms import norms_in
+from batchproof_training.export.graph import Graph, Node
+
+# Drift is measured at each norm with a second, unfolded graph, unless that would be this large.
+_LARGEST_NORMS_GRAPH = 2**25
+_CALIBRATION_VALUES = 2**26
+
+
+def export_file(
+    path: Path,
+    out: Path,
+    *,
+    arithmetic: Arithmetic | None = None,
+    calibrate: Path | None = None,
+    shapes: Shapes | None = None,
+    run_rows: int | None = None,
+) -> tuple[bundle.Bundle, list[str]]:
+    """Export an ONNX file as the next version under `out`. Also returns notes for the user."""
+    bundle.check_destination(out)
+    model = read_onnx(path)
+    table, _ = carried(model)
+    rows = None
+    if calibrate:
+        specs, _ = input_specs(model, shapes or {})
+        limit = max(2, _CALIBRATION_VALUES // sum(spec.size for spec in specs))
+        rows = read_first_inputs(calibrate, table, specs, limit)
+        if not table and (row := first_non_finite_row(rows)) is not None:
+            raise BatchproofError(
+                f"In {calibrate.name}, row {row + 1}: A value is missing or infinite."
+            )
+    conversion = convert(model, arithmetic=arithmetic, rows=rows, shapes=shapes, run_rows=run_rows)
+    extra = {bundle.SOURCE: model.SerializeToString()} if table else {}
+    return publish(conversion, out, extra), conversion.notes
+
+
+def publish(conversion: Conversion, out: Path, extra: Mapping[str, bytes]) -> bundle.Bundle:
+    if _weight_bytes(conversion.served) > LARGEST_MODEL - 2**24:
+        raise BatchproofError("The exported model is over 2 GB. Try --arithmetic float32.")
+    model = conversion.served.to_model(conversion.outputs)
+    if conversion.table:
+        onnx.helper.set_model_props(
+            model, {TABLE_KEY: msgspec.json.encode(conversion.table).decode()}
+        )
+    files = {
+        bundle.MODEL: model.SerializeToString(),
+        bundle.STATS: bundle.pretty_json(conversion.stats),
+        **extra,
+    }
+    del model
+    if taps := norms_graph(conversion.source):
+        files[bundle.NORMS] = taps.to_model().SerializeToString()
+
+    manifest = Manifest(
+        arithmetic=conversion.arithmetic,
+        run_rows=conversion.run_rows,
+        error=conversion.error,
+        inputs=tuple(conversion.served.inputs),
+        outputs=tuple(conversion.outputs),
+        table=conversion.table,
+        files={},
+        probe=Probe({}, {}),
+    )
+    size = 1 if conversion.arithmetic == "exact" else conversion.run_rows
+    run = BoundRunner(open_session(files[bundle.MODEL]), manifest, [size])
+    expected = join([run(part) for part in split(conversion.probe, size)])
+    probe = Probe(
+        *({n: a.tobytes() for n, a in side.items()} for side in (conversion.probe, expected))
+    )
+    return bundle.write_bundle(out, msgspec.structs.replace(manifest, probe=probe), files)
+
+
+def norms_graph(source: Graph) -> Graph | None:
+    """A graph whose outputs are what enters each batch norm, in order."""
+    graph = source.copy()
+    taps = [
+        Node("Identity", norm.inputs[:1], [graph.fresh("norm_input")]) for norm in norms_in(graph)
+    ]
+    graph.nodes += taps
+    graph = graph.pruned([tap.output for tap in taps])
+    return graph if taps and _weight_bytes(graph) < _LARGEST_NORMS_GRAPH else None
+
+
+def _weight_bytes(graph: Graph) -> int:
+    return sum(value.nbytes for value in graph.constants.values())

@@ -1,0 +1,76 @@
+"""The rows that export checks a model on, and those that it stores as the probe."""
+
+import numpy as np
+
+from batchproof.errors import BatchproofError
+from batchproof.manifest import Table
+from batchproof.samples import table_rows, tensor_rows
+from batchproof.stats import Stats
+from batchproof.tensors import Tensors, count_rows, take
+from batchproof_training.export.evaluate import run_graph
+from batchproof_training.export.fold.norms import norms_in
+from batchproof_training.export.graph import Graph
+
+
+def check_count(graph: Graph) -> int:
+    """256 rows, or as few as 3 when rows are as large as images."""
+    return max(3, min(256, 2**18 // sum(spec.size for spec in graph.inputs)))
+
+
+def probe_count(graph: Graph) -> int:
+    return max(2, min(16, 2**16 // sum(spec.size for spec in graph.inputs)))
+
+
+def generate_rows(graph: Graph, table: Table | None, stats: Stats) -> Tensors:
+    """Rows like those the model was made for, as far as its graph and statistics tell."""
+    count = check_count(graph)
+    if table:
+        return table_rows(table, stats.columns, count)
+    rows = tensor_rows(graph.inputs, count)
+    rng = np.random.default_rng(0)
+    norms = norms_in(graph)
+    for spec in graph.inputs:
+        value = rows[spec.name]
+        for node in graph.nodes:
+            known = [graph.constants.get(name) for name in node.inputs]
+            if (
+                node in norms
+                and node.inputs[0] == spec.name
+                and known[3] is not None
+                and known[4] is not None
+            ):
+                mean, variance = (
+                    v.reshape(-1, *[1] * (value.ndim - 2)) for v in (known[3], known[4])
+                )
+                rows[spec.name] = (value * np.sqrt(np.abs(variance)) + mean).astype(spec.dtype)
+            elif node.op == "Gather" and node.inputs[1] == spec.name and known[0] is not None:
+                size = known[0].shape[node.attrs.get("axis", 0)]
+                rows[spec.name] = rng.integers(0, size, value.shape).astype(spec.dtype)
+    return rows
+
+
+def finite_rows(graph: Graph, rows: Tensors, run_rows: int, *, generated: bool) -> Tensors:
+    """The rows for which the model has finite answers. Generated rows may be made positive."""
+    candidates = [rows]
+    if generated:
+        candidates.append({name: np.abs(array) for name, array in rows.items()})
+    for candidate in candidates:
+        finite = np.ones(count_rows(candidate), bool)
+        for array in run_graph(graph, candidate, run_rows).values():
+            finite &= np.isfinite(array.reshape(len(finite), -1)).all(axis=1)
+        if 2 * finite.sum() > len(finite):
+            return take(candidate, finite)
+    raise BatchproofError(
+        "Cannot export: the model's answers are NaN or infinite for most "
+        + (
+            "generated rows. Look for such values in its weights."
+            if generated
+            else "of the given rows."
+        )
+    )
+
+
+def spread_out(rows: Tensors, count: int) -> Tensors:
+    """At most `count` rows, evenly spaced, since a file may be sorted."""
+    total = count_rows(rows)
+    return take(rows, np.linspace(0, total - 1, min(count, total)).astype(int))

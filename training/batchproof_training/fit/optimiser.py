@@ -1,0 +1,37 @@
+"""AdamW, and the schedule of its learning rate."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from batchproof.tensors import Array
+
+_FIRST, _SECOND, _EPS = 0.9, 0.99, 1e-8
+_WARM_UP = 0.05
+
+
+class AdamW:
+    """Updates parameters in place. Only matrices decay: a norm's gamma and beta do not."""
+
+    def __init__(self, parameters: Sequence[Array], weight_decay: float) -> None:
+        self._state = [(p, np.zeros_like(p), np.zeros_like(p)) for p in parameters]
+        self._weight_decay = weight_decay
+        self._steps = 0
+
+    def step(self, gradients: Sequence[Array], rate: float) -> None:
+        self._steps += 1
+        size = rate * math.sqrt(1 - _SECOND**self._steps) / (1 - _FIRST**self._steps)
+        for (parameter, mean, square), gradient in zip(self._state, gradients, strict=True):
+            # The tiny term keeps unused weights' averages from decaying into slow subnormals.
+            gradient = gradient + 1e-15
+            mean += (1 - _FIRST) * (gradient - mean)
+            square += (1 - _SECOND) * (gradient * gradient - square)
+            if parameter.ndim > 1:
+                parameter *= 1 - rate * self._weight_decay
+            parameter -= size * mean / (np.sqrt(square) + _EPS)
+
+
+def schedule(progress: float) -> float:
+    """The share of the full rate, from 0 to 1 of training: a short warm-up, then half a cosine."""
+    return min(progress / _WARM_UP, 0.5 + 0.5 * math.cos(math.pi * progress))

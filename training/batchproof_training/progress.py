@@ -1,0 +1,61 @@
+"""What training prints as it goes."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from tqdm import tqdm
+
+from batchproof.manifest import Table
+from batchproof.terminal import aligned, say
+from batchproof_training.data.columns import Reading, listed
+from batchproof_training.fit.loop import Epoch
+
+_MOST_LINES = 60
+
+
+class Progress:
+    def __init__(self, verbose: bool) -> None:
+        self._verbose = verbose
+
+    def show_table(
+        self, table: Table, readings: list[Reading], rows: int, notices: list[str], *, guessed: bool
+    ) -> None:
+        if not self._verbose:
+            return
+        say(f"Read {rows:,} rows.", *notices)
+        # In a very wide table, only what is not a plain number is worth a line.
+        wide = len(readings) > _MOST_LINES
+        shown = [r for r in readings if not (wide and r.column and r.column.kind == "number")]
+        say(
+            *aligned([(r.name, r.column.kind if r.column else "left out", r.detail) for r in shown])
+        )
+        if len(shown) < len(readings):
+            say(f"  {len(readings) - len(shown)} columns of numbers; report.html lists them")
+        if table.classes:
+            task, other = f"classification of {listed(list(table.classes), 10)}", "regression"
+        else:
+            task, other = "regression", "classification"
+        numeric = not table.classes or (
+            isinstance(table.classes[0], int) and len(table.classes) > 2
+        )
+        say(
+            f"Target {table.target!r}: {task}"
+            + f" (or pass --task {other})" * (guessed and numeric)
+        )
+
+    @contextmanager
+    def epochs(self) -> Iterator[Callable[[Epoch], None]]:
+        """A bar in a terminal, and a line for each fifth of the way elsewhere."""
+        with tqdm(
+            desc="Training", unit="epoch", leave=False, disable=None if self._verbose else True
+        ) as bar:
+
+            def on_epoch(epoch: Epoch) -> None:
+                losses = f"loss {epoch.training_loss:.4f}, validation {epoch.validation_loss:.4f}"
+                bar.total = epoch.of
+                bar.set_postfix_str(losses, refresh=False)
+                bar.update()
+                if self._verbose and bar.disable and epoch.number % max(1, epoch.of // 5) == 0:
+                    say(f"Epoch {epoch.number} of {epoch.of}: {losses}")
+
+            yield on_epoch
