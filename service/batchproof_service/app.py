@@ -1,0 +1,55 @@
+"""The ASGI application."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from fastapi import FastAPI, Request
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+
+from batchproof import __version__
+from batchproof.settings import Settings
+from batchproof_service.errors import HttpError
+from batchproof_service.gateway import Gateway
+from batchproof_service.routes import metadata, openapi, overview, server
+from batchproof_service.state import State
+
+
+def create_app(
+    models: str | os.PathLike[str], *, api_key: str | None = None, **options: Any
+) -> Gateway:
+    """An ASGI app that serves a folder of models, each loaded and checked before this returns.
+
+    `options` are the flags of `batchproof serve` that do not concern the socket or the process,
+    such as `device` and `max_rows`. `api_key` defaults to `BATCHPROOF_API_KEY`.
+    """
+    state = State(Path(models), Settings(**options))
+    return Gateway(state, _api(state), api_key or os.environ.get("BATCHPROOF_API_KEY"))
+
+
+def _api(state: State) -> FastAPI:
+    api = FastAPI(
+        title="batchproof",
+        summary="A row's answer has the same bits whatever it is batched with.",
+        version=__version__,
+        lifespan=state.running,
+        redoc_url=None,
+        redirect_slashes=False,
+        # Its spans and logs could hold what users send.
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+        exception_handlers={HttpError: _our_error, HTTPException: _router_error},
+    )
+    for module in (openapi, metadata, server, overview):
+        module.add_routes(api, state)
+    return api
+
+
+async def _our_error(_: Request, error: HttpError) -> JSONResponse:
+    headers = {name.decode(): value.decode() for name, value in error.headers}
+    return JSONResponse({"error": str(error)}, error.status, headers)
+
+
+async def _router_error(_: Request, error: HTTPException) -> JSONResponse:
+    message = f"{error.detail}. The routes are described at /docs."
+    return JSONResponse({"error": message}, error.status_code, error.headers)

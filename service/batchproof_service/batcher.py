@@ -1,0 +1,205 @@
+"""Merging requests into runs.
+
+Nothing ever waits for a batch to fill: a run takes whatever arrived during the one before it.
+"""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+from batchproof.errors import InputError
+from batchproof.scorer import Scorer
+from batchproof.settings import Settings
+from batchproof.tensors import Tensors, count_rows, join, take
+from batchproof_service.errors import HttpError
+
+# A run measured to be this quick is made on the event loop, which saves two thread switches.
+_QUICK_SECONDS = 0.002
+# Runs are kept to about this long, so that a request never waits long behind one.
+_RUN_SECONDS = 0.1
+
+
+@dataclass(slots=True)
+class _Job:
+    inputs: Tensors
+    rows: int
+    answer: asyncio.Future[Tensors]
+    queued_at: float
+    taken: int = 0  # rows handed to runs so far
+    outputs: list[Tensors] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class _Part:
+    job: _Job
+    start: int
+    rows: int
+    inputs: Tensors
+
+
+@dataclass(slots=True)
+class Run:
+    """What the batcher reports after each run."""
+
+    inputs: Tensors
+    waited: float
+    took: float
+
+
+Outcome = Tensors | Exception
+
+
+class Batcher:
+    def __init__(
+        self,
+        scorer: Scorer,
+        settings: Settings,
+        on_run: Callable[[Run], None],
+        on_depth: Callable[[int], None],
+    ) -> None:
+        self._scorer = scorer
+        self._on_run, self._on_depth = on_run, on_depth
+        self._patience = settings.max_queue_seconds
+        # Rows can be as large as images, so the queue is bounded in bytes too.
+        row_bytes = sum(spec.row_bytes for spec in scorer.manifest.inputs)
+        self._capacity = min(settings.max_queue_rows, 4 * settings.max_body_bytes // row_bytes)
+        self._queue: deque[_Job] = deque()
+        self._depth = 0  # rows queued or running
+        self._reported = 0
+        self._scheduled = False
+        self._running = False
+        self._on_cpu = scorer.engine.device == "cpu"
+        self._quick_rows = 0  # the largest run that is known to be quick
+        self._run_rows = scorer.engine.run_rows
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="model")
+
+    @property
+    def backlogged(self) -> bool:
+        """Whether more is waiting than the next run will take."""
+        return self._depth > self._run_rows or (self._running and self._run_rows < 64)
+
+    def submit(self, inputs: Tensors) -> asyncio.Future[Tensors]:
+        """Queue checked rows. Cancelling the future withdraws those that have not run."""
+        rows = count_rows(inputs)
+        if self._depth and self._depth + rows > self._capacity:
+            raise HttpError(429, "This model's queue is full. Try again shortly.")
+        loop = asyncio.get_running_loop()
+        job = _Job(inputs, rows, loop.create_future(), time.monotonic())
+        self._queue.append(job)
+        self._depth += rows
+        if self._running:
+            self._report_depth()
+        elif not self._scheduled:
+            # The requests that were read in this turn of the loop all get here before it starts.
+            self._scheduled = True
+            loop.call_soon(self._start_run)
+        return job.answer
+
+    def _start_run(self) -> None:
+        self._scheduled = False
+        parts = self._take()
+        if not parts:
+            self._report_depth()
+        elif sum(part.rows for part in parts) <= self._quick_rows:
+            self._finish_run(parts, *self._compute(parts))
+        else:
+            self._running = True
+            self._report_depth()
+            computing = asyncio.get_running_loop().run_in_executor(
+                self._thread, self._compute, parts
+            )
+            computing.add_done_callback(lambda done: self._finish_run(parts, *done.result()))
+
+    def _take(self) -> list[_Part]:
+        """Rows for one run. What is left of a large request goes to the back, so all take turns."""
+        parts: list[_Part] = []
+        room, expired = self._run_rows, time.monotonic() - self._patience
+        while self._queue and room:
+            job = self._queue.popleft()
+            if not job.taken and job.queued_at < expired and not job.answer.done():
+                job.answer.set_exception(
+                    HttpError(503, "The request waited too long in the queue.")
+                )
+            if job.answer.done():
+                self._depth -= job.rows - job.taken
+                continue
+            start, rows = job.taken, min(room, job.rows - job.taken)
+            inputs = (
+                job.inputs if rows == job.rows else take(job.inputs, slice(start, start + rows))
+            )
+            parts.append(_Part(job, start, rows, inputs))
+            job.taken += rows
+            room -= rows
+            if job.taken < job.rows:
+                self._queue.append(job)
+        return parts
+
+    def _compute(self, parts: list[_Part]) -> tuple[list[Outcome], Run, float]:
+        """Each part's outcome, and the processor time that they took. It never raises."""
+        began, spent = time.monotonic(), time.thread_time()
+        inputs: Tensors = {}
+        outcomes: list[Outcome] = []
+        try:
+            inputs = join([part.inputs for part in parts])
+            outputs, start = self._scorer.run(inputs), 0
+            for part in parts:
+                outcomes.append(take(outputs, slice(start, start := start + part.rows)))
+        except InputError:
+            # Some row is to blame. Run apart, the others get the bits that they would have had.
+            outcomes = [self._compute_alone(part) for part in parts]
+        except Exception as error:
+            outcomes = [error] * len(parts)
+        waited = began - min(part.job.queued_at for part in parts)
+        return outcomes, Run(inputs, waited, time.monotonic() - began), time.thread_time() - spent
+
+    def _compute_alone(self, part: _Part) -> Outcome:
+        try:
+            return self._scorer.run(part.inputs)
+        except InputError as error:
+            return error.shifted(part.start)
+        except Exception as error:
+            return error
+
+    def _finish_run(
+        self, parts: list[_Part], outcomes: list[Outcome], run: Run, spent: float
+    ) -> None:
+        rows = 0
+        for part, outcome in zip(parts, outcomes, strict=True):
+            job, rows = part.job, rows + part.rows
+            if job.answer.done():
+                continue
+            if isinstance(outcome, Exception):
+                job.answer.set_exception(outcome)
+                continue
+            job.outputs.append(outcome)
+            if job.taken == job.rows:
+                job.answer.set_result(join(job.outputs))
+        self._depth -= rows
+        self._learn_speed(rows, spent if self._on_cpu else run.took)
+        self._running = False
+        if self._queue:
+            self._scheduled = True
+            asyncio.get_running_loop().call_soon(self._start_run)
+        self._report_depth()
+        if run.inputs:
+            self._on_run(run)
+
+    def _learn_speed(self, rows: int, seconds: float) -> None:
+        """Sizes follow the clock here, which is safe: no answer depends on how rows are grouped."""
+        if seconds < _QUICK_SECONDS and self._on_cpu:
+            self._quick_rows = max(self._quick_rows, rows + rows // 2)
+        else:
+            self._quick_rows = min(self._quick_rows, rows - 1)
+        unit = self._scorer.engine.run_rows
+        if seconds > _RUN_SECONDS:
+            self._run_rows = max(self._scorer.engine.fewest_rows, rows // 2)
+        elif rows == self._run_rows and seconds < _RUN_SECONDS / 4:
+            self._run_rows = min(2 * rows, max(unit, 1024))
+
+    def _report_depth(self) -> None:
+        if self._depth != self._reported:
+            self._on_depth(self._depth - self._reported)
+            self._reported = self._depth

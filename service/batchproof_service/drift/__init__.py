@@ -1,0 +1,1 @@
+"""Comparing recent traffic with what training saw. Nothing here can change an answer."""

@@ -1,0 +1,57 @@
+"""Traffic reduced to sums, which can be added across time and workers, and hold no row."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from batchproof.manifest import Table
+from batchproof.stats import ColumnStats, NormStats
+from batchproof.tensors import Array
+
+# By name. "rows" is a count; the rest are described where they are made.
+Sums = dict[str, Array]
+
+# One absurd value must not hide, for a whole window, what the other rows are doing.
+_FARTHEST = 100.0
+
+
+def add(parts: Sequence[Sums]) -> Sums:
+    total: Sums = {}
+    for part in parts:
+        for name, value in part.items():
+            total[name] = total[name] + value if name in total else value
+    return total
+
+
+def column_sums(features: Array, table: Table, stats: Sequence[ColumnStats]) -> Sums:
+    """ "columns" has each column's moments. "categories N" counts those of column N, unseen last."""
+    mean, std = np.array([(seen.mean, seen.std or 1.0) for seen in stats]).T
+    sums = {"columns": _moments((features - mean) / std)}
+    for index, column in enumerate(table.columns):
+        if known := len(column.categories):
+            values = features[:, index]
+            values = values[~np.isnan(values)]
+            valid = (values >= 0) & (values < known) & (values == np.rint(values))
+            codes = np.where(valid, values, known).astype(int)
+            sums[f"categories {index}"] = np.bincount(codes, minlength=known + 1)
+    return sums
+
+
+def norm_sums(values: Sequence[Array], norms: Sequence[NormStats]) -> Sums:
+    """ "norm N" has the moments of each channel that enters norm N, and "norm rows" their count."""
+    sums = {"norm rows": np.array(len(values[0]))}
+    for index, (value, norm) in enumerate(zip(values, norms, strict=True)):
+        channels = np.moveaxis(value, 1, -1).reshape(-1, len(norm.mean))
+        sums[f"norm {index}"] = _moments(
+            (channels - norm.mean) / np.sqrt(np.add(norm.variance, norm.eps))
+        )
+    return sums
+
+
+def _moments(standard: Array) -> Array:
+    """For each column: how many values are present, their sum, and the sum of their squares."""
+    missing = np.isnan(standard)
+    standard[missing] = 0
+    standard.clip(-_FARTHEST, _FARTHEST, out=standard)
+    present = len(standard) - missing.sum(axis=0)
+    return np.stack([present, standard.sum(axis=0), np.einsum("ij,ij->j", standard, standard)])

@@ -1,0 +1,26 @@
+"""The page at `/`: one document, whose policy lets only its own script and style run."""
+
+import base64
+import hashlib
+from importlib.resources import files
+
+
+def _read(name: str) -> str:
+    return files(__name__).joinpath(name).read_text(encoding="utf-8")
+
+
+def _source(text: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
+
+
+_SCRIPT, _STYLE = _read("page.js"), _read("page.css")
+_POLICY = (
+    f"default-src 'none'; connect-src 'self'; img-src data:; frame-ancestors 'none'; "
+    f"script-src {_source(_SCRIPT)}; style-src {_source(_STYLE)}"
+)
+
+PAGE = _read("page.html").replace("/* style */", _STYLE).replace("/* script */", _SCRIPT).encode()
+PAGE_HEADERS = [
+    (b"content-type", b"text/html; charset=utf-8"),
+    (b"content-security-policy", _POLICY.encode()),
+]

@@ -1,0 +1,19 @@
+"""What both formats produce."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from batchproof.tensors import Tensors
+
+Header = tuple[bytes, bytes]
+Reply = tuple[bytes, list[Header]]
+
+JSON: Header = (b"content-type", b"application/json")
+
+
+@dataclass(slots=True)
+class Call:
+    """A checked request: its rows, and how to write the answer to them."""
+
+    inputs: Tensors
+    reply: Callable[[Tensors], Reply]

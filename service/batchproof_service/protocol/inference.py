@@ -1,0 +1,176 @@
+"""The Open Inference Protocol's `infer`, with its extension for binary tensors.
+
+A binary body is a JSON header, whose length an HTTP header gives, and then each tensor's bytes.
+"""
+
+import math
+from functools import partial
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from batchproof.datatypes import DATATYPES
+from batchproof.errors import InputError, brief
+from batchproof.manifest import TensorSpec
+from batchproof.settings import Settings
+from batchproof.tensor_codec import flatten, from_flat
+from batchproof.tensors import Array, Tensors
+from batchproof_service.body import Headers, check_row_count, decode_json
+from batchproof_service.protocol.call import JSON, Call, Reply
+from batchproof_service.served import ServedModel
+
+HEADER_LENGTH = b"inference-header-content-length"
+
+
+class _Parameters(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    binary_data_size: int | None = None
+    binary_data: bool | None = None
+    binary_data_output: bool = False
+    # Triton's extensions that change what is sent. Ignoring them would give a wrong answer.
+    classification: int = 0
+    shared_memory_region: str = ""
+
+
+class _Tensor(msgspec.Struct, omit_defaults=True, gc=False):
+    name: str
+    datatype: str
+    shape: list[int]
+    data: list[Any] | None = None
+    parameters: _Parameters | None = None
+
+
+class _Wanted(msgspec.Struct, gc=False):
+    name: str
+    parameters: _Parameters | None = None
+
+
+class _Request(msgspec.Struct, gc=False):
+    inputs: list[_Tensor]
+    outputs: list[_Wanted] | None = None
+    id: str | None = None
+    parameters: _Parameters | None = None
+
+
+class _Response(msgspec.Struct, omit_defaults=True, gc=False):
+    model_name: str
+    model_version: str
+    parameters: dict[str, str]
+    outputs: list[_Tensor]
+    id: str | None = None
+
+
+_DECODER = msgspec.json.Decoder(_Request)
+_NONE = _Parameters()
+
+
+def parse(body: bytes, headers: Headers, model: ServedModel, settings: Settings) -> Call:
+    length = _header_length(headers, body)
+    request = decode_json(body[:length], _DECODER, settings)
+    specs = {spec.name: spec for spec in model.manifest.inputs}
+    if sorted(tensor.name for tensor in request.inputs) != sorted(specs):
+        raise InputError(f"The model takes the inputs {list(specs)}, each once.")
+
+    inputs, binary = {}, memoryview(body)[length:]
+    for tensor in request.inputs:
+        spec = specs[tensor.name]
+        rows = _count_rows(tensor, spec)
+        check_row_count(rows, settings)
+        size = (tensor.parameters or _NONE).binary_data_size
+        if (size is None) == (tensor.data is None):
+            raise InputError(f"Input {spec.name!r} needs either data or a binary_data_size.")
+        if size is None:
+            inputs[spec.name] = _from_json(
+                tensor.data or [], rows, spec, nullable=bool(model.manifest.table)
+            )
+        else:
+            inputs[spec.name], binary = _from_bytes(binary, size, rows, spec), binary[size:]
+    if binary:
+        raise InputError(f"The body has {len(binary)} bytes that belong to no input.")
+    return Call(
+        model.scorer.check(inputs), partial(_reply, model, _wanted(request, model), request.id)
+    )
+
+
+def _header_length(headers: Headers, body: bytes) -> int:
+    text = headers.get(HEADER_LENGTH)
+    if text is None:
+        return len(body)
+    if not (text.isdigit() and len(text) < 19 and int(text) <= len(body)):
+        raise InputError("Inference-Header-Content-Length must be a length within the body.")
+    return int(text)
+
+
+def _count_rows(tensor: _Tensor, spec: TensorSpec) -> int:
+    if tensor.datatype != DATATYPES[spec.dtype]:
+        raise InputError(
+            f"Input {spec.name!r} is {DATATYPES[spec.dtype]}, not {brief(tensor.datatype)}."
+        )
+    if not tensor.shape or tuple(tensor.shape[1:]) != spec.shape:
+        raise InputError(
+            f"Input {spec.name!r} has the shape {[-1, *spec.shape]}, not {brief(tensor.shape)}."
+        )
+    return tensor.shape[0]
+
+
+def _from_json(data: list[Any], rows: int, spec: TensorSpec, *, nullable: bool) -> Array:
+    if data and type(data[0]) is list:
+        data = flatten(data, spec)
+    if len(data) != rows * spec.size:
+        raise InputError(
+            f"The shape of {spec.name!r} says {rows * spec.size} values, and its data has {len(data)}."
+        )
+    try:
+        return from_flat(data, spec)
+    except InputError:
+        if not nullable:
+            raise
+    # JSON has no NaN, so a trained model's missing value is null.
+    return from_flat([math.nan if value is None else value for value in data], spec)
+
+
+def _from_bytes(binary: memoryview, size: int, rows: int, spec: TensorSpec) -> Array:
+    if not size == rows * spec.row_bytes <= len(binary):
+        raise InputError(
+            f"The shape of {spec.name!r} says {rows * spec.row_bytes} bytes, its binary_data_size "
+            f"says {size}, and {len(binary)} are left in the body."
+        )
+    # A copy, since the bytes follow a header of any length and would not be aligned.
+    array = spec.rows_from(bytes(binary[:size]))
+    return array.view(np.uint8) != 0 if spec.dtype == "bool" else array
+
+
+def _wanted(request: _Request, model: ServedModel) -> dict[str, bool]:
+    """The outputs to send, and for each whether to send it as bytes."""
+    names = [spec.name for spec in model.manifest.outputs]
+    default = (request.parameters or _NONE).binary_data_output
+    if not request.outputs:
+        return dict.fromkeys(names, default)
+    wanted = {}
+    for output in request.outputs:
+        options = output.parameters or _NONE
+        if output.name not in names:
+            raise InputError(f"The model has the outputs {names}, and no {brief(output.name)}.")
+        if options.classification or options.shared_memory_region:
+            raise InputError("The classification and shared memory extensions are not supported.")
+        wanted[output.name] = default if options.binary_data is None else options.binary_data
+    return wanted
+
+
+def _reply(model: ServedModel, wanted: dict[str, bool], id: str | None, outputs: Tensors) -> Reply:
+    tensors, blobs = [], []
+    for name, binary in wanted.items():
+        array = outputs[name]
+        tensor = _Tensor(name, model.datatypes[name], list(array.shape))
+        if binary:
+            blobs.append(array.tobytes())
+            tensor.parameters = _Parameters(binary_data_size=len(blobs[-1]))
+        else:
+            tensor.data = array.ravel().tolist()
+        tensors.append(tensor)
+    response = _Response(model.name, model.version, {"model_hash": model.model_hash}, tensors, id)
+    header = msgspec.json.encode(response)
+    if not blobs:
+        return header, [JSON]
+    headers = [(b"content-type", b"application/octet-stream"), (HEADER_LENGTH, b"%d" % len(header))]
+    return b"".join([header, *blobs]), headers

@@ -1,0 +1,165 @@
+"""The folder of models, watched while it is served."""
+
+import asyncio
+import logging
+import threading
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from batchproof.bundle import MANIFEST, versions
+from batchproof.errors import BatchproofError, brief
+from batchproof.runtime.diagnosis import choose_card
+from batchproof.settings import Settings
+from batchproof_service.errors import HttpError
+from batchproof_service.logs import log, log_failure
+from batchproof_service.metrics import Metrics
+from batchproof_service.served import ServedModel
+
+# Older versions are loaded when they are asked for, and this many of them stay in memory.
+_OLDER_KEPT = 4
+
+Fingerprint = frozenset[tuple[str, int, int]]
+
+
+@dataclass
+class Version:
+    path: Path
+    fingerprint: Fingerprint
+    served: ServedModel | None = None
+    problem: str | None = None
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A model's versions, oldest first, and the newest of them that loaded."""
+
+    versions: dict[str, Version]
+    current: ServedModel | None
+
+    @property
+    def problems(self) -> dict[str, str]:
+        return {number: v.problem for number, v in self.versions.items() if v.problem}
+
+
+class Repository:
+    def __init__(self, root: Path, settings: Settings, metrics: Metrics) -> None:
+        if not root.is_dir():
+            raise BatchproofError(
+                f"There is no folder {root}. Give the folder that holds your models."
+            )
+        if (root / MANIFEST).exists():
+            raise BatchproofError(
+                f"{root} is one version. Serve its model's folder, {root.parent}."
+            )
+        choose_card(settings.device)
+        self._root, self._settings, self._metrics = root.absolute(), settings, metrics
+        self._older: list[Version] = []
+        # Replaced whole by `refresh`, so the event loop reads it without a lock.
+        self.entries: dict[str, Entry] = {}
+        self.refresh()
+        self._awaited = {name for name, entry in self.entries.items() if entry.current is None}
+        if self.entries and len(self._awaited) == len(self.entries):
+            raise BatchproofError([*next(iter(self.entries.values())).problems.values()][-1])
+        if not self.entries:
+            log("no models yet", logging.WARNING, folder=str(root))
+
+    @property
+    def ready(self) -> bool:
+        """Whether every model that was there at the start is served.
+
+        A broken model that appears later does not count, or it would stop every replica at once.
+        """
+        unserved = {name for name, entry in self.entries.items() if entry.current is None}
+        return len(unserved) < len(self.entries) and not unserved & self._awaited
+
+    def loaded(self) -> list[ServedModel]:
+        current = [entry.current for entry in self.entries.values() if entry.current]
+        older = [v.served for entry in self.entries.values() for v in entry.versions.values()]
+        return current + [served for served in older if served and served not in current]
+
+    async def find(self, name: str, number: str | None) -> ServedModel:
+        """A name or number from a request is only ever looked up, never joined to a path."""
+        entry = self.entries.get(name)
+        if entry is None:
+            raise HttpError(404, f"There is no model named {brief(name)}.")
+        if entry.current and number in (None, entry.current.version):
+            return entry.current
+        version = entry.versions.get(number or [*entry.versions][-1])
+        if version is None:
+            raise HttpError(404, f"Model {name!r} has no version {brief(number)}.")
+        if served := version.served or await asyncio.to_thread(self._load, version):
+            self._keep(version)
+            return served
+        raise HttpError(
+            503, f"Version {version.path.name} of {name!r} is not served: {version.problem}"
+        )
+
+    def refresh(self) -> None:
+        """Look at the folder again. A new version takes traffic only once it has loaded."""
+        for name, paths in (found := self._scan()).items():
+            old = self.entries.get(name, Entry({}, None))
+            known = {path.name: self._version(path, old.versions.get(path.name)) for path in paths}
+            current = next(filter(None, map(self._load, reversed(known.values()))), None)
+            if current is None and old.current and old.current.version in known:
+                current = old.current  # Its folder has been damaged, and what is in memory has not.
+            self.entries = {**self.entries, name: Entry(known, current)}
+            if old.current and old.current is not current and old.current.version in known:
+                known[old.current.version].served = None
+        self.entries = {name: self.entries[name] for name in found}
+
+    def _scan(self) -> dict[str, list[Path]]:
+        single = any((path / MANIFEST).exists() for path in versions(self._root))
+        folders = [self._root] if single else sorted(self._root.iterdir())
+        visible = (folder for folder in folders if single or not folder.name.startswith("."))
+        return {folder.name: paths for folder in visible if (paths := _versions(folder))}
+
+    def _version(self, path: Path, known: Version | None) -> Version:
+        """What is known of a folder is forgotten when its files change, as during a copy."""
+        try:
+            files = [(file.name, file.stat()) for file in path.iterdir()]
+        except OSError:
+            files = []
+        fingerprint = frozenset((name, stat.st_size, stat.st_mtime_ns) for name, stat in files)
+        return known if known and known.fingerprint == fingerprint else Version(path, fingerprint)
+
+    def _load(self, version: Version) -> ServedModel | None:
+        with version.lock:
+            if version.served or version.problem:
+                return version.served
+            about = {"model": version.path.parent.name, "version": version.path.name}
+            try:
+                version.served = served = ServedModel(version.path, self._settings, self._metrics)
+            except BatchproofError as error:
+                version.problem = str(error).replace(f"{self._root}/", "")
+                log("model not loaded", logging.ERROR, **about, error=str(error))
+                return None
+            except Exception as error:
+                version.problem = "It could not be loaded. The server's log has the place."
+                log_failure("model not loaded", error, **about)
+                return None
+            notes = served.scorer.engine.notes
+            log(
+                "model loaded",
+                **about,
+                hash=served.model_hash,
+                arithmetic=served.manifest.arithmetic,
+                device=served.device,
+                notes=notes,
+            )
+            return served
+
+    def _keep(self, version: Version) -> None:
+        """Note that an older version was used, and unload the one that has been idle longest."""
+        self._older = [*(v for v in self._older if v is not version), version]
+        if len(self._older) > _OLDER_KEPT:
+            idle = self._older.pop(0)
+            if all(idle.served is not other.current for other in self.entries.values()):
+                idle.served = None
+
+
+def _versions(folder: Path) -> list[Path]:
+    try:
+        return versions(folder)
+    except OSError:  # such as a volume's lost+found
+        return []

@@ -1,0 +1,1 @@
+"""The routes that FastAPI serves, and its description of those that it does not."""

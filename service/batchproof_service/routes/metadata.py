@@ -1,0 +1,116 @@
+"""What can be asked about a model."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Annotated, Any
+
+import msgspec
+from fastapi import Depends, FastAPI
+
+from batchproof.datatypes import DATATYPES
+from batchproof.manifest import PROMISES, TensorSpec
+from batchproof_service.errors import HttpError
+from batchproof_service.routes.schemas import (
+    ListedModel,
+    ModelList,
+    ModelMetadata,
+    TensorMetadata,
+    errors,
+)
+from batchproof_service.served import ServedModel
+from batchproof_service.state import State
+
+_PLATFORM = "onnxruntime_onnx"
+
+
+def add_routes(api: FastAPI, state: State) -> None:
+    async def newest(name: str) -> ServedModel:
+        return await state.repository.find(name, None)
+
+    async def numbered(name: str, version: str) -> ServedModel:
+        return await state.repository.find(name, version)
+
+    _add_model_routes(api, state, "/models/{name}", newest)
+    _add_model_routes(api, state, "/models/{name}/versions/{version}", numbered)
+
+    @api.get("/v1/models", tags=["models"])
+    async def list_models() -> ModelList:
+        """Every model, and why any version is not served."""
+        return ModelList(
+            models=[
+                ListedModel(
+                    name=name,
+                    serving=entry.current and _metadata(entry.current, state),
+                    problems=entry.problems,
+                )
+                for name, entry in state.repository.entries.items()
+            ]
+        )
+
+
+def _add_model_routes(
+    api: FastAPI, state: State, path: str, find: Callable[..., Awaitable[ServedModel]]
+) -> None:
+    options: dict[str, Any] = {"responses": errors(404, 503), "tags": ["models"]}
+    found = Depends(find)
+
+    @api.get(f"/v2{path}", **options)
+    async def metadata(model: Annotated[ServedModel, found]) -> ModelMetadata:
+        return _metadata(model, state)
+
+    @api.get(f"/v2{path}/ready", **options)
+    async def ready(model: Annotated[ServedModel, found]) -> dict[str, str | bool]:
+        if state.lost_device:
+            raise HttpError(503, state.lost_device)
+        return {"name": model.name, "ready": True}
+
+    @api.get(f"/v2{path}/config", **options)
+    async def config(model: Annotated[ServedModel, found]) -> dict[str, Any]:
+        """The model as Triton's configuration would describe it."""
+        return {
+            "name": model.name,
+            "platform": _PLATFORM,
+            "backend": "onnxruntime",
+            "max_batch_size": state.settings.max_rows,
+            "input": [_configured(spec) for spec in model.manifest.inputs],
+            "output": [_configured(spec) for spec in model.manifest.outputs],
+            "dynamic_batching": {},
+        }
+
+    @api.get(f"/v1{path}/stats", **options)
+    async def stats(model: Annotated[ServedModel, found]) -> dict[str, Any]:
+        """The frozen statistics, and how recent traffic compares with them."""
+        drift = await asyncio.to_thread(model.monitor.report)
+        return {
+            "model_name": model.name,
+            "model_version": model.version,
+            "model_hash": model.model_hash,
+            **msgspec.to_builtins(model.monitor.stats),
+            "drift": msgspec.to_builtins(drift),
+        }
+
+
+def _metadata(model: ServedModel, state: State) -> ModelMetadata:
+    entry, manifest = state.repository.entries.get(model.name), model.manifest
+    return ModelMetadata(
+        name=model.name,
+        versions=[number for number, v in entry.versions.items() if not v.problem] if entry else [],
+        platform=_PLATFORM,
+        inputs=[_tensor(spec) for spec in manifest.inputs],
+        outputs=[_tensor(spec) for spec in manifest.outputs],
+        model_version=model.version,
+        model_hash=model.model_hash,
+        arithmetic=manifest.arithmetic,
+        promise=PROMISES[manifest.arithmetic],
+        device=model.device,
+        notes=model.scorer.engine.notes,
+        table=msgspec.to_builtins(manifest.table),
+    )
+
+
+def _tensor(spec: TensorSpec) -> TensorMetadata:
+    return TensorMetadata(name=spec.name, datatype=DATATYPES[spec.dtype], shape=[-1, *spec.shape])
+
+
+def _configured(spec: TensorSpec) -> dict[str, Any]:
+    return {"name": spec.name, "data_type": f"TYPE_{DATATYPES[spec.dtype]}", "dims": spec.shape}

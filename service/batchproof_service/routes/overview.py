@@ -1,0 +1,74 @@
+"""All the models at a glance: metrics for Prometheus, and the page for people."""
+
+from collections.abc import Iterator
+
+from fastapi import FastAPI
+from fastapi.responses import HTMLResponse, PlainTextResponse
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from prometheus_client.core import GaugeMetricFamily
+
+from batchproof_service.page import PAGE, PAGE_HEADERS
+from batchproof_service.repository import Repository
+from batchproof_service.state import State
+
+_DRIFT = {
+    "shift": "How far the mean has moved, in training's standard deviations.",
+    "spread_ratio": "The standard deviation over training's.",
+    "missing_rate": "The share of rows with no value.",
+    "unseen_rate": "The share of rows with a category that training never saw.",
+    "distance": "The share of rows that would have to change category to match training.",
+    "flagged": "1 if recent traffic differs from training by more than chance and a margin.",
+}
+
+
+def add_routes(api: FastAPI, state: State) -> None:
+    @api.get("/metrics", response_class=PlainTextResponse, tags=["server"])
+    def metrics() -> PlainTextResponse:
+        current = [*_model_gauges(state.repository), *_drift_gauges(state.repository)]
+        return PlainTextResponse(state.metrics.render(current), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    @api.get("/", include_in_schema=False)
+    async def page() -> HTMLResponse:
+        return HTMLResponse(
+            PAGE, headers={name.decode(): value.decode() for name, value in PAGE_HEADERS}
+        )
+
+
+def _model_gauges(repository: Repository) -> Iterator[GaugeMetricFamily]:
+    labels = ["model", "version", "hash", "arithmetic", "device"]
+    info = GaugeMetricFamily(
+        "batchproof_model_info", "The version that takes traffic.", labels=labels
+    )
+    broken = GaugeMetricFamily(
+        "batchproof_broken_versions", "Versions that failed to load.", labels=["model"]
+    )
+    for name, entry in repository.entries.items():
+        broken.add_metric([name], len(entry.problems))
+        if model := entry.current:
+            info.add_metric(
+                [name, model.version, model.model_hash, model.manifest.arithmetic, model.device], 1
+            )
+    yield from (info, broken)
+
+
+def _drift_gauges(repository: Repository) -> Iterator[GaugeMetricFamily]:
+    rows = GaugeMetricFamily(
+        "batchproof_drift_rows", "Recent rows that drift is measured on.", labels=["model"]
+    )
+    gauges = {
+        figure: GaugeMetricFamily(
+            f"batchproof_drift_{figure}", meaning, labels=["model", "kind", "name"]
+        )
+        for figure, meaning in _DRIFT.items()
+    }
+    for name, entry in repository.entries.items():
+        if entry.current is None:
+            continue
+        drift = entry.current.monitor.report()
+        rows.add_metric([name], drift.rows)
+        for kind, findings in (("column", drift.columns), ("norm", drift.norms)):
+            for finding in findings:
+                for figure, gauge in gauges.items():
+                    if (value := getattr(finding, figure)) is not None:
+                        gauge.add_metric([name, kind, finding.name], float(value))
+    yield from (rows, *gauges.values())

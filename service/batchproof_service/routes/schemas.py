@@ -1,0 +1,102 @@
+"""The bodies of requests and answers, as the OpenAPI document shows them."""
+
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from batchproof.manifest import Arithmetic
+
+
+class Schema(BaseModel):
+    model_config = ConfigDict(protected_namespaces=())
+
+
+class Error(Schema):
+    error: str
+
+
+def errors(*statuses: int) -> dict[int | str, dict[str, Any]]:
+    return {status: {"model": Error} for status in statuses}
+
+
+class PredictRequest(Schema):
+    instances: list[Any] = Field(
+        min_length=1, description="Each row as an object by column or input name, or as a list."
+    )
+
+
+class Prediction(Schema):
+    model_config = ConfigDict(extra="allow")
+
+    prediction: Any
+    probabilities: Any = Field(None, description="By class, for a classifier trained here.")
+    unseen: list[str] = Field([], description="Columns whose category training never saw.")
+
+
+class PredictResponse(Schema):
+    predictions: list[Prediction]
+    model_name: str
+    model_version: str
+    model_hash: str
+
+
+class TensorMetadata(Schema):
+    name: str
+    datatype: str
+    shape: list[int]
+
+
+class Tensor(TensorMetadata):
+    data: list[Any] | None = Field(None, description="Flat or nested. Left out of a binary tensor.")
+    parameters: dict[str, Any] | None = None
+
+
+class RequestedOutput(Schema):
+    name: str
+    parameters: dict[str, Any] | None = None
+
+
+class InferRequest(Schema):
+    inputs: list[Tensor]
+    outputs: list[RequestedOutput] | None = None
+    id: str | None = None
+    parameters: dict[str, Any] | None = None
+
+
+class InferResponse(Schema):
+    model_name: str
+    model_version: str
+    id: str | None = None
+    parameters: dict[str, str] = Field(description="Holds `model_hash`.")
+    outputs: list[Tensor]
+
+
+class ServerMetadata(Schema):
+    name: str
+    version: str
+    extensions: list[str]
+
+
+class ModelMetadata(Schema):
+    name: str
+    versions: list[str]
+    platform: str
+    inputs: list[TensorMetadata]
+    outputs: list[TensorMetadata]
+    model_version: str
+    model_hash: str
+    arithmetic: Arithmetic
+    promise: str
+    device: str
+    notes: list[str]
+    table: dict[str, Any] | None = Field(description="The columns and classes of a trained model.")
+
+
+class ListedModel(Schema):
+    name: str
+    serving: ModelMetadata | None
+    problems: dict[str, str] = Field(description="Why a version is not served, by its number.")
+
+
+class ModelList(Schema):
+    models: list[ListedModel]

@@ -1,0 +1,50 @@
+"""One version of a model as it is served: its scorer, its batcher and its drift monitor."""
+
+from pathlib import Path
+
+from batchproof.bundle import open_bundle
+from batchproof.datatypes import DATATYPES
+from batchproof.runtime.engine import Engine
+from batchproof.scorer import Scorer
+from batchproof.settings import Settings
+from batchproof.tensors import count_rows
+from batchproof_service.batcher import Batcher, Run
+from batchproof_service.drift.monitor import Monitor
+from batchproof_service.metrics import Metrics
+
+
+class ServedModel:
+    """Creating one loads, checks and warms the model."""
+
+    def __init__(self, path: Path, settings: Settings, metrics: Metrics) -> None:
+        bundle = open_bundle(path)
+        self.scorer = Scorer(Engine(bundle, device=settings.device, threads=settings.threads))
+        self.manifest = bundle.manifest
+        self.name, self.version, self.model_hash = bundle.name, bundle.version, bundle.model_hash
+        self.device = self.scorer.engine.device
+        self.datatypes = {spec.name: DATATYPES[spec.dtype] for spec in self.manifest.outputs}
+        self.output_size = sum(spec.size for spec in self.manifest.outputs)
+        self.monitor = Monitor(bundle)
+        recorder = _Recorder(self.name, self.scorer, self.monitor, metrics)
+        self.batcher = Batcher(
+            self.scorer, settings, recorder.record, metrics.queue_rows.labels(self.name).inc
+        )
+
+
+class _Recorder:
+    """The bookkeeping that follows each run. It is done once a run, not once a request."""
+
+    def __init__(self, name: str, scorer: Scorer, monitor: Monitor, metrics: Metrics) -> None:
+        self._name, self._codec, self._monitor = name, scorer.codec, monitor
+        self._unseen = metrics.unseen
+        self._rows = metrics.batch_rows.labels(name)
+        self._waited = metrics.queue_seconds.labels(name)
+        self._took = metrics.compute_seconds.labels(name)
+
+    def record(self, run: Run) -> None:
+        self._rows.observe(count_rows(run.inputs))
+        self._waited.observe(run.waited)
+        self._took.observe(run.took)
+        self._monitor.observe(run.inputs)
+        for _, column in self._codec.unseen(run.inputs):
+            self._unseen.labels(self._name, column).inc()

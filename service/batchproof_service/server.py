@@ -1,0 +1,94 @@
+"""One process that serves: uvicorn on a socket, and a clean way down."""
+
+import dataclasses
+import gc
+import os
+import signal
+import socket
+from pathlib import Path
+from types import FrameType
+
+import uvicorn
+
+from batchproof.errors import BatchproofError
+from batchproof.settings import Settings
+from batchproof_service.app import create_app
+from batchproof_service.gateway import Gateway
+from batchproof_service.logs import log, log_to_stderr
+
+# Longer than the 60 s for which nginx and most load balancers reuse an idle connection.
+_KEEP_ALIVE_SECONDS = 75
+_FINISH_SECONDS = 60
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """A socket that does not listen yet, so clients are refused until the models have loaded."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(
+            host, port, type=socket.SOCK_STREAM
+        )[0]
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except (OSError, UnicodeError) as error:
+        reason = getattr(error, "strerror", error)
+        raise BatchproofError(
+            f"Cannot listen on {host}:{port}: {reason}. Try another --host or --port."
+        ) from error
+    return listener
+
+
+def run_server(
+    listener: socket.socket,
+    models: Path,
+    settings: Settings,
+    drain_seconds: int,
+    parent: int | None = None,
+) -> None:
+    """Serve until a signal says to stop or, for a worker, until its `parent` process has gone."""
+    log_to_stderr()
+    app = create_app(models, **dataclasses.asdict(settings))
+    config = uvicorn.Config(
+        app,
+        http="httptools",
+        ws="none",
+        lifespan="on",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_lame_duck=drain_seconds,
+        timeout_graceful_shutdown=_FINISH_SECONDS,
+    )
+    _Server(config, app, parent).run([listener])
+    log("stopped")
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, app: Gateway, parent: int | None) -> None:
+        super().__init__(config)
+        self._state, self._parent = app.state, parent
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        # What exists by now lives as long as the process. Frozen, no collection walks through it.
+        gc.collect()
+        gc.freeze()
+        gc.set_threshold(20_000)
+        for listener in sockets or ():
+            host, port = listener.getsockname()[:2]
+            log(
+                "serving",
+                url=f"http://{f'[{host}]' if ':' in host else host}:{port}",
+                pid=os.getpid(),
+            )
+
+    async def on_tick(self, counter: int) -> bool:
+        orphaned = self._parent is not None and os.getppid() != self._parent
+        return await super().on_tick(counter) or orphaned
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """Unlike uvicorn's, this does not raise the signal again: an orderly stop exits with 0."""
+        self.force_exit = self.should_exit and sig == signal.SIGINT and self._parent is None
+        self._state.draining = self.should_exit = True
