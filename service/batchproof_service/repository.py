@@ -5,6 +5,7 @@ import logging
 import threading
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from batchproof.bundle import MANIFEST, versions
 from batchproof.errors import BatchproofError, brief
@@ -127,7 +128,10 @@ class Repository:
         with version.lock:
             if version.served or version.problem:
                 return version.served
-            about = {"model": version.path.parent.name, "version": version.path.name}
+            about: dict[str, Any] = {
+                "model": version.path.parent.name,
+                "version": version.path.name,
+            }
             try:
                 version.served = served = ServedModel(version.path, self._settings, self._metrics)
             except BatchproofError as error:

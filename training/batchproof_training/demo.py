@@ -65,9 +65,7 @@ def run_demo() -> bool:
     singles = np.split(np.arange(len(rows)), len(rows))
 
     with tempfile.TemporaryDirectory() as folder:
-        say(
-            f"Training with batch norm on {len(rows)} tumours from the Wisconsin breast cancer data."
-        )
+        say(f"Training with batch norm on the {len(rows)} tumours of the Wisconsin data.")
         bundle = open_bundle(train_example(Path(folder)).path)
         say(*score_lines(bundle.stats()), *export_lines(bundle.manifest, bundle.stats()), "")
         env = {
@@ -75,9 +73,8 @@ def run_demo() -> bool:
         }
         with launch(Path(folder), env=env) as server, httpx.Client(trust_env=False) as client:
             url, device = server.url, server.events("model loaded")[0]["device"]
-            say(
-                f"Serving at {url} on {device}. Sending each row alone, then in {len(groups)} random groups."
-            )
+            say(f"Serving at {url} on {device}.")
+            say(f"Sending each row alone, then all of them in {len(groups)} random groups.")
 
             def served(batch: Array) -> Any:
                 response = client.post(

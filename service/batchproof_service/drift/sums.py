@@ -24,7 +24,7 @@ def add(parts: Sequence[Sums]) -> Sums:
 
 
 def column_sums(features: Array, table: Table, stats: Sequence[ColumnStats]) -> Sums:
-    """ "columns" has each column's moments. "categories N" counts those of column N, unseen last."""
+    """Under "columns", the moments of each. Under "categories N", N's counts, unseen last."""
     mean, std = np.array([(seen.mean, seen.std or 1.0) for seen in stats]).T
     sums = {"columns": _moments((features - mean) / std)}
     for index, column in enumerate(table.columns):
@@ -38,7 +38,7 @@ def column_sums(features: Array, table: Table, stats: Sequence[ColumnStats]) -> 
 
 
 def norm_sums(values: Sequence[Array], norms: Sequence[NormStats]) -> Sums:
-    """ "norm N" has the moments of each channel that enters norm N, and "norm rows" their count."""
+    """Under "norm N", the moments of each channel that enters it. Under "norm rows", a count."""
     sums = {"norm rows": np.array(len(values[0]))}
     for index, (value, norm) in enumerate(zip(values, norms, strict=True)):
         channels = np.moveaxis(value, 1, -1).reshape(-1, len(norm.mean))

@@ -118,7 +118,8 @@ def _from_json(data: list[Any], rows: int, spec: TensorSpec, *, nullable: bool) 
         data = flatten(data, spec)
     if len(data) != rows * spec.size:
         raise InputError(
-            f"The shape of {spec.name!r} says {rows * spec.size} values, and its data has {len(data)}."
+            f"The shape of {spec.name!r} says {rows * spec.size} values, "
+            f"and its data has {len(data)}."
         )
     try:
         return from_flat(data, spec)

@@ -40,7 +40,7 @@ def add_routes(api: FastAPI, state: State) -> None:
             models=[
                 ListedModel(
                     name=name,
-                    serving=entry.current and _metadata(entry.current, state),
+                    serving=_metadata(entry.current, state) if entry.current else None,
                     problems=entry.problems,
                 )
                 for name, entry in state.repository.entries.items()

@@ -81,9 +81,10 @@ def cuda_problem(card: int) -> str | None:
             "--gpus all."
         )
     if driver.version < _CUDA_13:
+        major, minor = divmod(driver.version // 10, 100)
         return (
-            f"The NVIDIA driver supports CUDA {driver.version // 1000}.{driver.version % 1000 // 10}"
-            ", and onnxruntime needs CUDA 13. Install driver 580 or newer."
+            f"The NVIDIA driver supports CUDA {major}.{minor}, and onnxruntime needs CUDA 13. "
+            "Install driver 580 or newer."
         )
     if driver.status not in (0, _NO_DEVICE):
         return (

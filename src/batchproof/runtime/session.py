@@ -2,13 +2,13 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import onnxruntime as ort
 
 from batchproof.tensors import Tensors
 
-Session = ort.InferenceSession
+Session: TypeAlias = ort.InferenceSession
 
 _FATAL = 4
 

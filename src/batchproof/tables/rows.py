@@ -16,7 +16,7 @@ from batchproof.tensors import Tensors, count_rows, join, take
 def read_inputs(
     path: Path, table: Table | None, specs: Sequence[TensorSpec], keep: Collection[str] = ()
 ) -> Iterator[tuple[Chunk, Tensors]]:
-    """Each chunk of a file with its tensors. Columns in `keep` are not an imported model's input."""
+    """Each chunk of a file with its tensors. An imported model does not read `keep`'s columns."""
     if table is None and path.suffix.lower() in (".npy", ".npz") and not keep:
         yield _read_tensors(path, specs)
         return

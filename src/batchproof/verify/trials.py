@@ -79,7 +79,8 @@ def run_trials(
         order = np.concatenate(batches)
         return take(done[key], np.array([np.argmax(order == row) for row in rows]))
 
-    trials, differences = [], []
+    trials: list[Trial] = []
+    differences: list[Difference] = []
     for plan in _plans(settings, count_rows(inputs), baked, varies):
         first = outputs(*plan.sides[0], plan.rows, again=False)
         second = outputs(*plan.sides[1], plan.rows, again=plan.varied == "nothing")

@@ -91,7 +91,7 @@ def read_column(name: str, cells: Cells, decimal: DecimalMark, *, first: bool) -
 
 
 def count_categories(cells: Cells, decimal: DecimalMark) -> Counter[str]:
-    """How often each category occurs. Letter case is ignored, and the commonest spelling is kept."""
+    """How often each category occurs. Case is ignored, and the commonest spelling is kept."""
     spellings = Counter(convert_each(cells, lambda cell: to_category(cell, decimal)))
     del spellings[None]
     names: dict[str, str] = {}

@@ -76,7 +76,7 @@ def encode(chunk: Chunk, table: Table) -> Dataset:
 
 
 def hold_out(dataset: Dataset, table: Table, rng: np.random.Generator) -> tuple[Dataset, Dataset]:
-    """Training and validation parts. Classes keep their shares, and each keeps a row for training."""
+    """Training and validation parts. Classes keep their shares, and a row each to train on."""
     rows = len(dataset.target)
     if rows < FEWEST_ROWS:
         raise BatchproofError(

@@ -65,8 +65,8 @@ def find_classes(
         return ()
     if len(classes) > MOST_CLASSES or len(classes) > max(_FEW_VALUES, counts.total() / 2):
         raise BatchproofError(
-            f"The target {name!r} has {len(classes):,} different values in {counts.total():,} rows, "
-            f"too many to be classes (the limit is {MOST_CLASSES}, and half the rows)."
+            f"The target {name!r} has {len(classes):,} different values in {counts.total():,} "
+            f"rows, too many to be classes (the limit is {MOST_CLASSES}, and half the rows)."
         )
     return tuple(classes)
 

@@ -31,13 +31,10 @@ def disagreement(exact: ExactGraph, rows: Tensors, run_rows: int) -> str | None:
     """Which way of running an exact graph gives other float64 bits, if any does."""
     graph = replace(exact.graph, outputs=_unique([*exact.wide_outputs, *exact.graph.outputs]))
     plain = run_graph(graph, rows, run_rows)
-    others = {
-        "onnxruntime with its optimiser on": lambda: run_graph(graph, rows, 1, optimise=True),
-        "onnx.reference": lambda: join(
-            [run_reference(graph, part) for part in split(rows, run_rows)]
-        ),
-    }
-    return next((name for name, run in others.items() if changed_rows(plain, run()).any()), None)
+    if changed_rows(plain, run_graph(graph, rows, 1, optimise=True)).any():
+        return "onnxruntime with its optimiser on"
+    reference = join([run_reference(graph, part) for part in split(rows, run_rows)])
+    return "onnx.reference" if changed_rows(plain, reference).any() else None
 
 
 def _unique(names: Sequence[str]) -> list[str]:

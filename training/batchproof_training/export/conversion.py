@@ -72,7 +72,7 @@ def convert(
     shapes: Shapes | None = None,
     run_rows: int | None = None,
 ) -> Conversion:
-    """Convert and check a model. Real `rows` freeze live norms, and are what the error is taken on."""
+    """Convert and check a model. Real `rows` freeze live norms, and measure the error."""
     if arithmetic not in (None, *LIMITS):
         raise BatchproofError(f"The arithmetic is exact or float32, not {arithmetic!r}.")
     if run_rows is not None and not 1 <= run_rows <= 65536:
@@ -123,8 +123,8 @@ def convert(
     if not error <= LIMITS["float32"]:
         raise BatchproofError(
             f"Cannot export: in float32 the model is {error:.1e} from its float64 values, over the "
-            f"limit of {LIMITS['float32']:.0e}. Standardise its inputs, or pass --calibrate DATA so "
-            "that it is judged on real rows."
+            f"limit of {LIMITS['float32']:.0e}. Standardise its inputs, or pass --calibrate DATA "
+            "so that it is judged on real rows."
         )
     return replace(result, error=error)
 

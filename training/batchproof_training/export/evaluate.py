@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import onnx
@@ -73,10 +74,8 @@ def run_reference(graph: Graph, inputs: Tensors) -> Tensors:
 def run_node(graph: Graph, node: Node, feed: Tensors) -> Tensors:
     with np.errstate(all="ignore"):
         results = ReferenceEvaluator(_one_node(graph, node, feed)).run(None, feed)
-    names = filter(None, node.outputs)
-    return {
-        n: r if isinstance(r, list) else np.asarray(r) for n, r in zip(names, results, strict=True)
-    }
+    values: list[Any] = [r if isinstance(r, list) else np.asarray(r) for r in results]
+    return dict(zip(filter(None, node.outputs), values, strict=True))
 
 
 def relative_error(ours: Array, truth: Array) -> float:

@@ -99,7 +99,9 @@ def _replace_ml(graph: Graph, node: Node) -> None:
             Node("Sub", [cast, offset], [centred]),
             Node("Mul", [centred, scale], node.outputs, name=node.name),
         )
-    elif node.op == "ArrayFeatureExtractor" and np.ndim(graph.constants.get(node.inputs[0])) == 1:
+    elif (
+        node.op == "ArrayFeatureExtractor" and np.ndim(graph.constants.get(node.inputs[0], 0)) == 1
+    ):
         # It gives [1, rows], which exporters flatten at once.
         graph.replace_node(node, Node("Gather", node.inputs, node.outputs, name=node.name))
     elif node.op == "ArrayFeatureExtractor" and node.inputs[1] in graph.constants:

@@ -16,10 +16,10 @@ from batchproof_training.export.graph import Graph
 
 # A scaled number is held within this many spreads of its median, whatever a request sends.
 LIMIT = 6.0
-RAMPS = 16
+_MOST_RAMPS = 48
 # With this many numeric columns the table is an image or an embedding, and ramps only add noise.
 _TOO_WIDE_FOR_RAMPS = 48
-ROWS_A_RAMP = 500
+_ROWS_A_RAMP = 500
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ def learn_features(table: Table, features: Array) -> Features:
         if column.kind == "category":
             one_hot += [(index, int(category)) for category in np.unique(present)]
         else:
-            count = 0 if wide else min(RAMPS, len(present) // ROWS_A_RAMP)
+            count = 0 if wide else min(_MOST_RAMPS, len(present) // _ROWS_A_RAMP)
             ramps += _ramps(index, present if len(present) else np.zeros(1), count)
     return Features(len(table.columns), ramps, flagged, one_hot)
 
@@ -101,7 +101,7 @@ def _ramps(column: int, values: Array, count: int) -> list[Ramp]:
     # Outliers must not set the scale, and nor must a column that is nearly always one value.
     trimmed = values.clip(*np.quantile(values, [0.01, 0.99]))
     others = np.abs(values[values != median] - median)
-    spread = max(float(trimmed.std()), float(np.median(others)) / SPARSE)
+    spread = max(float(trimmed.std()), float(np.median(others)) / 2)
     ramps = [Ramp(column, median, median, _storable(spread), -LIMIT, LIMIT)]
     # Quantiles of the distinct part too, or a mostly-zero column would get none.
     if count > 1:
@@ -111,21 +111,10 @@ def _ramps(column: int, values: Array, count: int) -> list[Ramp]:
         edges = np.union1d(edges, [median])
         if len(edges) > 2:
             ramps += [
-                Ramp(
-                    column,
-                    median,
-                    (a + b) / 2,
-                    _storable((b - a) / HEIGHT),
-                    -HEIGHT / 2,
-                    HEIGHT / 2,
-                )
+                Ramp(column, median, (a + b) / 2, _storable(b - a), -0.5, 0.5)
                 for a, b in zip(edges[:-1].tolist(), edges[1:].tolist(), strict=True)
             ]
     return ramps
-
-
-SPARSE = 2
-HEIGHT = 1.0
 
 
 def _storable(width: float) -> float:

@@ -65,7 +65,7 @@ def fit(
     rng: np.random.Generator,
     on_epoch: Callable[[Epoch], object],
 ) -> Fitted:
-    """Train until the validation loss stops falling, and return the best epoch's network, frozen."""
+    """Train until the validation loss stops falling. Returns the best epoch, frozen."""
     rows = len(training.x)
     size = batch_size(rows)
     epochs = epochs or default_epochs(rows)

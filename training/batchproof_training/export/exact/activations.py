@@ -23,7 +23,8 @@ def hard_swish(x: Value) -> Value:
 
 def hard_sigmoid(context: Context, node: Node) -> Value:
     x = context.value(node.inputs[0])
-    return (x * node.attrs.get("alpha", 0.2) + node.attrs.get("beta", 0.5)).clip(0.0, 1.0)
+    alpha, beta = float(node.attrs.get("alpha", 0.2)), float(node.attrs.get("beta", 0.5))
+    return (x * alpha + beta).clip(0.0, 1.0)
 
 
 def leaky_relu(context: Context, node: Node) -> Value:
@@ -36,9 +37,9 @@ def leaky_relu(context: Context, node: Node) -> Value:
 
 def elu(context: Context, node: Node) -> Value:
     x, selu = context.value(node.inputs[0]), node.op == "Selu"
-    alpha = node.attrs.get("alpha", 1.6732631921768188 if selu else 1.0)
+    alpha = float(node.attrs.get("alpha", 1.6732631921768188 if selu else 1.0))
     y = relu(x) + (functions.exp_nonpositive(x.op("Min", 0.0)) - 1.0) * alpha
-    return y * node.attrs.get("gamma", 1.0507010221481323) if selu else y
+    return y * float(node.attrs.get("gamma", 1.0507010221481323)) if selu else y
 
 
 def gelu(context: Context, node: Node) -> Value:

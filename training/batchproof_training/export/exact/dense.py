@@ -53,7 +53,7 @@ def gemm(context: Context, node: Node) -> Value:
     if node.attrs.get("transA"):
         x = x.op("Transpose")
     weights = (weights.T if node.attrs.get("transB") else weights) * node.attrs.get("alpha", 1.0)
-    product, beta = _times_weights(context, x, 2, weights), node.attrs.get("beta", 1.0)
+    product, beta = _times_weights(context, x, 2, weights), float(node.attrs.get("beta", 1.0))
     if node.input(2) and not context.is_constant(node.inputs[2]):
         return product - context.value(node.inputs[2]) * -beta
     return add_constant(product, context.constant(node.input(2), 0.0) * beta)

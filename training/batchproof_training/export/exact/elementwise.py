@@ -29,7 +29,7 @@ def arithmetic(context: Context, node: Node) -> Value:
         return unchanged(context, node)[0]
 
     def operand(name: str) -> Value:
-        # An optimiser merges a scalar factor into a neighbouring product, and leaves a vector alone.
+        # An optimiser merges a scalar factor into a product beside it, but not a vector.
         if context.is_constant(name) and context.constant(name).size == 1 and layout.shape[-1] > 1:
             shape = (*context.constant(name).shape[:-1], layout.shape[-1])
             return context.builder.value(np.full(shape, context.constant(name).item()))

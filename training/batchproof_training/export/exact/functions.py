@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 
+from batchproof.tensors import Array
 from batchproof_training.export.builder import Value
 
 # exp(-128) is far below the smallest float32, and far above the subnormal float64s.
@@ -62,10 +63,10 @@ def erfc_of_magnitude(x: Value) -> Value:
         return math.erfc(2 / t - 2) * math.exp((2 / t - 2) ** 2)
 
     fit = Chebyshev.interpolate(np.vectorize(scaled), 12, domain=[2 / (2 + _ERF_END), 1])
-    coefficients = fit.convert(kind=Polynomial).coef
+    coefficients: Array = fit.convert(kind=Polynomial).coef
     size = abs(x)
     t = x.builder.op("Div", 2.0, size.op("Min", _ERF_END) + 2.0)
-    return exp_nonpositive(-(size * size)) * _horner(t, coefficients.tolist())
+    return exp_nonpositive(-(size * size)) * _horner(t, coefficients.real.tolist())
 
 
 def _atanh(z: Value, *, terms: int, times: float) -> Value:

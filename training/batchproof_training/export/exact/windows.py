@@ -41,7 +41,8 @@ class Window:
             return [x]
         span = (self.steps - 1) * self.stride + 1
         starts = (tap * self.dilation for tap in range(self.kernel))
-        return [x.op("Slice", *integers([[s], [s + span], [axis], [self.stride]])) for s in starts]
+        bounds = (integers([start, start + span, axis, self.stride]) for start in starts)
+        return [x.op("Slice", *row[:, None]) for row in bounds]
 
     def counts(self, *, with_padding: bool) -> Array:
         """How many values each step averages."""
