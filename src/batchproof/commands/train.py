@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--task", choices=["classification", "regression"], help="default: from the target's values"
     )
     add("--norm", choices=["batch", "layer", "none"], default="batch", help="default: batch")
-    add("--hidden", type=sizes, default=(256, 256), metavar="N,N", help="default: 256,256")
+    add("--hidden", type=sizes, default=argparse.SUPPRESS, metavar="N,N", help="default: 256,256")
     add("--ignore", action="append", default=[], metavar="COLUMN", help="leave a column out")
     add("--seed", type=int, default=0, metavar="N", help="default: 0")
     add("--arithmetic", choices=["exact", "float32"], default="exact", help="default: exact")

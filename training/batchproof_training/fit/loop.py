@@ -27,7 +27,9 @@ Freeze = Literal["population", "running"]
 RATE = 4e-3
 WEIGHT_DECAY = 0.1
 DROPOUT = 0.15
-SLACK = 0.25
+_LEAST_SHARE = 0.15  # of the newest epoch in the averaged network
+# What counts as chance in a validation loss L over n rows, in units of sqrt(L / n).
+_CHANCE = 0.1
 _EVALUATION_ROWS = 4096
 
 
@@ -72,6 +74,7 @@ def fit(
     steps = epochs * math.ceil(rows / size)
     network = initialise(widths, norm, rng)
     running = starting_statistics(network)
+    averaged, frozen = copy.deepcopy(network), running
     optimiser = AdamW(network.parameters(), WEIGHT_DECAY)
     history: list[Epoch] = []
     best, step = None, 0
@@ -89,15 +92,20 @@ def fit(
             ]
             total += value * len(batch)
 
-        held_out, _ = loss(predict(network, running, validation.x), validation.y)
+        # What is validated and kept is an average of recent epochs, which has less of their noise.
+        share = max(3 / (number + 2), _LEAST_SHARE)
+        for mean, latest in zip(averaged.parameters(), network.parameters(), strict=True):
+            mean += share * (latest - mean)
+        frozen = [blend(old, new, share) for old, new in zip(frozen, running, strict=True)]
+        held_out, _ = loss(predict(averaged, frozen, validation.x), validation.y)
         history.append(Epoch(number, epochs, total / rows, held_out))
         on_epoch(history[-1])
         if not math.isfinite(total):
             raise BatchproofError("Training diverged. Try --norm batch, or fewer hidden layers.")
         # A later epoch has had a lower rate, so it wins unless it is worse by more than chance.
-        lowest = min(epoch.validation_loss for epoch in history)
-        if best is None or held_out <= lowest + SLACK * math.sqrt(lowest / len(validation.x)):
-            best = Fitted(copy.deepcopy(network), running, history, history[-1])
+        lowest = _lowest_stretch([epoch.validation_loss for epoch in history], 1 + epochs // 10)
+        if best is None or held_out <= lowest + _CHANCE * math.sqrt(lowest / len(validation.x)):
+            best = Fitted(copy.deepcopy(averaged), frozen, history, history[-1])
         elif number - best.kept.number > epochs // 2:
             break
 
@@ -141,6 +149,12 @@ def population_statistics(
             for mean, new in zip(statistics, seen, strict=True)
         ]
     return statistics
+
+
+def _lowest_stretch(losses: list[float], length: int) -> float:
+    """The lowest mean of consecutive losses, which one lucky epoch cannot set."""
+    length = min(length, len(losses))
+    return float(np.convolve(losses, np.ones(length), "valid").min()) / length
 
 
 def _dropout_mask(shape: tuple[int, int], rng: np.random.Generator) -> Array:
