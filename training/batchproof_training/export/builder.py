@@ -1,7 +1,7 @@
 """Graph nodes written as formulas: `(x + c) - c` adds an Add and a Sub."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,11 +12,13 @@ from batchproof_training.export.graph import Graph, Node, onnx_type
 
 @dataclass(frozen=True, eq=False)
 class Value:
-    """A tensor of the graph being built. `nonnegative` is what is known of it, to save an Abs."""
+    """A tensor of the graph being built, and what is known of it that can save a node."""
 
     builder: "Builder"
     name: str
     nonnegative: bool = False
+    # The same matrix with its axes swapped. Whichever of the two goes unread is pruned.
+    transposed: "Value | None" = None
 
     # Without this, `array * value` would make an array of nodes.
     __array_ufunc__ = None
@@ -43,7 +45,7 @@ class Value:
         return self.builder.op(op, self, *others, **attrs)
 
     def known_nonnegative(self, known: bool = True) -> "Value":
-        return Value(self.builder, self.name, known)
+        return replace(self, nonnegative=known)
 
     def cast(self, dtype: Any) -> "Value":
         return self.op("Cast", to=onnx_type(dtype))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 from batchproof_training.export.builder import Operand, Value
 from batchproof_training.export.exact import functions
@@ -10,7 +11,7 @@ from batchproof_training.export.graph import Node
 
 
 def relu(x: Value) -> Value:
-    return x.op("Relu").known_nonnegative()
+    return replace(x.op("Relu"), nonnegative=True, transposed=x.transposed and relu(x.transposed))
 
 
 def softplus(x: Value) -> Value:

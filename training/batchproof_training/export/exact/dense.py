@@ -1,5 +1,7 @@
 """Matrix products."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from batchproof.tensors import Array
@@ -9,13 +11,17 @@ from batchproof_training.export.exact.grid import BUDGET, balance, bits_for, exa
 from batchproof_training.export.graph import Node
 
 # onnxruntime repacks a float64 right-hand matrix on every run. From this many weights on, it is
-# quicker to put them on the left and transpose the rows instead.
+# quicker to put them on the left. The result is then transposed, and since a Transpose node costs a
+# third of the product, it stays so through a bias and a Relu until the next product.
 _LARGE = 2**15
 
 
 def add_constant(x: Value, constant: Array) -> Value:
     """Sub, since an optimiser turns MatMul and Add into a Gemm whose sum starts from the bias."""
-    return x - -constant if constant.any() else x
+    if not constant.any():
+        return x
+    transposed = x.transposed and x.transposed - -np.atleast_2d(constant).T
+    return replace(x - -constant, transposed=transposed if constant.ndim <= 2 else None)
 
 
 def matmul(context: Context, node: Node) -> Value:
@@ -61,19 +67,24 @@ def gemm(context: Context, node: Node) -> Value:
 
 def _times_weights(context: Context, x: Value, rank: int, weights: Array) -> Value:
     by_output = weights.swapaxes(-1, -2)
+    matrices = rank == weights.ndim == 2
+    x, axis = (x.transposed, 0) if matrices and x.transposed else (x, -1)
     factors = balance(by_output.reshape(-1, by_output.shape[-1]))
     if factors is not None:
-        x = (x * factors).known_nonnegative(x.nonnegative)
+        x = (x * (factors if axis else factors[:, None])).known_nonnegative(x.nonnegative)
         by_output = np.divide(by_output, factors, out=np.zeros_like(by_output), where=factors > 0)
 
-    def multiply(x: Value, w: Array) -> Value:
-        if rank == w.ndim == 2 and w.size >= _LARGE:
-            return context.builder.op("Gemm", w, x, transB=1).op("Transpose")
-        return x.op("MatMul", w.swapaxes(-1, -2))
+    on_the_left = matrices and weights.size >= _LARGE
 
-    return exact_product(
-        x, by_output, lambda x, bits: snap(x, [-1], bits), multiply, split=context.split
+    def multiply(x: Value, w: Array) -> Value:
+        if on_the_left:
+            return context.builder.op("Gemm", w, x, transB=int(axis != 0))
+        return x.op("MatMul", w.swapaxes(-1, -2)) if axis else x.op("Gemm", w.T, transA=1)
+
+    product = exact_product(
+        x, by_output, lambda x, bits: snap(x, [axis], bits), multiply, split=context.split
     )
+    return replace(product.op("Transpose"), transposed=product) if on_the_left else product
 
 
 RULES: dict[str, Rule] = {"Gemm": gemm, "MatMul": matmul}
