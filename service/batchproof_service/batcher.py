@@ -17,9 +17,14 @@ from batchproof.tensors import Tensors, count_rows, join, take
 from batchproof_service.errors import HttpError
 
 # A run measured to be this quick is made on the event loop, which saves two thread switches.
-_QUICK_SECONDS = 0.002
+_QUICK_SECONDS = 0.0005
+# Up to this many runs are handed to the model's thread ahead of time, so that it works while the
+# event loop reads more requests. Such a run has at least this many rows, or it would be wasteful.
+_RUNS_AHEAD = 3
+_WORTH_A_RUN = 32
 # Runs are kept to about this long, so that a request never waits long behind one.
 _RUN_SECONDS = 0.1
+_MOST_ROWS = 1024
 
 
 @dataclass(slots=True)
@@ -70,7 +75,9 @@ class Batcher:
         self._depth = 0  # rows queued or running
         self._reported = 0
         self._scheduled = False
-        self._running = False
+        self._waiting = 0  # rows not yet in a run
+        self._running = 0  # runs handed to the thread
+        self._slow = True  # until a run shows otherwise
         self._on_cpu = scorer.engine.device == "cpu"
         self._quick_rows = 0  # the largest run that is known to be quick
         self._run_rows = scorer.engine.run_rows
@@ -78,8 +85,8 @@ class Batcher:
 
     @property
     def backlogged(self) -> bool:
-        """Whether more is waiting than the next run will take."""
-        return self._depth > self._run_rows or (self._running and self._run_rows < 64)
+        """Whether a request may wait long enough for it to matter that its client has left."""
+        return self._depth > _MOST_ROWS or (self._slow and self._running > 0)
 
     def submit(self, inputs: Tensors) -> asyncio.Future[Tensors]:
         """Queue checked rows. Cancelling the future withdraws those that have not run."""
@@ -90,28 +97,42 @@ class Batcher:
         job = _Job(inputs, rows, loop.create_future(), time.monotonic())
         self._queue.append(job)
         self._depth += rows
-        if self._running:
-            self._report_depth()
+        self._waiting += rows
+        if self._waiting > self._quick_rows and self._waiting >= _WORTH_A_RUN and self._has_room():
+            self._start_run()
         elif not self._scheduled:
             # The requests that were read in this turn of the loop all get here before it starts.
             self._scheduled = True
-            loop.call_soon(self._start_run)
+            loop.call_soon(self._end_turn)
         return job.answer
 
-    def _start_run(self) -> None:
+    def _has_room(self) -> bool:
+        return self._running < (1 if self._slow else _RUNS_AHEAD)
+
+    def _end_turn(self) -> None:
         self._scheduled = False
+        if not self._running or (self._waiting >= _WORTH_A_RUN and self._has_room()):
+            self._start_run()
+        self._report_depth()
+
+    def _start_run(self) -> None:
         parts = self._take()
         if not parts:
-            self._report_depth()
-        elif sum(part.rows for part in parts) <= self._quick_rows:
+            return
+        if not self._running and sum(part.rows for part in parts) <= self._quick_rows:
             self._finish_run(parts, *self._compute(parts))
         else:
-            self._running = True
+            self._running += 1
             self._report_depth()
-            computing = asyncio.get_running_loop().run_in_executor(
-                self._thread, self._compute, parts
-            )
-            computing.add_done_callback(lambda done: self._finish_run(parts, *done.result()))
+            self._thread.submit(self._run_in_thread, parts, asyncio.get_running_loop())
+
+    def _run_in_thread(self, parts: list[_Part], loop: asyncio.AbstractEventLoop) -> None:
+        def finish() -> None:
+            self._running -= 1
+            self._finish_run(parts, *results)
+
+        results = self._compute(parts)
+        loop.call_soon_threadsafe(finish)
 
     def _take(self) -> list[_Part]:
         """Rows for one run. What is left of a large request goes to the back, so all take turns."""
@@ -125,6 +146,7 @@ class Batcher:
                 )
             if job.answer.done():
                 self._depth -= job.rows - job.taken
+                self._waiting -= job.rows - job.taken
                 continue
             start, rows = job.taken, min(room, job.rows - job.taken)
             inputs = (
@@ -133,6 +155,7 @@ class Batcher:
             parts.append(_Part(job, start, rows, inputs))
             job.taken += rows
             room -= rows
+            self._waiting -= rows
             if job.taken < job.rows:
                 self._queue.append(job)
         return parts
@@ -175,14 +198,13 @@ class Batcher:
                 job.answer.set_exception(outcome)
                 continue
             job.outputs.append(outcome)
-            if job.taken == job.rows:
+            if part.start + part.rows == job.rows:
                 job.answer.set_result(join(job.outputs))
         self._depth -= rows
         self._learn_speed(rows, spent if self._on_cpu else run.took)
-        self._running = False
-        if self._queue:
+        if self._queue and not self._scheduled:
             self._scheduled = True
-            asyncio.get_running_loop().call_soon(self._start_run)
+            asyncio.get_running_loop().call_soon(self._end_turn)
         self._report_depth()
         if run.inputs:
             self._on_run(run)
@@ -190,14 +212,16 @@ class Batcher:
     def _learn_speed(self, rows: int, seconds: float) -> None:
         """Sizes follow the clock here, which is safe: no answer depends on how rows are grouped."""
         if seconds < _QUICK_SECONDS and self._on_cpu:
-            self._quick_rows = max(self._quick_rows, rows + rows // 2)
+            likely = rows * 4 if seconds < _QUICK_SECONDS / 4 else rows
+            self._quick_rows = max(self._quick_rows, likely)
         else:
             self._quick_rows = min(self._quick_rows, rows - 1)
+        self._slow = seconds > _RUN_SECONDS / 4
         unit = self._scorer.engine.run_rows
         if seconds > _RUN_SECONDS:
             self._run_rows = max(self._scorer.engine.fewest_rows, rows // 2)
-        elif rows == self._run_rows and seconds < _RUN_SECONDS / 4:
-            self._run_rows = min(2 * rows, max(unit, 1024))
+        elif rows == self._run_rows and not self._slow:
+            self._run_rows = min(2 * rows, max(unit, _MOST_ROWS))
 
     def _report_depth(self) -> None:
         if self._depth != self._reported:

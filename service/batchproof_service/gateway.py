@@ -20,7 +20,7 @@ import msgspec
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from batchproof.runtime.diagnosis import DeviceLostError
-from batchproof.tensors import Tensors
+from batchproof.tensors import Tensors, count_rows
 from batchproof_service.body import BodyReader, Headers
 from batchproof_service.errors import ClientGoneError, HttpError, as_http_error
 from batchproof_service.logs import log, log_failure
@@ -116,7 +116,7 @@ class Gateway:
         outputs = await (
             _unless_client_leaves(answer, receive) if model.batcher.backlogged else answer
         )
-        if len(next(iter(outputs.values()))) * model.output_size < _LARGE // 32:
+        if count_rows(outputs) * model.output_size < _LARGE // 32:
             return call.reply(outputs)
         return await self._in_thread(call.reply, outputs)
 

@@ -23,6 +23,7 @@ class ServedModel:
         self.name, self.version, self.model_hash = bundle.name, bundle.version, bundle.model_hash
         self.device = self.scorer.engine.device
         self.datatypes = {spec.name: DATATYPES[spec.dtype] for spec in self.manifest.outputs}
+        self.inputs = {spec.name: spec for spec in self.manifest.inputs}
         self.output_size = sum(spec.size for spec in self.manifest.outputs)
         self.monitor = Monitor(bundle)
         recorder = _Recorder(self.name, self.scorer, self.monitor, metrics)

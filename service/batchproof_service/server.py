@@ -5,6 +5,8 @@ import gc
 import os
 import signal
 import socket
+import sys
+import time
 from pathlib import Path
 from types import FrameType
 
@@ -13,6 +15,7 @@ import uvicorn
 from batchproof.errors import BatchproofError
 from batchproof.settings import Settings
 from batchproof_service.app import create_app
+from batchproof_service.connection import Connection
 from batchproof_service.gateway import Gateway
 from batchproof_service.logs import log, log_to_stderr
 
@@ -50,7 +53,7 @@ def run_server(
     app = create_app(models, **dataclasses.asdict(settings))
     config = uvicorn.Config(
         app,
-        http="httptools",
+        http=Connection,
         ws="none",
         lifespan="on",
         log_config=None,
@@ -76,6 +79,9 @@ class _Server(uvicorn.Server):
         gc.collect()
         gc.freeze()
         gc.set_threshold(20_000)
+        # A model's thread needs the interpreter only to start and end a run. By default it would
+        # wait 5 ms for each while the event loop is busy.
+        sys.setswitchinterval(0.0001)
         for listener in sockets or ():
             host, port = listener.getsockname()[:2]
             log(
@@ -85,6 +91,11 @@ class _Server(uvicorn.Server):
             )
 
     async def on_tick(self, counter: int) -> bool:
+        if counter % 10 == 0:
+            expired = time.monotonic() - _KEEP_ALIVE_SECONDS
+            for connection in [*self.server_state.connections]:
+                if isinstance(connection, Connection) and connection.idle_since < expired:
+                    connection.shutdown()
         orphaned = self._parent is not None and os.getppid() != self._parent
         return await super().on_tick(counter) or orphaned
 

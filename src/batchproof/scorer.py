@@ -9,7 +9,7 @@ from batchproof.errors import InputError
 from batchproof.runtime.engine import Engine
 from batchproof.table_codec import TableCodec
 from batchproof.tensor_codec import TensorCodec, value_error
-from batchproof.tensors import Tensors, count_rows, first_non_finite_row
+from batchproof.tensors import Tensors, first_non_finite_row
 
 
 class Scorer:
@@ -31,10 +31,10 @@ class Scorer:
     def check(self, inputs: Tensors) -> Tensors:
         """Refuse values that the graph has no meaning for. A trained model reads NaN as missing."""
         table = self.manifest.table
+        if len(inputs) > 1 and len({len(array) for array in inputs.values()}) > 1:
+            raise InputError("The inputs have different numbers of rows.")
         for spec in self.manifest.inputs:
             array = inputs[spec.name]
-            if len(array) != count_rows(inputs):
-                raise InputError("The inputs have different numbers of rows.")
             bad = np.isinf(array) if table else ~np.isfinite(array)
             if np.count_nonzero(bad):
                 index = int(bad.argmax())

@@ -12,7 +12,7 @@ def _option(default: object, meaning: str) -> Any:
 class Settings:
     device: str = _option("auto", "auto, cpu, cuda or cuda:N")
     threads: int | None = _option(
-        None, "threads for an exact model's run; unset, a worker's share of the cores"
+        None, "threads for an exact model's run; unset, a worker's share of the cores, less one"
     )
     max_body_bytes: int = _option(64 * 2**20, "the largest request, before and after decompression")
     max_rows: int = _option(65_536, "the most rows in a request")

@@ -11,7 +11,9 @@ Tensors = dict[str, Array]
 
 
 def count_rows(tensors: Tensors) -> int:
-    return len(next(iter(tensors.values())))
+    for array in tensors.values():
+        return len(array)
+    return 0
 
 
 def take(tensors: Tensors, rows: slice | Array | list[int]) -> Tensors:

@@ -67,13 +67,12 @@ _NONE = _Parameters()
 def parse(body: bytes, headers: Headers, model: ServedModel, settings: Settings) -> Call:
     length = _header_length(headers, body)
     request = decode_json(body[:length], _DECODER, settings)
-    specs = {spec.name: spec for spec in model.manifest.inputs}
-    if sorted(tensor.name for tensor in request.inputs) != sorted(specs):
-        raise InputError(f"The model takes the inputs {list(specs)}, each once.")
-
-    inputs, binary = {}, memoryview(body)[length:]
+    inputs: Tensors = {}
+    binary = memoryview(body)[length:]
     for tensor in request.inputs:
-        spec = specs[tensor.name]
+        spec = model.inputs.get(tensor.name)
+        if spec is None or tensor.name in inputs:
+            break
         rows = _count_rows(tensor, spec)
         check_row_count(rows, settings)
         size = (tensor.parameters or _NONE).binary_data_size
@@ -85,6 +84,8 @@ def parse(body: bytes, headers: Headers, model: ServedModel, settings: Settings)
             )
         else:
             inputs[spec.name], binary = _from_bytes(binary, size, rows, spec), binary[size:]
+    if not len(inputs) == len(request.inputs) == len(model.inputs):
+        raise InputError(f"The model takes the inputs {list(model.inputs)}, each once.")
     if binary:
         raise InputError(f"The body has {len(binary)} bytes that belong to no input.")
     return Call(
@@ -143,7 +144,7 @@ def _from_bytes(binary: memoryview, size: int, rows: int, spec: TensorSpec) -> A
 
 def _wanted(request: _Request, model: ServedModel) -> dict[str, bool]:
     """The outputs to send, and for each whether to send it as bytes."""
-    names = [spec.name for spec in model.manifest.outputs]
+    names = model.datatypes.keys()
     default = (request.parameters or _NONE).binary_data_output
     if not request.outputs:
         return dict.fromkeys(names, default)
@@ -151,7 +152,7 @@ def _wanted(request: _Request, model: ServedModel) -> dict[str, bool]:
     for output in request.outputs:
         options = output.parameters or _NONE
         if output.name not in names:
-            raise InputError(f"The model has the outputs {names}, and no {brief(output.name)}.")
+            raise InputError(f"The model has the outputs {[*names]}, and no {brief(output.name)}.")
         if options.classification or options.shared_memory_region:
             raise InputError("The classification and shared memory extensions are not supported.")
         wanted[output.name] = default if options.binary_data is None else options.binary_data

@@ -54,7 +54,8 @@ def run(args: argparse.Namespace) -> None:
     from batchproof_service.server import bind, run_server
     from batchproof_service.workers import run_workers
 
-    args.threads = args.threads or max(1, usable_cores() // args.workers)
+    # Each worker's event loop needs a core too.
+    args.threads = args.threads or max(1, usable_cores() // args.workers - 1)
     settings = Settings(
         **{field.name: getattr(args, field.name) for field in dataclasses.fields(Settings)}
     )

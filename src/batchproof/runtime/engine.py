@@ -99,9 +99,9 @@ class Engine:
             raise device_error(error) or BatchproofError(
                 f"onnxruntime cannot load {self.bundle.path / MODEL}: {first_line(error)}."
             ) from error
-        return (
-            partial(run_session, session) if self._exact else BoundRunner(session, manifest, sizes)
-        )
+        if self._exact:
+            return partial(run_session, session, names=[spec.name for spec in manifest.outputs])
+        return BoundRunner(session, manifest, sizes)
 
     def _check_table(self, session: Session) -> None:
         """The model's hash vouches for its columns and classes, since the graph carries them."""

@@ -1,7 +1,7 @@
 """onnxruntime sessions, with the settings that keep bits repeatable."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import onnxruntime as ort
@@ -38,8 +38,9 @@ def open_session(
     return Session(model, options, providers=providers, enable_fallback=False)
 
 
-def run_session(session: Session, inputs: Tensors) -> Tensors:
-    names = [output.name for output in session.get_outputs()]
+def run_session(session: Session, inputs: Tensors, names: Sequence[str] = ()) -> Tensors:
+    """The outputs in `names`, or all of them."""
+    names = names or [output.name for output in session.get_outputs()]
     return dict(zip(names, session.run(names, inputs), strict=True))
 
 
