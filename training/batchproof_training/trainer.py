@@ -57,7 +57,7 @@ def train(
     ignore: Sequence[str | int] = (),
     seed: int = 0,
     arithmetic: Arithmetic = "exact",
-    freeze: Freeze = "population",
+    freeze: Freeze = "running",
     epochs: int | None = None,
     test: Any = None,
     verbose: bool = False,

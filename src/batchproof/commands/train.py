@@ -22,9 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--arithmetic", choices=["exact", "float32"], default="exact", help="default: exact")
     add(
         "--freeze",
-        choices=["population", "running"],
-        default="population",
-        help="batch norm's statistics: from a pass after training (default), or the running ones",
+        choices=["running", "population"],
+        default="running",
+        help="batch norm's statistics: the running averages (default), or a pass after training",
     )
     add("--epochs", type=positive, metavar="N", help="the most passes over the rows")
     add("--test", type=Path, metavar="FILE", help="also score the model on this file")

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -29,7 +29,7 @@ WEIGHT_DECAY = 0.1
 DROPOUT = 0.15
 _LEAST_SHARE = 0.15  # of the newest epoch in the averaged network
 # What counts as chance in a validation loss L over n rows, in units of sqrt(L / n).
-_CHANCE = 0.1
+_CHANCE = 1.0
 _EVALUATION_ROWS = 4096
 
 
@@ -102,14 +102,17 @@ def fit(
         on_epoch(history[-1])
         if not math.isfinite(total):
             raise BatchproofError("Training diverged. Try --norm batch, or fewer hidden layers.")
-        # A later epoch has had a lower rate, so it wins unless it is worse by more than chance.
-        lowest = _lowest_stretch([epoch.validation_loss for epoch in history], 1 + epochs // 10)
-        if best is None or held_out <= lowest + _CHANCE * math.sqrt(lowest / len(validation.x)):
-            best = Fitted(copy.deepcopy(averaged), frozen, history, history[-1])
-        elif number - best.kept.number > epochs // 2:
+        latest = Fitted(averaged, frozen, history, history[-1])
+        if best is None or held_out < best.kept.validation_loss:
+            best = replace(latest, network=copy.deepcopy(averaged))
+        lowest = best.kept.validation_loss
+        overfitted = held_out > lowest + _CHANCE * math.sqrt(lowest / len(validation.x))
+        if overfitted and number - best.kept.number > epochs // 2:
             break
 
     assert best is not None
+    # The last epoch has had the lowest rate, so it wins unless it is worse by more than chance.
+    best = best if overfitted else latest
     if freeze == "running":
         return best
     statistics = population_statistics(best.network, training.x, size, rng)
@@ -149,12 +152,6 @@ def population_statistics(
             for mean, new in zip(statistics, seen, strict=True)
         ]
     return statistics
-
-
-def _lowest_stretch(losses: list[float], length: int) -> float:
-    """The lowest mean of consecutive losses, which one lucky epoch cannot set."""
-    length = min(length, len(losses))
-    return float(np.convolve(losses, np.ones(length), "valid").min()) / length
 
 
 def _dropout_mask(shape: tuple[int, int], rng: np.random.Generator) -> Array:
