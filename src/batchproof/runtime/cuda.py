@@ -4,17 +4,20 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import onnxruntime as ort
 
 from batchproof.errors import DeviceError, first_line
 from batchproof.manifest import Manifest
 from batchproof.runtime.binding import BoundRunner
 from batchproof.runtime.diagnosis import device_error
 from batchproof.runtime.session import open_session
-from batchproof.tensors import Tensors, count_rows, take
+from batchproof.tensors import Tensors, changed_rows, count_rows, take
 
 # onnxruntime keeps a captured graph with the thread that captured it, and an allocation on any
 # other thread breaks a capture. So one thread does all CUDA work, for every model.
 _THREAD = ThreadPoolExecutor(1, thread_name_prefix="cuda")
+
+_ERRORS = 3
 
 # (capture a CUDA graph, allow nodes on the CPU), best first, and what each step down means.
 _MODES = [(True, False), (False, False), (False, True)]
@@ -37,6 +40,7 @@ def provider_options(card: int, *, capture: bool) -> dict[str, str]:
 class CudaRunner:
     def __init__(self, model: bytes, manifest: Manifest, sizes: Sequence[int], card: int) -> None:
         self.notes: list[str] = []
+        ort.set_default_logger_severity(_ERRORS)  # It warns of plugins that are not needed.
         for step, (capture, mixed) in enumerate(_MODES):
             try:
                 _THREAD.submit(self._open, model, manifest, sizes, card, capture, mixed).result()
@@ -73,5 +77,9 @@ class CudaRunner:
         # The first run of each size captures it. The largest goes first, so that the memory
         # arena has grown before any capture.
         probe, _ = manifest.probe_rows()
-        for size in sorted(sizes, reverse=True):
-            self._runner(take(probe, np.arange(size) % count_rows(probe)))
+        runs = [take(probe, np.arange(size) % count_rows(probe)) for size in sorted(sizes)[::-1]]
+        first = [self._runner(rows) for rows in runs]
+        # Some kernels, Concat among them, copy from host memory that a later capture may reuse.
+        for rows, outputs in zip(runs, first, strict=True):
+            if capture and changed_rows(self._runner(rows), outputs).any():
+                raise RuntimeError("a replay gives other bits than the first run")

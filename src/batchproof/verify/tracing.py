@@ -69,6 +69,8 @@ def _agree(ours: Array, theirs: Array, found: Difference) -> bool:
         return False
     if found.cause == "row mixing" and found.plan.varied != "neighbours":
         # The batches differ in shape or order, so earlier nodes may differ by rounding alone.
-        slack = 1e-4 * float(np.abs(ours.astype(np.float64)).max(initial=0))
+        slack = 1e-4 * float(
+            np.abs(ours.astype(np.float64)).max(initial=0, where=np.isfinite(ours))
+        )
         return np.allclose(ours.ravel(), theirs.ravel(), rtol=0, atol=slack, equal_nan=True)
     return ours.tobytes() == theirs.tobytes()
