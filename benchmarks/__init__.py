@@ -1,0 +1,1 @@
+"""The measurements behind the docs' figures. Run one as `python -m benchmarks.NAME`."""

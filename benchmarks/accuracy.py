@@ -1,0 +1,82 @@
+"""The trainer's scores on public data, over several seeds and both ways of freezing."""
+
+import argparse
+import gzip
+import statistics
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from batchproof.tensors import Array
+from batchproof_training import train
+from benchmarks.tables import print_table
+
+FASHION = Path("/usr/share/datasets/fashion-mnist")  # Debian's dataset-fashion-mnist
+
+
+def read_idx(folder: Path, part: str) -> tuple[Array, Array]:
+    """The images, a row each, and labels of MNIST's `train` or `t10k` part."""
+    images, labels = (
+        np.frombuffer(gzip.decompress((folder / name).read_bytes()), np.uint8, offset=offset)
+        for name, offset in (
+            (f"{part}-images-idx3-ubyte.gz", 16),
+            (f"{part}-labels-idx1-ubyte.gz", 8),
+        )
+    )
+    return images.reshape(len(labels), -1), labels
+
+
+def every_fifth(path: Path, target: str, separator: str = ",") -> dict[str, Any]:
+    frame = pd.read_csv(path, sep=separator)
+    held = np.arange(len(frame)) % 5 == 4
+    return {"data": frame[~held], "test": frame[held], "target": target}
+
+
+def timed(**options: Any) -> tuple[float, float]:
+    """The test score, and the seconds from reading the table to the written bundle."""
+    with tempfile.TemporaryDirectory() as folder:
+        began = time.monotonic()
+        trained = train(out=Path(folder, "model"), **options)
+        return (trained.test or trained.validation).value, time.monotonic() - began
+
+
+def tables(data: Path, seeds: int) -> None:
+    tasks = {
+        "Adult": {"data": data / "adult.data", "test": data / "adult.test"},
+        "Telco": every_fifth(data / "Telco-Customer-Churn.csv", "Churn"),
+        "optdigits": {"data": data / "optdigits.tra", "test": data / "optdigits.tes"},
+        "white wine": every_fifth(data / "winequality-white.csv", "quality", ";"),
+    }
+    lines = []
+    for name, task in tasks.items():
+        scores, seconds = zip(*(timed(**task, seed=seed) for seed in range(seeds)), strict=True)
+        other = [timed(**task, seed=seed, freeze="population")[0] for seed in range(seeds)]
+        figures = [scores[0], statistics.mean(scores), min(scores), max(scores)]
+        figures.append(statistics.mean(other))
+        lines.append([name, *(f"{x:.4f}" for x in figures), f"{statistics.median(seconds):.0f}"])
+    print_table(["Data", "Seed 0", "Mean", "Least", "Most", "Mean, population", "Seconds"], lines)
+    adult = pd.read_csv(data / "adult.data", header=None)
+    once, tenfold = (timed(data=pd.concat([adult] * times))[1] for times in (1, 10))
+    print(f"Adult ten times over takes {tenfold:.0f} s, {tenfold / once:.1f} times as long.\n")
+
+
+def images(data: Path) -> None:
+    lines = []
+    for name, folder in (("MNIST", data / "mnist"), ("Fashion-MNIST", FASHION)):
+        parts = {"data": read_idx(folder, "train"), "test": read_idx(folder, "t10k")}
+        score, seconds = timed(**parts, hidden=(512, 512), epochs=30)
+        lines.append([name, f"{score:.4f}", f"{seconds:.0f}"])
+    print_table(["Data, with --hidden 512,512 --epochs 30", "Accuracy", "Seconds"], lines)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="the folder of data sets")
+    parser.add_argument("--seeds", type=int, default=5)
+    args = parser.parse_args()
+    tables(args.data, args.seeds)
+    images(args.data)

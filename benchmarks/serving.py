@@ -1,0 +1,79 @@
+"""batchproof against its peers: the same networks, rows and cores, in shuffled rounds."""
+
+import argparse
+import itertools
+import json
+import random
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+
+from batchproof.launch import launch
+from batchproof.runtime.session import usable_cores
+from benchmarks.formats import BINARY_TENSOR, NAMED, TENSOR, Format
+from benchmarks.load import drive
+from benchmarks.networks import LARGE, SMALL, Network, build
+from benchmarks.servers import PEERS, start_peer
+from benchmarks.serving_report import report
+
+# Name: arithmetic, workers. The second uses every core, as Mosec, PyTriton and LitServe do.
+OURS = {
+    "batchproof exact": ("exact", 1),
+    "batchproof exact, a worker a core": ("exact", usable_cores()),
+    "batchproof float32": ("float32", 1),
+}
+
+
+@contextmanager
+def start(name: str, network: Network) -> Iterator[tuple[str, dict[str, Format]]]:
+    if name in PEERS:
+        with start_peer(PEERS[name], network) as url:
+            yield url, PEERS[name].formats
+        return
+    arithmetic, workers = OURS[name]
+    named = {"named": NAMED} if network.name == SMALL else {}
+    with launch(network.source.parent / arithmetic, "--device=cpu", workers=workers) as server:
+        yield server.url, {"JSON": TENSOR, **named, "binary": BINARY_TENSOR}
+
+
+def measure(
+    name: str, network: Network, seconds: int, sizes: tuple[int, ...]
+) -> Iterator[dict[str, object]]:
+    with start(name, network) as (url, formats):
+        drive(url, network, formats["JSON"], rows=1, connections=64, seconds=1)  # to warm it
+        for rows, connections, form in itertools.product(sizes, (1, 64), formats):
+            # 64 requests of 256 rows take the slower servers seconds to work through.
+            length = seconds * (8 if rows * connections > 256 and network.name == LARGE else 1)
+            case = {"rows": rows, "connections": connections}
+            result = drive(url, network, formats[form], **case, seconds=length)
+            yield {"network": network.name, "server": name, "format": form, **case} | asdict(result)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=int, default=1)
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=[*PEERS])
+    parser.add_argument("--out", type=Path, default=Path("build"))
+    args = parser.parse_args()
+    if not shutil.which("wrk"):
+        sys.exit("This needs wrk: apt install wrk, or brew install wrk.")
+    names = [*OURS, *dict.fromkeys(["FastAPI tutorial", *args.peers])]
+    results = []
+    with tempfile.TemporaryDirectory() as folder:
+        networks = [build(name, Path(folder)) for name in (SMALL, LARGE)]
+        for network, arithmetic in itertools.product(networks, ("exact", "float32")):
+            network.export(arithmetic)
+        for number, network in itertools.product(range(args.rounds), networks):
+            for name in random.Random(f"{number} {network.name}").sample(names, len(names)):
+                print(f"Round {number + 1}: {network.name} on {name}", file=sys.stderr)
+                sizes = (1,) if number else (1, 256)  # No ratio is taken of the large requests.
+                measured = measure(name, network, args.seconds, sizes)
+                results += [result | {"round": number} for result in measured]
+    args.out.mkdir(exist_ok=True)
+    (args.out / "serving.json").write_text(json.dumps(results, indent=1))
+    report(results, args.out / "serving.svg")
