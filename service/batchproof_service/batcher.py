@@ -202,12 +202,13 @@ class Batcher:
                 job.answer.set_result(join(job.outputs))
         self._depth -= rows
         self._learn_speed(rows, spent if self._on_cpu else run.took)
+        loop = asyncio.get_running_loop()
         if self._queue and not self._scheduled:
             self._scheduled = True
-            asyncio.get_running_loop().call_soon(self._end_turn)
+            loop.call_soon(self._end_turn)
         self._report_depth()
         if run.inputs:
-            self._on_run(run)
+            loop.call_soon(self._on_run, run)  # after the answers have gone out
 
     def _learn_speed(self, rows: int, seconds: float) -> None:
         """Sizes follow the clock here, which is safe: no answer depends on how rows are grouped."""

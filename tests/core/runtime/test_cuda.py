@@ -1,0 +1,134 @@
+"""onnxruntime's real CUDA provider over hollow CUDA libraries, so that no card is needed.
+
+It looks up its kernel table, binds buffers and captures graphs as it would on a card. No kernel
+runs, and every output is zero: these tests say nothing of a GPU's bits.
+"""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import httpx
+import onnxruntime
+import pytest
+
+from batchproof.launch import launch
+from batchproof.runtime import diagnosis
+from batchproof_training.export.exact.rewrite import RULES
+from tests.graphs import export, simple
+from tests.operators import CASES
+
+PROVIDER = Path(onnxruntime.__file__).parent / "capi" / "libonnxruntime_providers_cuda.so"
+
+OPEN_EACH = """
+import json, pathlib, sys
+from batchproof.bundle import MODEL, open_bundle
+from batchproof.runtime.cuda import CudaRunner
+found = {}
+for path in sorted(pathlib.Path(sys.argv[1]).iterdir()):
+    bundle = open_bundle(path)
+    runner = CudaRunner(bundle.read(MODEL), bundle.manifest, [1, 4], 0)
+    options = runner.session.get_provider_options()["CUDAExecutionProvider"]
+    found[path.name] = {"notes": runner.notes, **options}
+print(json.dumps(found))
+"""
+
+
+@pytest.fixture(scope="module")
+def hollow(program, root, tmp_path_factory):
+    if not PROVIDER.exists():
+        pytest.skip("this onnxruntime has no CUDA provider for Linux")
+    if (Path(onnxruntime.__file__).parents[1] / "nvidia").exists():
+        pytest.skip("the real CUDA libraries are installed, and would be loaded instead")
+    folder, source = tmp_path_factory.mktemp("hollow"), (root / "tests/hollow_cuda.c").read_text()
+    linked = subprocess.check_output([program("nm"), "-D", "--undefined-only", PROVIDER], text=True)
+    looked_up = re.findall(rb"\0(cudnn[A-Z]\w+)(?=\0)", PROVIDER.read_bytes())
+    names = {"cuInit", *re.findall(r" (_*cu\w+)", linked), *map(bytes.decode, looked_up)}
+    names -= set(re.findall(r"(\w+)\(", source))
+    (folder / "all.c").write_text(source + "".join(f"long {n}() {{ return 0; }}\n" for n in names))
+    subprocess.run([program("gcc"), "-c", "-fPIC", "all.c"], cwd=folder, check=True)
+    for name in (diagnosis.DRIVER, *diagnosis.LIBRARIES):
+        link = ["gcc", "-shared", f"-Wl,-soname,{name},--default-symver", "-o", name, "all.o"]
+        subprocess.run(link, cwd=folder, check=True)
+    return os.environ | {"LD_LIBRARY_PATH": str(folder)}
+
+
+def open_each(models, env):
+    return json.loads(subprocess.check_output([sys.executable, "-c", OPEN_EACH, models], env=env))
+
+
+def failure(model, env, device="cuda"):
+    command = [sys.executable, "-m", "batchproof", "serve", model, "--port=0", f"--device={device}"]
+    result = subprocess.run(command, env=env, capture_output=True, text=True, timeout=60)
+    assert result.returncode == 2
+    assert "Traceback" not in result.stderr
+    return result.stderr.splitlines()[-1]
+
+
+def test_trained_models_are_captured_with_tf32_off(hollow, models):
+    found = open_each(models, hollow)
+    settings = {(str(m["notes"]), m["enable_cuda_graph"], m["use_tf32"]) for m in found.values()}
+    assert settings == {("[]", "1", "0")}
+
+
+def test_every_operator_that_export_emits_has_a_cuda_kernel(hollow, tmp_path):
+    graphs = {name: build() for name, build in CASES.items()}
+    assert RULES.keys() <= {node.op_type for model in graphs.values() for node in model.graph.node}
+    for name, model in graphs.items():
+        export(model, tmp_path / name, arithmetic="exact")
+    export(simple(4, "y = Atan(x)"), tmp_path / "control")  # CUDA has no Atan.
+    noted = {name: m["notes"] for name, m in open_each(tmp_path, hollow).items() if m["notes"]}
+    assert "no CUDA kernel" in noted.pop("control")[-1]
+    assert noted == {}
+
+
+def test_a_graph_that_cannot_be_captured_runs_uncaptured_and_says_so(hollow, ready, tmp_path):
+    shutil.copytree(ready, tmp_path / "model" / "1")
+    model = open_each(tmp_path, hollow | {"HOLLOW_NO_CAPTURE": "1"})["model"]
+    assert model["enable_cuda_graph"] == "0"
+    assert ["runs uncaptured" in note for note in model["notes"]] == [True]
+
+
+def test_a_device_that_gives_other_bits_serves_no_exact_model(hollow, ready):
+    assert "gives other bits on cuda:0" in failure(ready.parent, hollow)
+
+
+def test_each_usual_mistake_gets_its_cause_and_its_fix(hollow, ready, tmp_path):
+    old = failure(ready.parent, hollow | {"HOLLOW_VERSION": "12040"})
+    assert "supports CUDA 12.4, and onnxruntime needs CUDA 13. Install driver 580" in old
+    assert "There is no GPU 3: the driver sees 1" in failure(ready.parent, hollow, "cuda:3")
+    assert "no memory left. Stop other" in failure(ready.parent, hollow | {"HOLLOW_FULL": "1"})
+    shutil.copytree(hollow["LD_LIBRARY_PATH"], tmp_path, dirs_exist_ok=True)
+    (tmp_path / "libcudnn.so.9").unlink()
+    missing = failure(ready.parent, hollow | {"LD_LIBRARY_PATH": str(tmp_path)})
+    assert "missing (libcudnn.so.9). Run: pip install" in missing
+
+
+@pytest.mark.skipif(not PROVIDER.exists(), reason="onnxruntime-gpu is not installed")
+def test_the_cpu_build_installed_over_the_gpu_build_is_named(monkeypatch):
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CPUExecutionProvider"])
+    problem = diagnosis.cuda_problem.__wrapped__(0)
+    assert "installed over onnxruntime-gpu. Run: pip uninstall" in problem
+
+
+def test_a_lost_device_turns_health_off(hollow, tmp_path):
+    export(simple(2, "y = Relu(x)"), tmp_path / "models" / "m", arithmetic="float32")
+    env = hollow | {"HOLLOW_LOST_IF_EXISTS": str(tmp_path / "lost")}
+    with (
+        launch(tmp_path / "models", "--device=auto", env=env) as server,
+        httpx.Client(base_url=server.url, trust_env=False) as client,
+    ):
+
+        def statuses():
+            asked = client.post("/v1/models/m:predict", json={"instances": [[1, 2]]})
+            health = [client.get(f"/v2/health/{kind}") for kind in ("live", "ready")]
+            return [response.status_code for response in (asked, *health)]
+
+        assert client.get("/v2/models/m").json()["device"] == "cuda:0"
+        assert statuses() == [200] * 3
+        (tmp_path / "lost").touch()
+        assert statuses() == [503] * 3

@@ -1,0 +1,123 @@
+"""The promise, in the engine. Each check is also seen to fail where it should."""
+
+import os
+import platform
+import subprocess
+import sys
+from functools import cache
+
+import numpy as np
+import onnx
+import pytest
+from hypothesis import given
+
+from batchproof.bundle import open_bundle
+from batchproof.runtime.engine import Engine
+from batchproof.samples import table_rows
+from batchproof.tensors import changed_rows, join
+from batchproof_training.demo import in_training_mode
+from tests.batches import alone, batchings, changed
+from tests.graphs import UNSTABLE, dense, export, plain, rows_for
+
+ARITHMETICS = ["exact", "float32"]
+TRAINED = [f"{norm}-{a}" for norm in ("batch", "layer", "none") for a in ARITHMETICS]
+
+
+def with_extremes(rows, huge):
+    """The rows, and some neighbours that are huge, tiny or zero."""
+    scales = (huge, -huge, 1e-40, 0)
+    extremes = [{name: x[:2] * np.float32(scale) for name, x in rows.items()} for scale in scales]
+    return join([rows, *extremes])
+
+
+@cache
+def trained(path, device):
+    bundle = open_bundle(path)
+    rows = with_extremes(table_rows(bundle.manifest.table, bundle.stats().columns, 56), 1e30)
+    engine = Engine(bundle, device=device)
+    return engine, rows, alone(engine.run, rows)
+
+
+@pytest.mark.parametrize("name", [*TRAINED, "loss", "breast-cancer"])
+@given(batches=batchings(64))
+def test_a_trained_model_gives_the_same_bytes_in_any_batch(models, device, name, batches):
+    engine, rows, expected = trained(models / name, device)
+    assert changed(engine.run, rows, batches, expected) == 0
+
+
+@pytest.mark.parametrize("name", ["batch-exact", "batch-float32"])
+def test_a_batch_larger_than_a_run_keeps_its_bytes(models, device, name):
+    engine, rows, expected = trained(models / name, device)
+    batch = np.random.default_rng(0).integers(0, 64, 2 * engine.run_rows + 5)
+    assert changed(engine.run, rows, [batch], expected) == 0
+
+
+def test_control_training_mode_batch_norm_fails_the_check(models):
+    _, rows, _ = trained(models / "batch-exact", "cpu")
+    live = in_training_mode(onnx.load(models / "batch-exact/1/source.onnx"))
+    assert changed(plain(live), rows) > 55
+
+
+@pytest.mark.parametrize("case", UNSTABLE)
+def test_control_plain_float32_fails_the_check(case):
+    build, settings = UNSTABLE[case]
+    assert changed(plain(build(), **settings), rows_for(build())) > 0
+
+
+@pytest.mark.parametrize("arithmetic", ARITHMETICS)
+@pytest.mark.parametrize("case", UNSTABLE)
+def test_what_breaks_plain_float32_keeps_its_bytes(case, arithmetic, device, tmp_path):
+    model = UNSTABLE[case][0]()
+    bundle = export(model, tmp_path, arithmetic=arithmetic)
+    rows = with_extremes(rows_for(model), 1e25)
+    expected = alone(Engine(bundle, device=device, threads=1).run, rows)
+    engine = Engine(bundle, device=device, threads=2)
+
+    @given(batchings(56))
+    def check(batches):
+        assert changed(engine.run, rows, batches, expected) == 0
+
+    check()
+
+
+@pytest.mark.parametrize("case", UNSTABLE)
+def test_exact_bytes_depend_on_no_thread_count_device_or_runtime_setting(case, device, tmp_path):
+    model = UNSTABLE[case][0]()
+    bundle, rows = export(model, tmp_path, arithmetic="exact"), rows_for(model)
+    expected = alone(Engine(bundle, device="cpu", threads=1).run, rows)
+    served = onnx.load(bundle.path / "model.onnx")
+    runs = [Engine(bundle, device=device, threads=threads).run for threads in (1, 3, 8)]
+    runs += [plain(served, optimise=True), plain(served, **{"session.disable_prepacking": "1"})]
+    assert [changed(run, rows, expected=expected) for run in runs] == [0] * 5
+
+
+ON_ANOTHER_PROCESSOR = """
+import sys, numpy, onnxruntime
+rows = {"x": numpy.load(sys.argv[1])}
+for path in sys.argv[2:]:
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    numpy.save(path + ".npy", session.run(None, rows)[0])
+"""
+
+
+@pytest.mark.parametrize("processor", ["Nehalem", "Haswell"])
+def test_exact_bytes_are_the_same_on_an_emulated_processor(program, processor, tmp_path):
+    if sys.platform != "linux" or platform.machine() != "x86_64":
+        pytest.skip("this Python is not an x86-64 Linux program")
+    model = dense()
+    model.graph.node[-1].output[0] = "logits"
+    model.graph.node.append(onnx.helper.make_node("Softmax", ["logits"], ["y"]))
+    rows = rows_for(model, 128)
+    np.save(tmp_path / "rows.npy", rows["x"])
+    files = {a: export(model, tmp_path / a, arithmetic=a).path / "model.onnx" for a in ARITHMETICS}
+    emulator = [program("qemu-x86_64"), "-cpu", processor, sys.executable]
+    script = ["-c", ON_ANOTHER_PROCESSOR, tmp_path / "rows.npy", *files.values()]
+    env = os.environ | {"OPENBLAS_CORETYPE": processor}  # numpy's own guess can crash its import.
+    subprocess.run([*emulator, *script], env=env, check=True)
+    differing = {
+        name: changed_rows(plain(onnx.load(file))(rows), {"y": np.load(f"{file}.npy")}).sum()
+        for name, file in files.items()
+    }
+    assert differing["exact"] == 0
+    if processor == "Nehalem":  # The control: it has no fused multiply-add.
+        assert differing["float32"] > 64

@@ -1,0 +1,74 @@
+import numpy as np
+import onnx
+import pytest
+
+from batchproof import BatchproofError, load
+from batchproof_training.export import conversion
+from tests.graphs import error, export, graph, plain, rows_for, simple
+
+LIVE_NORM = "[bad] y, m2, v2 = BatchNormalization<training_mode=1>(x, g, b, m, v)"
+MIXING = {
+    LIVE_NORM: "takes its mean and variance from the batch.*--calibrate",
+    "[bad] s = ReduceMean(x, zero); y = Sub(x, s)": "across the batch.*another axis",
+    "[bad] s = ReduceMax(x); y = Div(x, s)": "across the batch",
+    "[bad] y = Softmax<axis=0>(x)": "across the batch axis",
+    "t = Transpose(x); [bad] s = Softmax(t); y = Transpose(s)": "across the batch axis",
+    "[bad] y = CumSum(x, axis)": "across the batch axis",
+    "t = Transpose(x); [bad] p = MatMul(x, t); y = MatMul(p, x)": "pairs every row",
+    "t = Transpose(x); [bad] p = MatMul(t, x); y = MatMul(x, p)": "across the batch",
+    "[bad] q, s, z = DynamicQuantizeLinear(x); y = DequantizeLinear(q, s, z)": "Quantise stat",
+    "[bad] y = Dropout(x, half, yes)": r"at random.*model\.eval\(\)",
+    "[bad] r = RandomNormalLike(x); y = Add(x, r)": "draws random numbers",
+    "s = Shape<end=1>(x); n = Cast<to=1>(s); [bad] y = Div(x, n)": "batch size",
+}
+CONSTANTS = {"norm": 4, "zero": [0], "axis": 0, "half": 0.5, "yes": True}
+
+
+@pytest.mark.parametrize("arithmetic", [None, "float32"])
+@pytest.mark.parametrize("body", MIXING)
+def test_a_graph_that_mixes_rows_is_refused_with_the_node_and_the_reason(
+    body, arithmetic, tmp_path
+):
+    with pytest.raises(BatchproofError, match=f"node 'bad'.*{MIXING[body]}"):
+        export(simple(4, body, **CONSTANTS), tmp_path, arithmetic=arithmetic)
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_trial_run_catches_what_the_rules_miss(monkeypatch):
+    monkeypatch.setattr(conversion, "refuse_mixing", lambda *_: None)
+    with pytest.raises(BatchproofError, match="Softmax node 'bad' mixes rows"):
+        conversion.convert(simple(4, "r = Relu(x); [bad] y = Softmax<axis=0>(r)"))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "t = Transpose(x); s = Softmax<axis=0>(t); y = Transpose(s)",
+        "y = Dropout(x, half)",
+        "s = Shape(x); c = ConstantOfShape(s); y = Add(x, c)",
+    ],
+)
+def test_a_graph_that_only_looks_as_if_it_mixes_rows_is_kept(body, tmp_path):
+    model = simple(4, body, **CONSTANTS)
+    rows = rows_for(model)
+    assert error(load(export(model, tmp_path).path).run(rows)["y"], plain(model)(rows)["y"]) < 1e-6
+
+
+@pytest.mark.parametrize("suffix", [".npy", ".csv"])
+def test_calibration_freezes_a_norm_at_the_statistics_of_the_rows(cli, tmp_path, suffix):
+    model = simple(4, LIVE_NORM, norm=4)
+    rows, data = rows_for(model, 200)["x"] * 3 + 7, tmp_path / f"rows{suffix}"
+    np.save(data, rows) if suffix == ".npy" else np.savetxt(data, rows, delimiter=",")
+    onnx.save(model, tmp_path / "live.onnx")
+    assert (
+        cli("export", tmp_path / "live.onnx", "--out", tmp_path / "m", "--calibrate", data).status
+        == 0
+    )
+    first = load(tmp_path / "m").run({"x": rows[:3]})["y"]
+    assert error(first, plain(model)({"x": rows})["y"][:3]) < 1e-5
+
+
+def test_an_output_with_no_rows_is_refused():
+    model = graph("(float[N,4] x) => (float[] y)", "y = Transpose(x)")
+    with pytest.raises(BatchproofError, match="output 'y' does not have one row for each"):
+        conversion.convert(model)
