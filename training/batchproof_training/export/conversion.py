@@ -93,6 +93,8 @@ def convert(
     source = layout.settle_shapes(source, layouts)
     largest = max(x.row_size for x in layouts.values() if x.from_rows)
     most_rows = 2 ** min(10, max(0, 20 - largest.bit_length()))
+    # The float64 reference takes its rows at once, and a small row can grow large inside.
+    generated, sample = (spread_out(x, max(3, 2**24 // largest)) for x in (generated, sample))
     generated = finite_rows(source, generated, most_rows, generated=True)
     sample = finite_rows(source, sample, most_rows, generated=False) if rows else generated
     confirm_by_trial(source, generated)

@@ -1,0 +1,15 @@
+import shutil
+
+import pytest
+
+from tests.graphs import export, simple
+
+
+@pytest.fixture(scope="session")
+def slow_models(tmp_path_factory, models):
+    """`slow` takes milliseconds for each row of one number, and `sums` is quick."""
+    folder = tmp_path_factory.mktemp("slow")
+    body = "e = Expand(x, size); s = Sin(e); y = ReduceMax(s, axes)"
+    export(simple(1, body, size=[1, 2**21], axes=[1]), folder / "slow")
+    shutil.copytree(models / "sums", folder / "sums")
+    return folder

@@ -1,0 +1,68 @@
+"""Metrics and drift."""
+
+import json
+
+import pytest
+
+from batchproof.bundle import open_bundle
+from tests.loans import loans, records
+from tests.wire import eventually, flood, instances, metric, predict, serving
+
+
+def drift_after(models, frame):
+    with serving(models / "batch-exact") as (_, client):
+        predict(client, "batch-exact", records(frame)).raise_for_status()
+        drift = client.get("/v1/models/batch-exact/stats").json()["drift"]
+        flagged = [column["name"] for column in drift["columns"] if column["flagged"]]
+        assert metric(client, "batchproof_drift_flagged", kind="column") == len(flagged)
+        assert (drift["rows"], len(drift["norms"])) == (len(frame), 2)
+        return flagged, any(norm["flagged"] for norm in drift["norms"])
+
+
+def test_the_frozen_statistics_are_served(client, models):
+    stored = json.loads((models / "batch-exact/1/stats.json").read_text())
+    assert stored.items() < client.get("/v1/models/batch-exact/stats").json().items()
+
+
+@pytest.mark.parametrize("rows", [60, 1500])
+def test_held_out_rows_stay_quiet(models, rows):
+    assert drift_after(models, loans(rows, seed=9)) == ([], False)
+
+
+@pytest.mark.parametrize(
+    ("column", "change", "reaches_a_layer"),
+    [
+        ("rate", lambda cells: cells + 6, True),
+        ("age", lambda cells: 49 + (cells - 49) / 4, False),
+        ("income", lambda cells: cells.mask(cells.index % 3 == 0), False),
+        ("région", lambda cells: cells.mask(cells.index % 5 == 0, "east"), False),
+        ("children", lambda cells: "0", False),
+    ],
+    ids=["shift", "spread", "missing", "unseen", "shares"],
+)
+def test_the_changed_column_is_the_one_flagged(models, column, change, reaches_a_layer):
+    frame = loans(1500, seed=9)
+    flagged, layer = drift_after(models, frame.assign(**{column: change(frame[column])}))
+    assert flagged == [column]
+    assert layer or not reaches_a_layer
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_metrics_add_up_whichever_worker_is_asked(models, workers):
+    path, row = "/v1/models/batch-exact:predict", records(loans(1))[0] | {"région": "east"}
+    requests = [(path, instances([row, row]))] * 300 + [(path, b"{")] * 20
+    bundle = open_bundle(models / "batch-exact")
+    with serving(models / "batch-exact", workers=workers) as (server, client):
+        client.headers["connection"] = "close"
+        flood(server.url, requests)
+        eventually(lambda: metric(client, "batchproof_drift_rows") == 600)
+        for _ in range(3):
+            assert metric(client, "batchproof_requests_total", status="200") == 300
+            assert metric(client, "batchproof_errors_total", model="batch-exact") == 20
+            assert metric(client, "batchproof_batch_rows_sum") == 600
+            assert metric(client, "batchproof_unseen_categories_total", column="région") == 600
+            assert metric(client, "batchproof_queue_rows") == 0
+            assert metric(client, "batchproof_queue_seconds_sum") > 0
+            assert metric(client, "batchproof_compute_seconds_sum") > 0
+            identity = {"version": "1", "hash": bundle.model_hash, "arithmetic": "exact"}
+            assert metric(client, "batchproof_model_info", device="cpu", **identity) == 1

@@ -1,0 +1,64 @@
+import json
+import os
+import shutil
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from batchproof_training import train
+from tests.loans import OUTCOME, loans, records
+from tests.wire import predict, serving
+
+TAG = "<img src=x onerror=alert(1)>"
+OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+
+
+@pytest.fixture
+def page(program):
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=program("chromium"), args=OFFLINE)
+        yield browser.new_page()
+        browser.close()
+
+
+def test_the_page_predicts_proves_and_shows_drift(page, models, tmp_path):
+    train(loans().rename(columns={"age": TAG}), out=tmp_path / "loans", **OUTCOME)
+    shutil.copytree(models / "lookup", tmp_path / "lookup")
+    fetched, errors = [], []
+    page.on("request", lambda request: fetched.append(request.url))
+    page.on("pageerror", lambda error: errors.append(error))
+    with serving(tmp_path) as (server, client):
+        predict(client, "loans", records(loans(500, 1).assign(age=79).rename(columns={"age": TAG})))
+        page.goto(server.url)
+        trained, imported = (page.locator("section").nth(n) for n in (0, 1))
+        expect(trained.locator(".promise")).to_contain_text("exact arithmetic on cpu")
+        expect(trained.locator("tr.bad").first).to_contain_text(TAG)
+        assert page.locator("img").count() == 0
+
+        for typed, shown in (("old", "'old' is not a number"), ("40", "outcome: ")):
+            trained.get_by_label(TAG).fill(typed)
+            trained.get_by_role("button", name="Predict").click()
+            expect(trained.locator(".answer")).to_contain_text(shown)
+        for section in (trained, imported):
+            section.locator(".prove").click()
+            expect(section.locator(".proof")).to_contain_text("All 24 rows have the same bits")
+
+        # The control: a server whose answers show how many rows they were sent with.
+        def by_batch(route):
+            rows = json.loads(route.request.post_data)["instances"]
+            route.fulfill(json={"predictions": [{"prediction": len(rows)} for _ in rows]})
+
+        page.route("**/*:predict", by_batch)
+        trained.locator(".prove").click()
+        expect(trained.locator(".proof")).to_contain_text("rows changed with their batch")
+        assert all(url.startswith(server.url) for url in fetched)
+        assert errors == []
+
+
+def test_a_locked_server_shows_nothing_until_it_has_the_key(page, models):
+    with serving(models / "sums", env=os.environ | {"BATCHPROOF_API_KEY": "s3cret"}) as (server, _):
+        page.goto(server.url)
+        page.get_by_label("needs its key").fill("s3cret")
+        assert "sums" not in page.content()
+        page.get_by_role("button", name="Unlock").click()
+        expect(page.locator("h2")).to_have_text("sums")

@@ -1,0 +1,78 @@
+"""Talking to a real server."""
+
+import json
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from http.client import HTTPConnection
+
+import httpx
+from prometheus_client.parser import text_string_to_metric_families
+
+from batchproof.launch import launch
+
+
+@contextmanager
+def serving(models, *flags, **options):
+    with (
+        launch(models, "--device=cpu", *flags, **options) as server,
+        httpx.Client(base_url=server.url, trust_env=False, timeout=60) as client,
+    ):
+        yield server, client
+
+
+def predict(client, name, rows):
+    return client.post(f"/v1/models/{name}:predict", json={"instances": rows})
+
+
+def instances(rows):
+    return json.dumps({"instances": rows}).encode()
+
+
+def metric(client, name, **labels):
+    """The sum of the samples that have this name and these labels."""
+    families = text_string_to_metric_families(client.get("/metrics").text)
+    samples = (sample for family in families for sample in family.samples)
+    return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
+
+
+def flood(url, requests, clients=32):
+    """The status and body of each (path, body), sent from many connections at once."""
+
+    def send(share):
+        connection, answers = HTTPConnection(url.removeprefix("http://"), timeout=60), []
+        for path, body in share:
+            connection.request("POST", path, body)
+            response = connection.getresponse()
+            answers.append((response.status, response.read()))
+        connection.close()
+        return answers
+
+    with ThreadPoolExecutor(clients) as pool:
+        shares = list(pool.map(send, (requests[n::clients] for n in range(clients))))
+    return [shares[n % clients][n // clients] for n in range(len(requests))]
+
+
+def connect(url):
+    return socket.create_connection(("127.0.0.1", httpx.URL(url).port), timeout=60)
+
+
+def raw(path, body, *headers):
+    lines = [f"POST {path} HTTP/1.1", "host: test", f"content-length: {len(body)}", *headers]
+    return "\r\n".join([*lines, "", ""]).encode() + body
+
+
+def read_answer(file):
+    """The status and body of the next answer in a socket's file."""
+    status, length = int(file.readline().split()[1]), 0
+    while (line := file.readline().lower()) != b"\r\n":
+        length = int(line[15:]) if line.startswith(b"content-length:") else length
+    return status, file.read(length)
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
