@@ -1,0 +1,96 @@
+"""The files under deploy/, checked by the real tools and schemas."""
+
+import re
+import socket
+import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import pytest
+import yaml
+
+from tests.loans import loans, records
+from tests.wire import eventually, flood, instances, metric, predict, serving
+
+
+def test_the_alerts_fire_for_the_bad_model_alone_on_metrics_that_exist(program, root, client):
+    cases = root / "tests/shipping/alert_cases.yaml"
+    subprocess.run([program("promtool"), "test", "rules", cases], check=True)
+    predict(client, "sums", [[1, 2, 3]])
+    scraped = client.get("/metrics").text
+    names = re.findall(r"batchproof_\w+", (root / "deploy/alerts.yaml").read_text())
+    assert [name for name in names if name not in scraped] == []
+
+
+def test_compose_reserves_a_gpu(program, root):
+    command = [program("docker-compose"), "-f", root / "deploy/compose.yaml", "config"]
+    service = yaml.safe_load(subprocess.check_output(command))["services"]["batchproof"]
+    assert service["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_the_kubernetes_objects_fit_their_schemas_and_probe_real_routes(root, client):
+    import kubernetes_validate
+
+    texts = [
+        (root / "deploy" / f).read_text() for f in ("kubernetes/batchproof.yaml", "kserve.yaml")
+    ]
+    containers = yaml.safe_load(texts[1])["spec"]["containers"]
+    pod = {"apiVersion": "v1", "kind": "Pod", "spec": {"containers": containers}}
+    for item in [*yaml.safe_load_all(texts[0]), pod | {"metadata": {"name": "kserve"}}]:
+        kubernetes_validate.validate(item, "1.32", strict=True)
+    with pytest.raises(kubernetes_validate.ValidationError):
+        kubernetes_validate.validate(pod | {"spec": {"container": []}}, "1.32", strict=True)
+    for path in re.findall(r"httpGet: \{path: ([\w/]+)", "".join(texts)):
+        assert client.get(path).is_success
+
+
+def test_restarting_a_replica_behind_nginx_fails_no_request_and_changes_no_bit(
+    program, root, models, tmp_path
+):
+    with ExitStack() as stack:
+        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(3)]
+        ports = [listener.getsockname()[1] for listener in held]
+    site = re.sub(
+        r":800(\d)", lambda m: f":{ports[int(m[1])]}", (root / "deploy/nginx.conf").read_text()
+    )
+    kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+    folders = "".join(f"{kind}_temp_path {tmp_path};" for kind in kinds)
+    (config := tmp_path / "nginx.conf").write_text(
+        f"daemon off; master_process off; pid {tmp_path}/pid; events {{}}"
+        f"http {{ access_log off; {folders}\n{site} }}"
+    )
+
+    def replica(number, threads):
+        flags = f"--port={ports[number]}", f"--threads={threads}", "--drain-seconds=1"
+        return serving(models / "batch-exact", *flags)
+
+    url, path = f"http://127.0.0.1:{ports[0]}", "/v1/models/batch-exact:predict"
+    requests = [(path, instances([row])) for row in records(loans(200))]
+    done = threading.Event()
+
+    def load():
+        while not done.is_set():
+            assert flood(url, requests, clients=8) == expected
+
+    with replica(1, 1) as (first, _), ThreadPoolExecutor() as pool, ExitStack() as stack:
+        expected = flood(first.url, requests, clients=1)
+        assert {status for status, _ in expected} == {200}
+        nginx = stack.enter_context(
+            subprocess.Popen([program("nginx"), "-e", "stderr", "-c", config])
+        )
+        stack.callback(nginx.terminate)
+        eventually((tmp_path / "pid").exists)
+        loading = pool.submit(load)
+        try:
+            for _ in range(3):
+                with replica(2, 3) as (_, client):
+                    eventually(
+                        lambda c=client: (
+                            metric(c, "batchproof_requests_total") > 200 or loading.done()
+                        )
+                    )
+        finally:
+            done.set()
+        loading.result()
