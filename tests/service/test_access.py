@@ -11,7 +11,7 @@ from tests.wire import connect, predict, raw, read_answer, serving
 KEY = {"authorization": "Bearer s3cret"}
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def locked(models):
     env = os.environ | {"BATCHPROOF_API_KEY": "s3cret"}
     with serving(models / "sums", "--access-log", env=env) as pair:

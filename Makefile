@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+export ORT_DISABLE_TELEMETRY := 1
+
+.PHONY: demo test lint bench gpu-check
+
+demo: .venv/installed
+	@PATH="$(CURDIR)/$(BIN):$$PATH" batchproof demo
+	@echo "First run: source $(BIN)/activate"
+
+test: .venv/installed-dev
+	$(BIN)/pytest -q -n auto --maxprocesses 4
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/installed-dev
+	$(BIN)/python -m benchmarks.serving
+	$(BIN)/python -m benchmarks.engine
+
+gpu-check: .venv/installed-dev .venv/installed-cuda
+	$(BIN)/python -m benchmarks.gpu
+	$(BIN)/pytest -q -m cuda
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -q -e .
+	@touch $@
+
+.venv/installed-%: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -q -e '.[$*]'
+	@touch $@
