@@ -94,7 +94,8 @@ def test_the_gpu_image_has_every_cuda_library_but_the_drivers(buildah):
     found = buildah("run", container, "python3", "-c", FIND_LIBRARIES)
     assert found.startswith("missing []\nlibcuda.so.1: cannot open")
     script = (
-        "cd /opt/batchproof/lib/*/site-packages; LD_LIBRARY_PATH=$(ls -d nvidia/*/lib | paste -sd:) "
+        "cd /opt/batchproof/lib/*/site-packages; "
+        "LD_LIBRARY_PATH=$(ls -d nvidia/*/lib | paste -sd:) "
         "ldd onnxruntime/capi/libonnxruntime_providers_cuda.so"
     )
     linked = buildah("run", container, "sh", "-c", script)
