@@ -98,7 +98,7 @@ def overload(network: Network) -> Lines:
             time.sleep(1)
     result, steady = load.result(), sizes[5:-1]
     refused = result.failed / (result.rate * case["seconds"])
-    figures = f"{min(steady)} to {max(steady)} MB; p99 {result.p99 / 1000:.1f} s"
+    figures = f"{min(steady)} to {max(steady)} MB; the slowest answer {result.slowest / 1000:.1f} s"
     yield f"{LARGE} at ten times its queue", f"{figures}; {refused:.0%} refused"
 
 

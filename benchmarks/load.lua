@@ -37,7 +37,7 @@ function done(summary, latency)
   local errors = summary.errors
   local failed = threads[1]:get("wrong") + errors.connect + errors.read + errors.write
   print(string.format(
-    '{"rate": %f, "median": %f, "p99": %f, "failed": %d}',
+    '{"rate": %f, "median": %f, "p99": %f, "slowest": %f, "failed": %d}',
     summary.requests / summary.duration * 1e6,
-    latency:percentile(50) / 1000, latency:percentile(99) / 1000, failed))
+    latency:percentile(50) / 1000, latency:percentile(99) / 1000, latency.max / 1000, failed))
 end

@@ -18,6 +18,7 @@ class Result:
     rate: float  # requests a second
     median: float  # milliseconds
     p99: float
+    slowest: float
     failed: int
 
 

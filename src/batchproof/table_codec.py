@@ -128,7 +128,8 @@ class TableCodec:
 def match_names(wanted: Sequence[str], given: Iterable[Any]) -> list[Any]:
     """For each wanted column, the given name that means it."""
     exact = set(given)
-    by_key = {name_key(name): name for name in given}
+    taken = exact.intersection(wanted)  # If the model has both `x` and `X`, one is not the other.
+    by_key = {name_key(name): name for name in given if name not in taken}
     found = [name if name in exact else by_key.get(name_key(name)) for name in wanted]
     absent = [name for name, match in zip(wanted, found, strict=True) if match is None]
     if absent:

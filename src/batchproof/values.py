@@ -38,7 +38,7 @@ def tidy(text: str) -> str:
 
 def name_key(name: object) -> str:
     """Column names that share this key are the same column."""
-    return tidy(str(name)).casefold()
+    return tidy(str(name).replace("_", " ")).casefold()
 
 
 def is_missing(value: object) -> bool:

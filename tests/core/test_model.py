@@ -11,6 +11,7 @@ import batchproof
 import batchproof_service
 import batchproof_training
 from batchproof import InputError, load
+from batchproof.table_codec import match_names
 from tests.loans import loans, records
 
 ROW = {"income": 30_000, "age": 40, "rate": 3, "région": "south", "children": 2}
@@ -38,6 +39,12 @@ def test_a_frame_dicts_and_an_array_give_the_same_answers(model):
 def test_spelling_does_not_change_an_answer(model):
     typed = {" INCOME": "30,000.0", "age": "40", "rate": " 3 ", "Région": "South ", "children": "2"}
     assert model.predict([typed]) == model.predict(ROW)
+
+
+def test_a_name_may_be_respelled_unless_it_is_another_columns():
+    assert match_names(["bill_length"], ["Bill Length"]) == ["Bill Length"]
+    with pytest.raises(InputError, match="column 'X': This column is absent"):
+        match_names(["x", "X"], ["x"])
 
 
 def test_every_unseen_category_gets_one_answer_and_is_named(model):

@@ -101,7 +101,7 @@ function drawDrift(section, { drift, columns, norms }) {
     row.append(...cells.map((cell) => element(tag, cell)));
     return row;
   };
-  const findings = [...drift.columns, ...drift.norms.map((norm) => ({ ...norm, name: `layer ${norm.name}` }))];
+  const findings = [...drift.columns, ...drift.norms.map((norm) => ({ ...norm, name: `${norm.name} (batch norm)` }))];
   const lines = findings.sort((a, b) => b.flagged - a.flagged).map((f) => line(
     "td",
     [f.name, fixed(f.shift), fixed(f.spread_ratio), percent(f.missing_rate), percent(f.unseen_rate), f.flagged ? "drifted" : "ok"],
