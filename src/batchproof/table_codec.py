@@ -14,8 +14,9 @@ from batchproof.errors import InputError, brief
 from batchproof.manifest import Column, Table
 from batchproof.tensors import Array, Tensors
 from batchproof.values import (
+    PLAIN,
     Cells,
-    DecimalMark,
+    Notation,
     convert_each,
     name_key,
     to_category,
@@ -53,7 +54,7 @@ class TableCodec:
             raise InputError(error.problem, len(packed), error.column) from None
         return {FEATURES: np.frombuffer(b"".join(packed), "<f4").reshape(-1, len(self.names))}
 
-    def encode_columns(self, columns: Mapping[Any, Cells], decimal: DecimalMark = None) -> Tensors:
+    def encode_columns(self, columns: Mapping[Any, Cells], notation: Notation = PLAIN) -> Tensors:
         """Encode whole columns, found by name."""
         picked = [columns[key] for key in match_names(self.names, columns)]
         if len({len(cells) for cells in picked}) > 1:
@@ -62,9 +63,9 @@ class TableCodec:
         for index, (column, cells) in enumerate(zip(self.table.columns, picked, strict=True)):
             try:
                 if column.kind == "number":
-                    features[:, index] = to_numbers(cells, decimal)
+                    features[:, index] = to_numbers(cells, notation)
                 else:
-                    read = partial(self._readers[index], decimal=decimal)
+                    read = partial(self._readers[index], notation=notation)
                     features[:, index] = convert_each(cells, read)
             except InputError as error:
                 raise InputError(error.problem, error.row, column.name) from None
@@ -149,10 +150,10 @@ def _reader(column: Column) -> Callable[..., float]:
     indices = {name.casefold(): float(index) for index, name in enumerate(column.categories)}
     as_spelled = {name: indices[name.casefold()] for name in column.categories}
 
-    def read(value: object, decimal: DecimalMark = None) -> float:
-        if type(value) is str and decimal is None and value in as_spelled:
+    def read(value: object, notation: Notation = PLAIN) -> float:
+        if type(value) is str and notation == PLAIN and value in as_spelled:
             return as_spelled[value]
-        category = to_category(value, decimal)
+        category = to_category(value, notation)
         return math.nan if category is None else indices.get(category.casefold(), UNSEEN)
 
     return read

@@ -11,7 +11,7 @@ import numpy as np
 from batchproof.errors import InputError, brief
 from batchproof.manifest import TensorSpec
 from batchproof.tensors import Array, Tensors
-from batchproof.values import FLOAT32_LIMIT, Cells, DecimalMark, to_numbers
+from batchproof.values import FLOAT32_LIMIT, PLAIN, Cells, Notation, to_numbers
 
 _Floats = list[float]
 _TYPES: dict[str, set[type]] = {"f": {int, float}, "i": {int}, "u": {int}, "b": {bool}}
@@ -30,10 +30,12 @@ class TensorCodec:
             for spec in self.inputs
         }
 
-    def encode_columns(self, columns: Mapping[Any, Cells], decimal: DecimalMark = None) -> Tensors:
+    def encode_columns(self, columns: Mapping[Any, Cells], notation: Notation = PLAIN) -> Tensors:
         """Encode a column named for each input or, for a single input, a column for each value."""
         if all(spec.name in columns for spec in self.inputs):
-            return {s.name: _from_cells({s.name: columns[s.name]}, s, decimal) for s in self.inputs}
+            return {
+                s.name: _from_cells({s.name: columns[s.name]}, s, notation) for s in self.inputs
+            }
         spec = self.inputs[0]
         if len(self.inputs) > 1:
             raise InputError(f"Expected a column for each input: {self._names()}.")
@@ -41,7 +43,7 @@ class TensorCodec:
             raise InputError(
                 f"The model takes {spec.size} values a row, and there are {len(columns)} columns."
             )
-        return {spec.name: _from_cells(columns, spec, decimal)}
+        return {spec.name: _from_cells(columns, spec, notation)}
 
     def unseen(self, inputs: Tensors) -> list[tuple[int, str]]:
         return []
@@ -136,7 +138,7 @@ def _fits(value: Any, dtype: np.dtype[Any]) -> bool:
     return not abs(value) >= (FLOAT32_LIMIT if dtype == np.float32 else float(np.finfo(dtype).max))
 
 
-def _from_cells(columns: Mapping[Any, Cells], spec: TensorSpec, decimal: DecimalMark) -> Array:
+def _from_cells(columns: Mapping[Any, Cells], spec: TensorSpec, notation: Notation) -> Array:
     """A tensor from a table's columns: one column of whole rows, or one column a value."""
     parts = []
     for name, cells in columns.items():
@@ -144,7 +146,7 @@ def _from_cells(columns: Mapping[Any, Cells], spec: TensorSpec, decimal: Decimal
             scalars = spec.size == 1 and len(cells) and np.ndim(cells[0]) == 0
             return from_flat(list(cells), spec) if scalars else to_tensor(cells, spec)
         try:
-            parts.append(to_numbers(cells, decimal))
+            parts.append(to_numbers(cells, notation))
         except InputError as error:
             raise InputError(error.problem, error.row, str(name)) from None
     if len(parts) != spec.size:

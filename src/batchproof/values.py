@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from numbers import Real
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,16 @@ from batchproof.tensors import Array
 
 Cells = Sequence[Any] | Array
 DecimalMark = Literal[".", ","] | None
+
+
+class Notation(NamedTuple):
+    """The decimal mark by which to read 1.234, and that for 1,234. With None it is refused."""
+
+    with_point: DecimalMark
+    with_comma: DecimalMark
+
+
+PLAIN = Notation(".", None)
 
 MISSING = frozenset({"", "?", "-", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "\\n"})
 
@@ -45,18 +55,18 @@ def is_missing(value: object) -> bool:
     return value is None or str(value).strip().casefold() in MISSING
 
 
-def to_number(value: object, decimal: DecimalMark = None) -> float:
+def to_number(value: object, notation: Notation = PLAIN) -> float:
     """A cell as a number that fits float32, or NaN if it is missing."""
     if isinstance(value, float | int | Real) and not isinstance(value, bool):
         number = float(value) if not isinstance(value, int) or abs(value) < 2**200 else math.inf
     elif is_missing(value):
         return math.nan
-    elif (parsed := parse_number(str(value), decimal)) is not None:
+    elif (parsed := parse_number(str(value), notation)) is not None:
         number = parsed
     elif _AMBIGUOUS.fullmatch(str(value).strip()):
         raise InputError(
-            f"{brief(value)} could have a decimal comma or a thousands separator. "
-            "Write it with a decimal point and no separator."
+            f"{brief(value)} could have a decimal mark or a thousands separator. "
+            "Write it with no separator, or with one more zero after the decimal mark."
         )
     else:
         raise InputError(f"{brief(value)} is not a number.")
@@ -65,7 +75,7 @@ def to_number(value: object, decimal: DecimalMark = None) -> float:
     return number
 
 
-def to_category(value: object, decimal: DecimalMark = None) -> str | None:
+def to_category(value: object, notation: Notation = PLAIN) -> str | None:
     """A cell as a category, or None if it is missing. 3, 3.0 and " 3" are all "3"."""
     if isinstance(value, list | tuple | dict | np.ndarray):
         raise InputError(f"{brief(value)} is not a single value.")
@@ -74,21 +84,21 @@ def to_category(value: object, decimal: DecimalMark = None) -> str | None:
     text = tidy(str(value))
     if text.isdigit():  # A code keeps its leading zeros and every digit.
         return text
-    number = parse_number(text, decimal) if text[-1].isdigit() and text[0] not in "$€£¥" else None
+    number = parse_number(text, notation) if text[-1].isdigit() and text[0] not in "$€£¥" else None
     if number is None or abs(number) >= 2**53:
         return text
     return str(int(number)) if number.is_integer() else repr(number)
 
 
-def parse_number(text: str, decimal: DecimalMark = None) -> float | None:
-    """A number as people write it. `decimal` settles 1,234 and 1.234, and nothing else."""
+def parse_number(text: str, notation: Notation = PLAIN) -> float | None:
+    """A number as people write it. `notation` settles 1,234 and 1.234, and nothing else."""
     text = tidy(text).replace("\N{MINUS SIGN}", "-")
     if len(text) > _LONGEST_NUMBER:
         return None
     percent = text.endswith("%")
     text = text[:-1].rstrip() if percent else _CURRENCY.sub("", text, count=1)
     if _AMBIGUOUS.fullmatch(text):
-        mark = decimal or ("." if "." in text else None)
+        mark = notation.with_point if "." in text else notation.with_comma
     else:
         mark = _decimal_mark(text)
     if mark is None:
@@ -99,22 +109,28 @@ def parse_number(text: str, decimal: DecimalMark = None) -> float | None:
     return float(plain)
 
 
-def find_decimal_mark(cells: Iterable[object]) -> DecimalMark:
-    """The decimal mark that a file's unambiguous numbers agree on, if they do."""
+def is_number(cell: object) -> bool:
+    """Whether a cell is a number in some notation."""
+    return parse_number(str(cell), Notation(".", ".")) is not None
+
+
+def decimal_marks(cells: Iterable[object]) -> set[DecimalMark]:
+    """The marks that a column's unambiguous numbers show. A column with words shows none."""
     marks = set()
-    for cell in {cell for cell in cells if isinstance(cell, str) and len(cell) < 40}:
+    for cell in {cell for cell in cells if isinstance(cell, str) and not is_missing(cell)}:
+        if not is_number(cell):
+            return set()
         text = _CURRENCY.sub("", tidy(cell).removesuffix("%").rstrip(), count=1)
         if ("." in text or "," in text) and not _AMBIGUOUS.fullmatch(text):
             marks.add(_decimal_mark(text))
-    marks.discard(None)
-    return marks.pop() if len(marks) == 1 else None
+    return marks - {None}
 
 
-def to_numbers(cells: Cells, decimal: DecimalMark = None) -> Array:
+def to_numbers(cells: Cells, notation: Notation = PLAIN) -> Array:
     """`to_number` for a whole column, as float64."""
-    numbers = _plain_numbers(cells, decimal)
+    numbers = _plain_numbers(cells, notation)
     if numbers is None or (np.abs(numbers) >= FLOAT32_LIMIT).any():
-        numbers = np.array(convert_each(cells, lambda cell: to_number(cell, decimal)), np.float64)
+        numbers = np.array(convert_each(cells, lambda cell: to_number(cell, notation)), np.float64)
     return numbers
 
 
@@ -141,12 +157,14 @@ def _decimal_mark(text: str) -> DecimalMark:
     return "," if _WRITTEN[","].fullmatch(text) else None
 
 
-def _plain_numbers(cells: Cells, decimal: DecimalMark) -> Array | None:
+def _plain_numbers(cells: Cells, notation: Notation) -> Array | None:
     """The column at numpy's speed, if every cell is one that numpy reads as we do."""
     if isinstance(cells, np.ndarray) and cells.dtype.kind in "fiu":
         return cells.astype(np.float64)
     types = set(map(type, cells))
-    plain_text = types == {str} and decimal != "," and not _NOT_PLAIN.search("".join(cells))
+    plain_text = (
+        types == {str} and notation.with_point == "." and not _NOT_PLAIN.search("".join(cells))
+    )
     try:
         return np.array(cells, np.float64) if plain_text or types <= {int, float} else None
     except (ValueError, OverflowError):

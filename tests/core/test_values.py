@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from batchproof import InputError
-from batchproof.values import to_category, to_number, to_numbers
+from batchproof.values import PLAIN, Notation, to_category, to_number, to_numbers
 
 
 @pytest.mark.parametrize(
@@ -26,7 +26,8 @@ from batchproof.values import to_category, to_number, to_numbers
     ],
 )
 def test_numbers_are_read_as_people_write_them(cell, decimal, number):
-    assert to_number(cell, decimal) == to_numbers([cell], decimal)[0] == number
+    notation = Notation(decimal, decimal) if decimal else PLAIN
+    assert to_number(cell, notation) == to_numbers([cell], notation)[0] == number
 
 
 @pytest.mark.parametrize("cell", [None, math.nan, "", " ", "NA", "n/a", "?", "NULL"])

@@ -1,13 +1,13 @@
 """A stretch of a table's rows, held by column."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
 
 import numpy as np
 
 from batchproof.errors import BatchproofError, InputError
-from batchproof.values import Cells, DecimalMark
+from batchproof.values import Cells, DecimalMark, Notation, name_key
 
 # Cells in one chunk. This, not the file's length, sets the memory that reading takes.
 CHUNK_CELLS = 200_000
@@ -20,11 +20,30 @@ class Chunk:
     start: int = 0  # rows before this chunk
     lines: Sequence[int] = ()  # where each row is in the file, if it has lines
     has_header: bool = True
-    decimal: DecimalMark = None
+    marks: Sequence[set[DecimalMark]] = ()  # of each column, in the file's first rows
+    semicolons: bool = False
     notices: list[str] = field(default_factory=list)
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values()), ()))
+
+    def notation(self, used: Iterable[str]) -> Notation:
+        """How to read 1.234 and 1,234 in the `used` columns.
+
+        A row must not change its meaning when it is scored without the rows that show the file's
+        decimal mark. So 1.234 is a thousand only between semicolons, where it is never guessed.
+        """
+        keys = set(map(name_key, used))
+        marks = {
+            mark
+            for name, shown in zip(self.columns, self.marks, strict=False)
+            if self.semicolons or name_key(name) in keys
+            for mark in shown
+        }
+        mark = marks.pop() if len(marks) == 1 else None
+        if self.semicolons:
+            return Notation(mark, mark)
+        return Notation(None if mark == "," else ".", mark)
 
     def locate(self, error: InputError) -> BatchproofError:
         """The error with its place as a person would find it: rows count from 1."""
@@ -54,4 +73,4 @@ def concatenate(chunks: Iterable[Chunk]) -> Chunk:
         else:
             columns[name] = list(chain.from_iterable(cells))
     lines = [line for part in parts for line in part.lines]
-    return Chunk(first.source, columns, 0, lines, first.has_header, first.decimal, first.notices)
+    return replace(first, columns=columns, lines=lines)

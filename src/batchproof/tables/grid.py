@@ -7,7 +7,7 @@ from typing import Any
 
 from batchproof.errors import BatchproofError
 from batchproof.tables.chunk import CHUNK_CELLS, Chunk, position_name
-from batchproof.values import find_decimal_mark, is_missing, name_key, parse_number, tidy
+from batchproof.values import decimal_marks, is_missing, is_number, name_key, parse_number, tidy
 
 Row = Sequence[Any]
 Line = tuple[int, Row]
@@ -17,7 +17,9 @@ _VOTING_ROWS = 100
 _TITLE_ROWS = 20
 
 
-def read_grid(source: str, lines: Iterator[Line], expect: Collection[str]) -> Iterator[Chunk]:
+def read_grid(
+    source: str, lines: Iterator[Line], expect: Collection[str], *, semicolons: bool = False
+) -> Iterator[Chunk]:
     """Chunks from numbered rows. A row that has the `expect`ed names is known to be the header."""
     lines = (line for line in lines if any(map(_filled, line[1])))
     sample = list(islice(lines, _SAMPLE_ROWS))
@@ -28,7 +30,7 @@ def read_grid(source: str, lines: Iterator[Line], expect: Collection[str]) -> It
     first = sample[top][1]
     sample = sample[top + has_header :]
     names = _name_columns(source, first, has_header, [row for _, row in sample])
-    decimal = find_decimal_mark(cell for _, row in sample for cell in row)
+    marks = [decimal_marks(row[i] for _, row in sample if i < len(row)) for i in names]
 
     width, start = max(names) + 1, 0
     unnamed = [index for index in range(width) if index not in names]
@@ -42,7 +44,7 @@ def read_grid(source: str, lines: Iterator[Line], expect: Collection[str]) -> It
         cells = list(zip(*(row for _, row in batch), strict=False))
         columns = {name: cells[index] for index, name in names.items()}
         numbers = [number for number, _ in batch]
-        yield Chunk(source, dict(columns), start, numbers, has_header, decimal, notices)
+        yield Chunk(source, dict(columns), start, numbers, has_header, marks, semicolons, notices)
         start += len(batch)
     if start == 0:
         raise BatchproofError(f"{source} has a header and no rows.")
@@ -70,7 +72,7 @@ def _find_top(rows: list[Row], expect: Collection[str]) -> tuple[int, bool]:
     width = Counter(map(len, rows)).most_common(1)[0][0]
     for index, row in enumerate(rows[:_TITLE_ROWS]):
         short = len(row) < width and counts[index] < usual
-        sparse = 2 * counts[index] <= usual and not any(map(_is_number, row))
+        sparse = 2 * counts[index] <= usual and not any(map(is_number, row))
         if not (short or sparse):
             return index, _is_header(row, rows[index + 1 : index + _VOTING_ROWS])
     return 0, _is_header(rows[0], rows[1:_VOTING_ROWS])
@@ -78,7 +80,7 @@ def _find_top(rows: list[Row], expect: Collection[str]) -> tuple[int, bool]:
 
 def _is_header(first: Row, body: list[Row]) -> bool:
     """Each column votes on whether its first cell is unlike the rest."""
-    numbers = [parse_number(str(cell), ".") for cell in first if _is_number(cell)]
+    numbers = [parse_number(str(cell)) for cell in first if is_number(cell)]
     # Columns named 0, 1, 2 or 2021, 2022, 2023.
     counting = len(numbers) > 2 and all(b == (a or 0) + 1 for a, b in pairwise(numbers))
     votes = 0
@@ -86,9 +88,9 @@ def _is_header(first: Row, body: list[Row]) -> bool:
         below = [row[index] for row in body if index < len(row) and not is_missing(row[index])]
         if is_missing(cell):
             continue
-        if _is_number(cell):
+        if is_number(cell):
             votes += 1 if counting and cell not in below else -1
-        elif below and 2 * sum(map(_is_number, below)) > len(below):
+        elif below and 2 * sum(map(is_number, below)) > len(below):
             votes += 2
         elif name_key(cell) in map(name_key, below):
             votes -= 1
@@ -115,7 +117,3 @@ def _name_columns(source: str, first: Row, has_header: bool, body: list[Row]) ->
 
 def _filled(cell: object) -> bool:
     return bool(cell.strip()) if isinstance(cell, str) else cell is not None
-
-
-def _is_number(cell: object) -> bool:
-    return parse_number(str(cell), ".") is not None

@@ -38,7 +38,9 @@ def read_table(path: Path, expect: Collection[str] = ()) -> Iterator[Chunk]:
         elif suffix in (".xlsx", ".xlsm", ".xls", ".ods"):
             chunks = read_grid(path.name, _sheet_lines(path), expect)
         else:
-            chunks = read_grid(path.name, _text_lines(path), expect)
+            separator = _find_separator(path)
+            lines = _text_lines(path, separator)
+            chunks = read_grid(path.name, lines, expect, semicolons=separator == ";")
         first = next(chunks, None)
         if first is None or not len(first):
             raise BatchproofError(f"{path.name} has no rows.")
@@ -95,10 +97,8 @@ def _open_text(path: Path) -> IO[str]:
     return file
 
 
-def _text_lines(path: Path) -> Iterator[Line]:
+def _text_lines(path: Path, separator: str) -> Iterator[Line]:
     with _open_text(path) as file:
-        separator = _find_separator(list(islice(file, _SAMPLE_LINES)))
-        file.seek(0)
         reader = csv.reader(file, delimiter=separator, skipinitialspace=True, strict=True)
         number = 1
         try:
@@ -111,8 +111,10 @@ def _text_lines(path: Path) -> Iterator[Line]:
             ) from None
 
 
-def _find_separator(lines: list[str]) -> str:
+def _find_separator(path: Path) -> str:
     """The separator that splits the most lines into the same number of cells."""
+    with _open_text(path) as file:
+        lines = list(islice(file, _SAMPLE_LINES))
 
     def evenness(separator: str) -> tuple[float, bool]:
         try:

@@ -21,13 +21,14 @@ def read_inputs(
         yield _read_tensors(path, specs)
         return
     codec = TableCodec(table) if table else TensorCodec(specs)
-    for chunk in read_table(path, [column.name for column in table.columns] if table else keep):
+    names = [column.name for column in table.columns] if table else []
+    for chunk in read_table(path, names or keep):
         if table and (not chunk.has_header or path.suffix.lower() == ".npy"):
             chunk = name_by_position(chunk, table)
         try:
             kept = match_names(list(keep), chunk.columns)
             columns = {n: cells for n, cells in chunk.columns.items() if table or n not in kept}
-            inputs = codec.encode_columns(columns, chunk.decimal)
+            inputs = codec.encode_columns(columns, chunk.notation(names or columns))
         except InputError as error:
             raise chunk.locate(error) from None
         yield chunk, inputs

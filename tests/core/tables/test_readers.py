@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 from batchproof import BatchproofError, load
+from batchproof.manifest import Column, Table
+from batchproof.tables.rows import read_first_inputs
 from batchproof_training import train
 from tests.loans import OUTCOME, QUICK, loans
 
@@ -74,7 +76,8 @@ def test_a_file_with_no_header_takes_positions(cli, tmp_path):
         ("a.csv", b"x,y\n1,2\n3,4\n5,6,7\n", "row 3 (line 4): Expected 2 values, found 3"),
         ("a.csv", b'x,y\n1,2\n"3,4\n5,6\n', "line 3"),
         ("a.csv", b"x,x,y\n1,2,3\n", "two columns named 'x'"),
-        ("a.csv", b'x,y\n"1,234",0\n"2,345",1\n', "decimal comma or a thousands separator"),
+        ("a.csv", b'x,y\n"1,234",0\n"2,345",1\n', "decimal mark or a thousands separator"),
+        ("a.csv", b"x;y\n8.200;0\n983;1\n", "'8.200' could have a decimal mark"),
         ("a.csv.gz", gzip.compress(b"x,y\n1,2\n")[:-9], "Cannot read"),
         ("a.parquet", b"PAR1", "Cannot read"),
         ("a.xlsx", b"x,y", "not a whole spreadsheet"),
@@ -88,3 +91,25 @@ def test_a_file_that_cannot_be_read_says_why(cli, tmp_path, name, content, messa
     result = cli("train", tmp_path / name, "--target", "y", "--out", tmp_path / "m")
     assert result.status == 2
     assert message in result.err
+
+
+@pytest.mark.parametrize(
+    ("text", "income"),
+    [
+        ("income,rate\n8.200,2\n", 8.2),
+        ('income,rate,note\n8.200,2,"1,2"\n', 8.2),
+        ("income;rate\n8.200;2\n500;1,5\n", 8200),
+        ("income;rate\n8.200;2\n500;1.5\n", 8.2),
+        ("income;rate\n8.200;2\n", None),
+        ("income;rate;note\n8.200;2;1,2\n500;3;none\n", None),
+        ("income\trate\n8.200\t2\n500\t1,5\n", None),
+    ],
+)
+def test_a_number_is_refused_rather_than_read_two_ways(tmp_path, text, income):
+    table = Table((Column("income", "number"), Column("rate", "number")), "y", (), ())
+    (path := tmp_path / "rows.csv").write_text(text)
+    if income is None:
+        with pytest.raises(BatchproofError, match=r"row 1 .* 'income': '8.200' could have"):
+            read_first_inputs(path, table, (), 1)
+    else:
+        assert read_first_inputs(path, table, (), 1)["features"][0, 0] == np.float32(income)

@@ -13,10 +13,10 @@ from batchproof.manifest import Column
 from batchproof.tensors import Array
 from batchproof.values import (
     Cells,
-    DecimalMark,
+    Notation,
     convert_each,
     is_missing,
-    parse_number,
+    is_number,
     to_category,
     to_numbers,
 )
@@ -47,12 +47,12 @@ class Reading:
     detail: str
 
 
-def read_column(name: str, cells: Cells, decimal: DecimalMark, *, first: bool) -> Reading:
+def read_column(name: str, cells: Cells, notation: Notation, *, first: bool) -> Reading:
     """Raises `InputError` for a column of numbers that has something else in it."""
     if isinstance(cells, np.ndarray) and cells.dtype.kind in "mM":
         return Reading(name, None, "dates")
     try:
-        return _read_numbers(name, to_numbers(cells, decimal), first=first)
+        return _read_numbers(name, to_numbers(cells, notation), first=first)
     except InputError as error:
         stray = error
     sample = list(islice((cell for cell in cells if not is_missing(cell)), 1000))
@@ -60,7 +60,7 @@ def read_column(name: str, cells: Cells, decimal: DecimalMark, *, first: bool) -
         return Reading(name, None, "dates")
     if any(isinstance(cell, list | dict | np.ndarray) for cell in sample):
         return Reading(name, None, "nested values")
-    counts = count_categories(cells, decimal)
+    counts = count_categories(cells, notation)
     present = counts.total()
     if (
         len(counts) > present / 2
@@ -90,9 +90,9 @@ def read_column(name: str, cells: Cells, decimal: DecimalMark, *, first: bool) -
     )
 
 
-def count_categories(cells: Cells, decimal: DecimalMark) -> Counter[str]:
+def count_categories(cells: Cells, notation: Notation) -> Counter[str]:
     """How often each category occurs. Case is ignored, and the commonest spelling is kept."""
-    spellings = Counter(convert_each(cells, lambda cell: to_category(cell, decimal)))
+    spellings = Counter(convert_each(cells, lambda cell: to_category(cell, notation)))
     del spellings[None]
     names: dict[str, str] = {}
     counts: Counter[str] = Counter()
@@ -102,7 +102,7 @@ def count_categories(cells: Cells, decimal: DecimalMark) -> Counter[str]:
 
 
 def looks_numeric(text: str) -> bool:
-    return parse_number(text, ".") is not None or text.casefold().lstrip("+-") in (
+    return is_number(text) or text.casefold().lstrip("+-") in (
         "inf",
         "infinity",
     )

@@ -33,16 +33,17 @@ def read_columns(
 ) -> tuple[Table, list[Reading]]:
     name = find_column(chunk, target)
     ignored = {find_column(chunk, column) for column in ignore}
+    notation = chunk.notation(chunk.columns.keys() - ignored)
     readings = []
     column = name
     try:
-        classes = find_classes(name, chunk.columns[name], chunk.decimal, task)
+        classes = find_classes(name, chunk.columns[name], notation, task)
         for index, (column, cells) in enumerate(chunk.columns.items()):
             if column in ignored:
                 readings.append(Reading(column, None, "ignored as asked"))
             elif column != name:
                 first = index == 0 and len(chunk.columns) > 2
-                readings.append(read_column(column, cells, chunk.decimal, first=first))
+                readings.append(read_column(column, cells, notation, first=first))
     except InputError as error:
         raise chunk.locate(InputError(error.problem, error.row, column)) from None
     columns = tuple(reading.column for reading in readings if reading.column)
@@ -56,13 +57,15 @@ def encode(chunk: Chunk, table: Table) -> Dataset:
     """The rows that have a target."""
     if not chunk.has_header:
         chunk = name_by_position(chunk, table)
+    codec = TableCodec(table)
+    notation = chunk.notation([*codec.names, table.target])
     try:
-        features = TableCodec(table).encode_columns(chunk.columns, chunk.decimal)[FEATURES]
+        features = codec.encode_columns(chunk.columns, notation)[FEATURES]
         (name,) = match_names([table.target], chunk.columns)
     except InputError as error:
         raise chunk.locate(error) from None
     try:
-        target = encode_target(chunk.columns[name], table.classes, chunk.decimal)
+        target = encode_target(chunk.columns[name], table.classes, notation)
     except InputError as error:
         raise chunk.locate(InputError(error.problem, error.row, name)) from None
     known = ~np.isnan(target)

@@ -12,7 +12,7 @@ from batchproof.errors import BatchproofError, InputError, brief
 from batchproof.manifest import Label
 from batchproof.tables.chunk import Chunk
 from batchproof.tensors import Array
-from batchproof.values import Cells, DecimalMark, convert_each, name_key, to_category, to_numbers
+from batchproof.values import Cells, Notation, convert_each, name_key, to_category, to_numbers
 from batchproof_training.data.columns import count_categories, listed, mostly_numbers
 
 Task = Literal["classification", "regression"]
@@ -44,10 +44,10 @@ def find_column(chunk: Chunk, wanted: str | int) -> str:
 
 
 def find_classes(
-    name: str, cells: Cells, decimal: DecimalMark, task: Task | None
+    name: str, cells: Cells, notation: Notation, task: Task | None
 ) -> tuple[Label, ...]:
     """The target's classes in order, or none for a regression."""
-    counts = count_categories(cells, decimal)
+    counts = count_categories(cells, notation)
     if not counts:
         raise BatchproofError(f"The target {name!r} is empty in every row.")
     if len(counts) == 1:
@@ -71,14 +71,14 @@ def find_classes(
     return tuple(classes)
 
 
-def encode_target(cells: Cells, classes: Sequence[Label], decimal: DecimalMark) -> Array:
+def encode_target(cells: Cells, classes: Sequence[Label], notation: Notation) -> Array:
     """Values, or indices of classes. NaN marks a row with no target."""
     if not classes:
-        return to_numbers(cells, decimal)
+        return to_numbers(cells, notation)
     indices = {str(label).casefold(): index for index, label in enumerate(classes)}
 
     def index(cell: object) -> float:
-        text = to_category(cell, decimal)
+        text = to_category(cell, notation)
         if text is None:
             return math.nan
         # Some published test files end each line with a full stop.

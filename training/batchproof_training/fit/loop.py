@@ -67,7 +67,7 @@ def fit(
     rng: np.random.Generator,
     on_epoch: Callable[[Epoch], object],
 ) -> Fitted:
-    """Train until the validation loss stops falling. Returns the best epoch, frozen."""
+    """Train for `epochs`, or until the validation loss has clearly risen. Returns it frozen."""
     rows = len(training.x)
     size = batch_size(rows)
     epochs = epochs or default_epochs(rows)
@@ -94,8 +94,8 @@ def fit(
 
         # What is validated and kept is an average of recent epochs, which has less of their noise.
         share = max(3 / (number + 2), _LEAST_SHARE)
-        for mean, latest in zip(averaged.parameters(), network.parameters(), strict=True):
-            mean += share * (latest - mean)
+        for mean, newest in zip(averaged.parameters(), network.parameters(), strict=True):
+            mean += share * (newest - mean)
         frozen = [blend(old, new, share) for old, new in zip(frozen, running, strict=True)]
         held_out, _ = loss(predict(averaged, frozen, validation.x), validation.y)
         history.append(Epoch(number, epochs, total / rows, held_out))
