@@ -16,6 +16,9 @@ from batchproof_service.errors import ClientGoneError, HttpError
 T = TypeVar("T")
 Headers = Mapping[bytes, bytes]
 
+# The key of a scope whose whole body is in its first message.
+ARRIVED = "batchproof.arrived"
+
 _SILENCE_SECONDS = 30
 # All the large bodies that are being read or decoded may hold this many times the limit for one.
 _BODIES_AT_ONCE = 4
@@ -32,12 +35,11 @@ class BodyReader:
         self._limit = settings.max_body_bytes
         self._held = 0
 
-    async def read(self, headers: Headers, receive: Receive) -> bytes:
+    async def read(self, headers: Headers, receive: Receive, *, arrived: bool) -> bytes:
+        """A body that is known to have `arrived` whole needs no timer."""
         if int(headers.get(b"content-length", 0)) > self._limit:
             raise self._too_large()
-        message = await receive()
-        if message["type"] != "http.request":
-            raise ClientGoneError
+        message = await (receive() if arrived else self._next(receive))
         body: bytes = (
             await self._rest(message, receive)
             if message.get("more_body")

@@ -11,8 +11,11 @@ import re
 import time
 from typing import Any
 
+import httptools
 from starlette.types import Message
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+
+from batchproof_service.body import ARRIVED
 
 _PREDICTION = re.compile(rb"/v[12]/models/[\w./-]+(?::predict|/infer)")
 
@@ -20,15 +23,46 @@ _PREDICTION = re.compile(rb"/v[12]/models/[\w./-]+(?::predict|/infer)")
 class Connection(HttpToolsProtocol):
     cycle: Any
     _body: bytes | None = None  # of a prediction that has not been handed on yet
-    idle_since = math.inf  # The server closes idle connections in one sweep, not by a timer each.
+    idle_since: float  # The server closes idle connections in one sweep, not by a timer each.
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self.idle_since = time.monotonic()
 
     def data_received(self, data: bytes) -> None:
-        self.idle_since = math.inf
-        super().data_received(data)
+        self._unset_keepalive_if_required()
+        try:
+            while data:
+                data = self._parse(data)
+        except httptools.HttpParserError:
+            self.send_400_response("Invalid HTTP request received.")
+            return
         if self._body is not None and not self.transport.is_closing():
             self._stream()
+        busy = self.cycle is not None and not self.cycle.response_complete
+        self.idle_since = math.inf if busy else time.monotonic()
+
+    def _parse(self, data: bytes) -> bytes:
+        """Returns what has to be parsed again.
+
+        Java's client and `curl --http2` offer an upgrade to HTTP/2, at which the parser skips the
+        body. The offer is declined by reading the request again without it.
+        """
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserUpgrade as offer:
+            fields = [b"%s: %s" % field for field in self.headers if field[0] != b"upgrade"]
+            if len(fields) == len(self.headers):  # CONNECT, which no header withdraws
+                raise httptools.HttpParserError from None
+            version = self.parser.get_http_version().encode()
+            line = b"%s %s HTTP/%s" % (self.parser.get_method(), self.url, version)
+            self.parser = httptools.HttpRequestParser(self)
+            return b"\r\n".join([line, *fields, b"", data[offer.args[0] :]])
+        return b""
 
     def on_headers_complete(self) -> None:
+        if self.parser.should_upgrade():
+            return
         if (
             (self.cycle is None or self.cycle.response_complete)
             and not (self.expect_100_continue or self.flow.write_paused)
@@ -50,7 +84,8 @@ class Connection(HttpToolsProtocol):
 
     def on_message_complete(self) -> None:
         if self._body is None:
-            super().on_message_complete()
+            if not self.parser.should_upgrade():
+                super().on_message_complete()
             return
         self.scope["method"], self.scope["path"] = "POST", self.url.decode()
         keep_alive = self.parser.should_keep_alive() and time.monotonic() < self.deadline
@@ -79,7 +114,7 @@ class _Exchange:
         self._body: bytes | None = body
 
     async def run(self, scope: Any) -> None:
-        connection = self._connection
+        connection, scope[ARRIVED] = self._connection, True
         try:
             await connection.app(scope, self._receive, self._send)
         finally:

@@ -21,7 +21,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from batchproof.runtime.diagnosis import DeviceLostError
 from batchproof.tensors import Tensors, count_rows
-from batchproof_service.body import BodyReader, Headers
+from batchproof_service.body import ARRIVED, BodyReader, Headers
 from batchproof_service.errors import ClientGoneError, HttpError, as_http_error
 from batchproof_service.logs import log, log_failure
 from batchproof_service.page import PAGE, PAGE_HEADERS
@@ -74,7 +74,7 @@ class Gateway:
         try:
             if route is None or not allowed:
                 raise HttpError(401, "Send the server's key, as Authorization: Bearer KEY.")
-            body, reply_headers = await self._predict(*route, headers, receive)
+            body, reply_headers = await self._predict(*route, headers, receive, ARRIVED in scope)
         except ClientGoneError:
             status = _CLIENT_GONE
         except Exception as error:
@@ -102,10 +102,16 @@ class Gateway:
             await send({"type": "http.response.body", "body": body})
 
     async def _predict(
-        self, parse: Parser, name: str, version: str | None, headers: Headers, receive: Receive
+        self,
+        parse: Parser,
+        name: str,
+        version: str | None,
+        headers: Headers,
+        receive: Receive,
+        arrived: bool,
     ) -> Reply:
         model = await self.state.repository.find(name, version)
-        body = await self._reader.read(headers, receive)
+        body = await self._reader.read(headers, receive, arrived=arrived)
         if len(body) < _LARGE and b"content-encoding" not in headers:
             call = parse(body, headers, model, self._settings)
         else:

@@ -101,13 +101,20 @@ class Repository:
         for name, paths in (found := self._scan()).items():
             old = self.entries.get(name, Entry({}, None))
             known = {path.name: self._version(path, old.versions.get(path.name)) for path in paths}
-            current = next(filter(None, map(self._load, reversed(known.values()))), None)
-            if current is None and old.current and old.current.version in known:
-                current = old.current  # Its folder has been damaged, and what is in memory has not.
+            current = self._newest(known, old.current)
             self.entries = {**self.entries, name: Entry(known, current)}
-            if old.current and old.current is not current and old.current.version in known:
-                known[old.current.version].served = None
+            for version in known.values():
+                if old.current and old.current is not current and version.served is old.current:
+                    version.served = None
         self.entries = {name: self.entries[name] for name in found}
+
+    def _newest(self, known: dict[str, Version], held: ServedModel | None) -> ServedModel | None:
+        for number, version in reversed(known.items()):
+            if served := self._load(version):
+                return served
+            if held and held.version == number:
+                return held  # Its folder has been damaged, and what is in memory has not.
+        return None
 
     def _scan(self) -> dict[str, list[Path]]:
         single = any((path / MANIFEST).exists() for path in versions(self._root))

@@ -1,8 +1,10 @@
+import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from batchproof_service import create_app
 from tests.graphs import export, simple
 from tests.wire import eventually, metric, predict, serving
 
@@ -63,3 +65,27 @@ def test_an_empty_repository_is_not_ready_until_a_model_arrives(tmp_path):
         times(3, tmp_path / "crédit risk")
         eventually(lambda: client.get("/v2/health/ready").is_success)
         assert ask(client, "crédit risk") == ("1", 3)
+
+
+@pytest.fixture
+def two_versions(tmp_path):
+    times(1, tmp_path / "m")
+    file = times(2, tmp_path / "m").path / "model.onnx"
+    return create_app(tmp_path, device="cpu").state.repository, file
+
+
+def test_a_touched_version_is_loaded_again_once(two_versions):
+    repository, file = two_versions
+    os.utime(file, (0, 0))
+    repository.refresh()
+    reloaded = repository.entries["m"].current
+    repository.refresh()
+    assert repository.entries["m"].current is reloaded
+
+
+def test_damage_on_disk_does_not_send_traffic_to_an_older_version(two_versions):
+    repository, file = two_versions
+    file.write_bytes(b"cut short")
+    repository.refresh()
+    assert repository.entries["m"].current.version == "2"
+    assert "does not match the hash" in repository.entries["m"].problems["2"]
