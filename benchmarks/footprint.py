@@ -12,8 +12,8 @@ from pathlib import Path
 
 import pandas as pd
 
-from batchproof.bundle import open_bundle
-from batchproof.launch import Server, launch
+from batchproof.bundle.folder import open_bundle
+from batchproof.serving.launch import Server, launch
 from batchproof.tensors import take
 from batchproof_service.drift.monitor import Monitor
 from batchproof_training.demo import breast_cancer

@@ -9,7 +9,7 @@ from pathlib import Path
 import onnxruntime as ort
 
 from batchproof import BatchproofError
-from batchproof.bundle import MODEL
+from batchproof.bundle.folder import MODEL
 from batchproof.runtime.diagnosis import choose_card
 from batchproof.runtime.engine import Engine
 from batchproof.runtime.session import run_session

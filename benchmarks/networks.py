@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from batchproof.bundle import SOURCE, Bundle
+from batchproof.bundle.folder import SOURCE, Bundle
 from batchproof.runtime.session import open_session
 from batchproof.tensors import Array
 from batchproof_training.demo import breast_cancer

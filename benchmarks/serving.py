@@ -12,8 +12,8 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 
-from batchproof.launch import launch
 from batchproof.runtime.session import usable_cores
+from batchproof.serving.launch import launch
 from benchmarks.formats import BINARY_TENSOR, NAMED, TENSOR, Format
 from benchmarks.load import drive
 from benchmarks.networks import LARGE, SMALL, Network, build

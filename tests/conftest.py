@@ -8,8 +8,8 @@ import pytest
 from hypothesis import settings
 
 from batchproof.commands import main
-from batchproof.launch import launch
 from batchproof.runtime.diagnosis import cuda_problem
+from batchproof.serving.launch import launch
 from batchproof_training import train
 from tests.graphs import export, graph, simple
 from tests.loans import OUTCOME, QUICK, loans

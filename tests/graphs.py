@@ -5,9 +5,9 @@ import onnx
 import onnx.parser
 from onnx import numpy_helper
 
-from batchproof.onnx_file import input_specs
+from batchproof.columns.samples import tensor_rows
+from batchproof.graphs.reading import input_specs
 from batchproof.runtime.session import open_session, run_session
-from batchproof.samples import tensor_rows
 from batchproof_training.export.conversion import convert
 from batchproof_training.export.publish import publish
 

@@ -10,7 +10,7 @@ from http.client import HTTPConnection
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-from batchproof.launch import launch
+from batchproof.serving.launch import launch
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
 from batchproof import __version__
-from batchproof.settings import Settings
+from batchproof.serving.settings import Settings
 from batchproof_service.errors import HttpError
 from batchproof_service.gateway import Gateway
 from batchproof_service.routes import metadata, openapi, overview, server

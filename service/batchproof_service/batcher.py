@@ -11,8 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from batchproof.errors import InputError
-from batchproof.scorer import Scorer
-from batchproof.settings import Settings
+from batchproof.scoring.scorer import Scorer
+from batchproof.serving.settings import Settings
 from batchproof.tensors import Tensors, count_rows, join, take
 from batchproof_service.errors import HttpError
 

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 from starlette.types import Message, Receive
 
-from batchproof.settings import Settings
+from batchproof.serving.settings import Settings
 from batchproof_service.errors import ClientGoneError, HttpError
 
 T = TypeVar("T")

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from batchproof.bundle import MANIFEST, versions
+from batchproof.bundle.folder import MANIFEST, versions
 from batchproof.errors import BatchproofError, brief
 from batchproof.runtime.diagnosis import choose_card
-from batchproof.settings import Settings
+from batchproof.serving.settings import Settings
 from batchproof_service.errors import HttpError
 from batchproof_service.logs import log, log_failure
 from batchproof_service.metrics import Metrics

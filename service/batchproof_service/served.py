@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from batchproof.bundle import open_bundle
-from batchproof.datatypes import DATATYPES
+from batchproof.bundle.folder import open_bundle
 from batchproof.runtime.engine import Engine
-from batchproof.scorer import Scorer
-from batchproof.settings import Settings
+from batchproof.scoring.scorer import Scorer
+from batchproof.serving.datatypes import DATATYPES
+from batchproof.serving.settings import Settings
 from batchproof.tensors import count_rows
 from batchproof_service.batcher import Batcher, Run
 from batchproof_service.drift.monitor import Monitor

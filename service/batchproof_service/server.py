@@ -13,7 +13,7 @@ from types import FrameType
 import uvicorn
 
 from batchproof.errors import BatchproofError
-from batchproof.settings import Settings
+from batchproof.serving.settings import Settings
 from batchproof_service.app import create_app
 from batchproof_service.connection import Connection
 from batchproof_service.gateway import Gateway

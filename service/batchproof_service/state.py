@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from batchproof.settings import Settings
+from batchproof.serving.settings import Settings
 from batchproof_service.logs import log, log_failure
 from batchproof_service.metrics import Metrics
 from batchproof_service.repository import Repository

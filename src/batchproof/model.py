@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from batchproof.bundle import Bundle, open_bundle
+from batchproof.bundle.folder import Bundle, open_bundle
+from batchproof.bundle.manifest import Arithmetic
+from batchproof.columns.table_codec import TableCodec
+from batchproof.columns.tensor_codec import to_tensor
 from batchproof.errors import InputError
-from batchproof.manifest import Arithmetic
 from batchproof.runtime.engine import Engine
-from batchproof.scorer import Scorer
-from batchproof.table_codec import TableCodec
-from batchproof.tensor_codec import to_tensor
+from batchproof.scoring.scorer import Scorer
 from batchproof.tensors import Tensors
 
 

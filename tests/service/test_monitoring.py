@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from batchproof.bundle import open_bundle
+from batchproof.bundle.folder import open_bundle
 from tests.loans import loans, records
 from tests.wire import eventually, flood, instances, metric, predict, serving
 

@@ -10,10 +10,10 @@ import httpx
 import numpy as np
 import pytest
 
-from batchproof.bundle import sha256
-from batchproof.launch import Server
+from batchproof.bundle.folder import sha256
+from batchproof.serving.launch import Server
 from batchproof_training.demo import breast_cancer
-from tests.core.test_bundle import ANSWERS_HASH
+from tests.core.bundle.test_folder import ANSWERS_HASH
 from tests.wire import eventually, predict
 
 

@@ -10,7 +10,7 @@ import pytest
 from onnx.numpy_helper import to_array
 
 from batchproof import BatchproofError, load
-from batchproof.bundle import open_bundle, versions
+from batchproof.bundle.folder import open_bundle, versions
 from batchproof_training import train
 from benchmarks.accuracy import every_fifth
 from tests.loans import OUTCOME, QUICK, loans

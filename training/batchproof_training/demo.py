@@ -10,11 +10,11 @@ import httpx
 import numpy as np
 import onnx
 
-from batchproof.bundle import SOURCE, open_bundle
-from batchproof.launch import launch
+from batchproof.bundle.folder import SOURCE, open_bundle
+from batchproof.bundle.summary import export_lines, score_lines
+from batchproof.columns.table_codec import FEATURES
 from batchproof.runtime.session import open_session
-from batchproof.summary import export_lines, score_lines
-from batchproof.table_codec import FEATURES
+from batchproof.serving.launch import launch
 from batchproof.tensors import Array, changed_rows
 from batchproof.terminal import aligned, say
 from batchproof_training.trainer import Trained, train

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from tqdm import tqdm
 
-from batchproof.manifest import Table
+from batchproof.bundle.manifest import Table
 from batchproof.terminal import aligned, say
 from batchproof_training.data.columns import Reading, listed
 from batchproof_training.fit.loop import Epoch

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from batchproof.stats import Score
+from batchproof.bundle.stats import Score
 from batchproof.tensors import Array
 
 

@@ -12,11 +12,11 @@ import numpy as np
 import onnx
 from threadpoolctl import threadpool_limits
 
-from batchproof import bundle
+from batchproof.bundle import folder
+from batchproof.bundle.manifest import Arithmetic, Table
+from batchproof.bundle.stats import Score, Stats
+from batchproof.columns.table_codec import FEATURES
 from batchproof.errors import BatchproofError
-from batchproof.manifest import Arithmetic, Table
-from batchproof.stats import Score, Stats
-from batchproof.table_codec import FEATURES
 from batchproof.tensors import Array
 from batchproof_training.data.dataset import Dataset, column_stats, encode, hold_out, read_columns
 from batchproof_training.data.sources import as_chunk
@@ -68,7 +68,7 @@ def train(
     column's name or position. The other options are those of `batchproof train`.
     """
     _check_options(task, norm, arithmetic, freeze, hidden, seed, epochs)
-    bundle.check_destination(Path(out))
+    folder.check_destination(Path(out))
     progress = Progress(verbose)
     chunk = as_chunk(data, [str(target)])
     table, readings = read_columns(
@@ -101,7 +101,7 @@ def train(
     report = render_report(
         conversion, fitted, readings, notices, predicted["validation"], validation.target
     )
-    files = {bundle.SOURCE: model.SerializeToString(), bundle.REPORT: report.encode()}
+    files = {folder.SOURCE: model.SerializeToString(), folder.REPORT: report.encode()}
     written = publish(conversion, Path(out), files)
     return Trained(written.path, scores[0], scores[1] if tested else None)
 

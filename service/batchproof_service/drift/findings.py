@@ -5,7 +5,7 @@ import math
 import msgspec
 import numpy as np
 
-from batchproof.stats import ColumnStats, NormStats, Stats
+from batchproof.bundle.stats import ColumnStats, NormStats, Stats
 from batchproof.tensors import Array
 from batchproof_service.drift.sums import Sums
 

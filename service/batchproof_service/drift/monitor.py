@@ -10,9 +10,9 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from batchproof.bundle import NORMS, Bundle, sha256
+from batchproof.bundle.folder import NORMS, Bundle, sha256
+from batchproof.columns.table_codec import FEATURES
 from batchproof.runtime.session import Session, open_session
-from batchproof.table_codec import FEATURES
 from batchproof.tensors import Tensors, count_rows, join, split, take
 from batchproof_service.drift.findings import Drift, compare
 from batchproof_service.drift.sums import Sums, add, column_sums, norm_sums

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from batchproof.manifest import Table
-from batchproof.stats import ColumnStats, NormStats
+from batchproof.bundle.manifest import Table
+from batchproof.bundle.stats import ColumnStats, NormStats
 from batchproof.tensors import Array
 
 # By name. "rows" is a count; the rest are described where they are made.

@@ -10,11 +10,11 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from batchproof.datatypes import DATATYPES
+from batchproof.bundle.manifest import TensorSpec
+from batchproof.columns.tensor_codec import flatten, from_flat
 from batchproof.errors import InputError, brief
-from batchproof.manifest import TensorSpec
-from batchproof.settings import Settings
-from batchproof.tensor_codec import flatten, from_flat
+from batchproof.serving.datatypes import DATATYPES
+from batchproof.serving.settings import Settings
 from batchproof.tensors import Array, Tensors
 from batchproof_service.body import Headers, check_row_count, decode_json
 from batchproof_service.protocol.call import JSON, Call, Reply

@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from batchproof.settings import Settings
+from batchproof.serving.settings import Settings
 from batchproof.tensors import Tensors
 from batchproof_service.body import Headers, check_row_count, decode_json
 from batchproof_service.protocol.call import JSON, Call, Reply

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 import msgspec
 from fastapi import Depends, FastAPI
 
-from batchproof.datatypes import DATATYPES
-from batchproof.manifest import PROMISES, TensorSpec
+from batchproof.bundle.manifest import PROMISES, TensorSpec
+from batchproof.serving.datatypes import DATATYPES
 from batchproof_service.errors import HttpError
 from batchproof_service.routes.schemas import (
     ListedModel,

@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from batchproof.manifest import Arithmetic
+from batchproof.bundle.manifest import Arithmetic
 
 
 class Schema(BaseModel):

@@ -21,8 +21,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from batchproof.bundle import MANIFEST
-    from batchproof.summary import export_lines
+    from batchproof.bundle.folder import MANIFEST
+    from batchproof.bundle.summary import export_lines
     from batchproof_training.export.publish import export_file
 
     out = args.out

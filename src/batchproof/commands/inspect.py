@@ -11,8 +11,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from batchproof.bundle import REPORT, open_bundle
-    from batchproof.summary import export_lines, score_lines, signature_lines
+    from batchproof.bundle.folder import REPORT, open_bundle
+    from batchproof.bundle.summary import export_lines, score_lines, signature_lines
 
     bundle = open_bundle(args.model)
     bundle.check()

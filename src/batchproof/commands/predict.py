@@ -24,10 +24,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from tqdm import tqdm
 
-    from batchproof.bundle import open_bundle
-    from batchproof.file_scoring import score_file
+    from batchproof.bundle.folder import open_bundle
     from batchproof.runtime.engine import Engine
-    from batchproof.scorer import Scorer
+    from batchproof.scoring.files import score_file
+    from batchproof.scoring.scorer import Scorer
 
     bundle = open_bundle(args.model)
     engine = Engine(bundle, device=args.device)

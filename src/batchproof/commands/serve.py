@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from batchproof.commands.arguments import positive
-from batchproof.settings import Settings
+from batchproof.serving.settings import Settings
 
 HELP = "Serve a folder of models over HTTP."
 

@@ -31,8 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from batchproof.bundle import REPORT, open_bundle
-    from batchproof.summary import export_lines, score_lines
+    from batchproof.bundle.folder import REPORT, open_bundle
+    from batchproof.bundle.summary import export_lines, score_lines
     from batchproof_training.trainer import train
 
     options = {name: value for name, value in vars(args).items() if name != "run"}

@@ -10,7 +10,7 @@ from threading import Lock
 import numpy as np
 import onnxruntime as ort
 
-from batchproof.manifest import Manifest, TensorSpec
+from batchproof.bundle.manifest import Manifest, TensorSpec
 from batchproof.runtime.session import Session
 from batchproof.tensors import Tensors, count_rows
 

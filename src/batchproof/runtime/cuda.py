@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import onnxruntime as ort
 
+from batchproof.bundle.manifest import Manifest
 from batchproof.errors import DeviceError, first_line
-from batchproof.manifest import Manifest
 from batchproof.runtime.binding import BoundRunner
 from batchproof.runtime.diagnosis import device_error
 from batchproof.runtime.session import open_session

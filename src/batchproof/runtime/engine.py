@@ -6,9 +6,9 @@ from functools import partial
 import msgspec
 import numpy as np
 
-from batchproof.bundle import MODEL, Bundle
+from batchproof.bundle.folder import MODEL, Bundle
+from batchproof.bundle.manifest import TABLE_KEY, Table
 from batchproof.errors import BatchproofError, InputError, first_line
-from batchproof.manifest import TABLE_KEY, Table
 from batchproof.runtime import cuda
 from batchproof.runtime.binding import BoundRunner
 from batchproof.runtime.diagnosis import choose_card, device_error

@@ -6,8 +6,8 @@ from itertools import chain
 
 import numpy as np
 
+from batchproof.columns.values import Cells, DecimalMark, Notation, name_key
 from batchproof.errors import BatchproofError, InputError
-from batchproof.values import Cells, DecimalMark, Notation, name_key
 
 # Cells in one chunk. This, not the file's length, sets the memory that reading takes.
 CHUNK_CELLS = 200_000

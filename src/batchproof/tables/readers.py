@@ -13,11 +13,11 @@ from typing import IO, Any
 import msgspec
 import numpy as np
 
+from batchproof.columns.values import Cells
 from batchproof.errors import BatchproofError, first_line
 from batchproof.tables.chunk import CHUNK_CELLS, Chunk
-from batchproof.tables.grid import Line, read_grid
+from batchproof.tables.header import Line, read_grid
 from batchproof.tensors import Array
-from batchproof.values import Cells
 
 _SEPARATORS = "\t;,|"
 _SAMPLE_LINES = 200

@@ -7,16 +7,16 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from batchproof.bundle import open_bundle
+from batchproof.bundle.folder import open_bundle
+from batchproof.columns.samples import table_rows, tensor_rows
 from batchproof.errors import BatchproofError, first_line
-from batchproof.onnx_file import Shapes, input_specs, read_onnx
+from batchproof.graphs.reading import Shapes, input_specs, read_onnx
 from batchproof.runtime.engine import Engine
 from batchproof.runtime.session import Session, open_session, run_session
-from batchproof.samples import table_rows, tensor_rows
-from batchproof.scorer import Scorer
+from batchproof.scoring.scorer import Scorer
 from batchproof.tensors import Tensors, count_rows
-from batchproof.verify.rows import trial_count, trial_rows
-from batchproof.verify.tracing import FILE_SETTINGS, first_differing_node
+from batchproof.verify.culprit import FILE_SETTINGS, first_differing_node
+from batchproof.verify.sample import trial_count, trial_rows
 from batchproof.verify.trials import Report, Setting, run_trials
 
 

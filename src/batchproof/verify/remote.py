@@ -10,14 +10,14 @@ import httpx
 import msgspec
 import numpy as np
 
-from batchproof.datatypes import DATATYPES, DTYPES
+from batchproof.bundle.manifest import Table, TensorSpec
+from batchproof.bundle.stats import ColumnStats
+from batchproof.columns.samples import table_rows, tensor_rows
 from batchproof.errors import BatchproofError, first_line
-from batchproof.manifest import Table, TensorSpec
-from batchproof.onnx_file import Shapes
-from batchproof.samples import table_rows, tensor_rows
-from batchproof.stats import ColumnStats
+from batchproof.graphs.reading import Shapes
+from batchproof.serving.datatypes import DATATYPES, DTYPES
 from batchproof.tensors import Tensors, count_rows
-from batchproof.verify.rows import trial_count, trial_rows
+from batchproof.verify.sample import trial_count, trial_rows
 from batchproof.verify.trials import Report, Setting, run_trials
 
 T = TypeVar("T")

@@ -16,8 +16,8 @@ import httpx
 import onnxruntime
 import pytest
 
-from batchproof.launch import launch
 from batchproof.runtime import diagnosis
+from batchproof.serving.launch import launch
 from batchproof_training.export.exact.rewrite import RULES
 from tests.graphs import export, simple
 from tests.operators import CASES
@@ -26,7 +26,7 @@ PROVIDER = Path(onnxruntime.__file__).parent / "capi" / "libonnxruntime_provider
 
 OPEN_EACH = """
 import json, pathlib, sys
-from batchproof.bundle import MODEL, open_bundle
+from batchproof.bundle.folder import MODEL, open_bundle
 from batchproof.runtime.cuda import CudaRunner
 found = {}
 for path in sorted(pathlib.Path(sys.argv[1]).iterdir()):

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 from batchproof import BatchproofError, load
-from batchproof.bundle import MODEL, open_bundle
+from batchproof.bundle.folder import MODEL, open_bundle
+from batchproof.columns.samples import table_rows
 from batchproof.runtime.binding import BoundRunner
 from batchproof.runtime.diagnosis import cuda_problem
 from batchproof.runtime.engine import Engine, padded_sizes
 from batchproof.runtime.session import open_session
-from batchproof.samples import table_rows
 from tests.batches import changed
 from tests.graphs import export, rows_for, simple
 

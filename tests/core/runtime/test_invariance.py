@@ -11,9 +11,9 @@ import onnx
 import pytest
 from hypothesis import given
 
-from batchproof.bundle import open_bundle
+from batchproof.bundle.folder import open_bundle
+from batchproof.columns.samples import table_rows
 from batchproof.runtime.engine import Engine
-from batchproof.samples import table_rows
 from batchproof.tensors import changed_rows, join
 from batchproof_training.demo import in_training_mode
 from tests.batches import alone, batchings, changed

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from batchproof import BatchproofError, load
-from batchproof.manifest import Column, Table
-from batchproof.tables.rows import read_first_inputs
+from batchproof.bundle.manifest import Column, Table
+from batchproof.tables.inputs import read_first_inputs
 from batchproof_training import train
 from tests.loans import OUTCOME, QUICK, loans
 

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from onnx.numpy_helper import from_array
 
 from batchproof import BatchproofError, InputError, load
-from batchproof.onnx_file import input_specs
+from batchproof.graphs.reading import input_specs
+from batchproof.graphs.tracing import open_traced
 from batchproof.runtime.engine import Engine
 from batchproof.runtime.session import run_session
-from batchproof.verify.tracing import open_traced
 from batchproof_training.export import layout
 from batchproof_training.export.checks import disagreement
 from batchproof_training.export.conversion import convert

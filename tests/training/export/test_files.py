@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 from batchproof import load
-from batchproof.bundle import open_bundle
+from batchproof.bundle.folder import open_bundle
 from batchproof_training.export import checks
 from tests.batches import changed
 from tests.graphs import dense, error, graph, plain, rows_for, simple

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from batchproof.onnx_file import input_specs, read_onnx
+from batchproof.graphs.reading import input_specs, read_onnx
 from batchproof_training.export import layout
 from batchproof_training.export.conversion import convert
 from batchproof_training.export.evaluate import run_graph

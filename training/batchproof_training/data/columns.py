@@ -8,10 +8,8 @@ from itertools import islice
 
 import numpy as np
 
-from batchproof.errors import InputError, brief
-from batchproof.manifest import Column
-from batchproof.tensors import Array
-from batchproof.values import (
+from batchproof.bundle.manifest import Column
+from batchproof.columns.values import (
     Cells,
     Notation,
     convert_each,
@@ -20,6 +18,8 @@ from batchproof.values import (
     to_category,
     to_numbers,
 )
+from batchproof.errors import InputError, brief
+from batchproof.tensors import Array
 
 MOST_CATEGORIES = 256
 _FEW_ROWS = 20

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from batchproof.bundle.manifest import Table
+from batchproof.bundle.stats import ColumnStats
+from batchproof.columns.table_codec import FEATURES, TableCodec, match_names
 from batchproof.errors import BatchproofError, InputError
-from batchproof.manifest import Table
-from batchproof.stats import ColumnStats
-from batchproof.table_codec import FEATURES, TableCodec, match_names
 from batchproof.tables.chunk import Chunk
-from batchproof.tables.rows import name_by_position
+from batchproof.tables.inputs import name_by_position
 from batchproof.tensors import Array
 from batchproof_training.data.columns import Reading, read_column
 from batchproof_training.data.target import Task, encode_target, find_classes, find_column

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from batchproof.columns.values import Cells
 from batchproof.errors import BatchproofError
 from batchproof.tables.chunk import Chunk, concatenate
 from batchproof.tables.readers import array_columns, read_table, record_columns
-from batchproof.values import Cells
 
 
 def as_chunk(data: Any, expect: Collection[str]) -> Chunk:

@@ -8,11 +8,18 @@ from typing import Literal
 
 import numpy as np
 
+from batchproof.bundle.manifest import Label
+from batchproof.columns.values import (
+    Cells,
+    Notation,
+    convert_each,
+    name_key,
+    to_category,
+    to_numbers,
+)
 from batchproof.errors import BatchproofError, InputError, brief
-from batchproof.manifest import Label
 from batchproof.tables.chunk import Chunk
 from batchproof.tensors import Array
-from batchproof.values import Cells, Notation, convert_each, name_key, to_category, to_numbers
 from batchproof_training.data.columns import count_categories, listed, mostly_numbers
 
 Task = Literal["classification", "regression"]

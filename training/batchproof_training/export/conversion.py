@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 import msgspec
 import onnx
 
+from batchproof.bundle.manifest import TABLE_KEY, Arithmetic, Table, TensorSpec
+from batchproof.bundle.stats import STATS_KEY, NormStats, Stats
 from batchproof.errors import BatchproofError
-from batchproof.manifest import TABLE_KEY, Arithmetic, Table, TensorSpec
-from batchproof.onnx_file import Shapes, input_specs
-from batchproof.stats import STATS_KEY, NormStats, Stats
+from batchproof.graphs.reading import Shapes, input_specs
 from batchproof.tensors import Tensors, take
 from batchproof_training.export import layout
 from batchproof_training.export.calibrate import freeze_norms

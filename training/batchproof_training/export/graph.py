@@ -8,9 +8,9 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from batchproof.manifest import TensorSpec
+from batchproof.bundle.manifest import TensorSpec
+from batchproof.graphs.tracing import describe_node
 from batchproof.tensors import Array
-from batchproof.verify.tracing import describe_node
 
 OPSET = 18
 IR_VERSION = 10

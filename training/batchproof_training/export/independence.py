@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
+from batchproof.bundle.manifest import TensorSpec
 from batchproof.errors import BatchproofError
-from batchproof.manifest import TensorSpec
 from batchproof.tensors import Tensors, count_rows, take
+from batchproof.verify.culprit import first_differing_node
 from batchproof.verify.local import file_setting
-from batchproof.verify.tracing import first_differing_node
 from batchproof.verify.trials import run_trials
 from batchproof_training.export.evaluate import runtime_errors
 from batchproof_training.export.graph import Graph, Node

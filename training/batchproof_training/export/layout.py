@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from batchproof.graphs.tracing import open_traced
 from batchproof.runtime.session import run_session
 from batchproof.tensors import Array, Tensors, count_rows, take
-from batchproof.verify.tracing import open_traced
 from batchproof_training.export.evaluate import runtime_errors
 from batchproof_training.export.graph import Graph, Node
 

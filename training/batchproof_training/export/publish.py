@@ -6,13 +6,13 @@ from pathlib import Path
 import msgspec
 import onnx
 
-from batchproof import bundle
+from batchproof.bundle import folder
+from batchproof.bundle.manifest import TABLE_KEY, Arithmetic, Manifest, Probe
 from batchproof.errors import BatchproofError
-from batchproof.manifest import TABLE_KEY, Arithmetic, Manifest, Probe
-from batchproof.onnx_file import LARGEST_MODEL, Shapes, input_specs, read_onnx
+from batchproof.graphs.reading import LARGEST_MODEL, Shapes, input_specs, read_onnx
 from batchproof.runtime.binding import BoundRunner
 from batchproof.runtime.session import open_session
-from batchproof.tables.rows import read_first_inputs
+from batchproof.tables.inputs import read_first_inputs
 from batchproof.tensors import first_non_finite_row, join, split
 from batchproof_training.export.conversion import Conversion, carried, convert
 from batchproof_training.export.fold.norms import norms_in
@@ -31,9 +31,9 @@ def export_file(
     calibrate: Path | None = None,
     shapes: Shapes | None = None,
     run_rows: int | None = None,
-) -> tuple[bundle.Bundle, list[str]]:
+) -> tuple[folder.Bundle, list[str]]:
     """Export an ONNX file as the next version under `out`. Also returns notes for the user."""
-    bundle.check_destination(out)
+    folder.check_destination(out)
     model = read_onnx(path)
     table, _ = carried(model)
     rows = None
@@ -46,11 +46,11 @@ def export_file(
                 f"In {calibrate.name}, row {row + 1}: A value is missing or infinite."
             )
     conversion = convert(model, arithmetic=arithmetic, rows=rows, shapes=shapes, run_rows=run_rows)
-    extra = {bundle.SOURCE: model.SerializeToString()} if table else {}
+    extra = {folder.SOURCE: model.SerializeToString()} if table else {}
     return publish(conversion, out, extra), conversion.notes
 
 
-def publish(conversion: Conversion, out: Path, extra: Mapping[str, bytes]) -> bundle.Bundle:
+def publish(conversion: Conversion, out: Path, extra: Mapping[str, bytes]) -> folder.Bundle:
     if _weight_bytes(conversion.served) > LARGEST_MODEL - 2**24:
         raise BatchproofError("The exported model is over 2 GB. Try --arithmetic float32.")
     model = conversion.served.to_model(conversion.outputs)
@@ -59,13 +59,13 @@ def publish(conversion: Conversion, out: Path, extra: Mapping[str, bytes]) -> bu
             model, {TABLE_KEY: msgspec.json.encode(conversion.table).decode()}
         )
     files = {
-        bundle.MODEL: model.SerializeToString(),
-        bundle.STATS: bundle.pretty_json(conversion.stats),
+        folder.MODEL: model.SerializeToString(),
+        folder.STATS: folder.pretty_json(conversion.stats),
         **extra,
     }
     del model
     if taps := norms_graph(conversion.source):
-        files[bundle.NORMS] = taps.to_model().SerializeToString()
+        files[folder.NORMS] = taps.to_model().SerializeToString()
 
     manifest = Manifest(
         arithmetic=conversion.arithmetic,
@@ -78,12 +78,12 @@ def publish(conversion: Conversion, out: Path, extra: Mapping[str, bytes]) -> bu
         probe=Probe({}, {}),
     )
     size = 1 if conversion.arithmetic == "exact" else conversion.run_rows
-    run = BoundRunner(open_session(files[bundle.MODEL]), manifest, [size])
+    run = BoundRunner(open_session(files[folder.MODEL]), manifest, [size])
     expected = join([run(part) for part in split(conversion.probe, size)])
     probe = Probe(
         *({n: a.tobytes() for n, a in side.items()} for side in (conversion.probe, expected))
     )
-    return bundle.write_bundle(out, msgspec.structs.replace(manifest, probe=probe), files)
+    return folder.write_bundle(out, msgspec.structs.replace(manifest, probe=probe), files)
 
 
 def norms_graph(source: Graph) -> Graph | None:

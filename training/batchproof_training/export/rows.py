@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from batchproof.bundle.manifest import Table
+from batchproof.bundle.stats import Stats
+from batchproof.columns.samples import table_rows, tensor_rows
 from batchproof.errors import BatchproofError
-from batchproof.manifest import Table
-from batchproof.samples import table_rows, tensor_rows
-from batchproof.stats import Stats
 from batchproof.tensors import Tensors, count_rows, take
 from batchproof_training.export.evaluate import run_graph
 from batchproof_training.export.fold.norms import norms_in

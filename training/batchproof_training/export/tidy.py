@@ -5,8 +5,8 @@ import onnx
 import onnx.inliner
 from onnx import numpy_helper, version_converter
 
+from batchproof.bundle.manifest import TensorSpec
 from batchproof.errors import BatchproofError, first_line
-from batchproof.manifest import TensorSpec
 from batchproof_training.export.evaluate import run_node
 from batchproof_training.export.graph import OPSET, Graph, Node
 

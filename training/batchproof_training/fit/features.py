@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from batchproof.manifest import Table, TensorSpec
-from batchproof.table_codec import FEATURES
+from batchproof.bundle.manifest import Table, TensorSpec
+from batchproof.columns.table_codec import FEATURES
 from batchproof.tensors import Array
 from batchproof_training.export.builder import Builder, Value, integers
 from batchproof_training.export.evaluate import run_graph

@@ -3,9 +3,9 @@
 import msgspec
 import onnx
 
-from batchproof.manifest import TABLE_KEY, Table, TensorSpec
-from batchproof.stats import STATS_KEY, Stats
-from batchproof.table_codec import PROBABILITIES, VALUE
+from batchproof.bundle.manifest import TABLE_KEY, Table, TensorSpec
+from batchproof.bundle.stats import STATS_KEY, Stats
+from batchproof.columns.table_codec import PROBABILITIES, VALUE
 from batchproof_training.fit.features import Features
 from batchproof_training.fit.loop import Fitted
 from batchproof_training.fit.norms import EPS

@@ -3,7 +3,7 @@
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from batchproof.manifest import PROMISES
+from batchproof.bundle.manifest import PROMISES
 from batchproof.tensors import Array
 from batchproof_training.data.columns import Reading
 from batchproof_training.export.conversion import Conversion

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from batchproof.manifest import Table, TensorSpec
-from batchproof.stats import ColumnStats
-from batchproof.table_codec import FEATURES, UNSEEN
+from batchproof.bundle.manifest import Table, TensorSpec
+from batchproof.bundle.stats import ColumnStats
+from batchproof.columns.table_codec import FEATURES, UNSEEN
 from batchproof.tensors import Array, Tensors
 
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from batchproof import InputError
-from batchproof.values import PLAIN, Notation, to_category, to_number, to_numbers
+from batchproof.columns.values import PLAIN, Notation, to_category, to_number, to_numbers
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from batchproof import BatchproofError, load
-from batchproof.bundle import open_bundle, sha256, write_bundle
+from batchproof.bundle.folder import open_bundle, sha256, write_bundle
 from batchproof_training.demo import breast_cancer
 
 # models/breast-cancer/1 is a stored bundle in format 1. These never change.

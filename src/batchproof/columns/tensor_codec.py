@@ -8,10 +8,10 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from batchproof.bundle.manifest import TensorSpec
+from batchproof.columns.values import FLOAT32_LIMIT, PLAIN, Cells, Notation, to_numbers
 from batchproof.errors import InputError, brief
-from batchproof.manifest import TensorSpec
 from batchproof.tensors import Array, Tensors
-from batchproof.values import FLOAT32_LIMIT, PLAIN, Cells, Notation, to_numbers
 
 _Floats = list[float]
 _TYPES: dict[str, set[type]] = {"f": {int, float}, "i": {int}, "u": {int}, "b": {bool}}

@@ -7,8 +7,8 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import external_data_helper
 
+from batchproof.bundle.manifest import TensorSpec
 from batchproof.errors import BatchproofError, first_line
-from batchproof.manifest import TensorSpec
 
 Shapes = Mapping[str, tuple[int, ...]]
 

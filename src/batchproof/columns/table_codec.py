@@ -10,10 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from batchproof.errors import InputError, brief
-from batchproof.manifest import Column, Table
-from batchproof.tensors import Array, Tensors
-from batchproof.values import (
+from batchproof.bundle.manifest import Column, Table
+from batchproof.columns.values import (
     PLAIN,
     Cells,
     Notation,
@@ -23,6 +21,8 @@ from batchproof.values import (
     to_number,
     to_numbers,
 )
+from batchproof.errors import InputError, brief
+from batchproof.tensors import Array, Tensors
 
 FEATURES = "features"
 PROBABILITIES = "probabilities"

@@ -4,12 +4,12 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from batchproof.bundle.manifest import Table, TensorSpec
+from batchproof.columns.table_codec import TableCodec, match_names
+from batchproof.columns.tensor_codec import TensorCodec, to_tensor
 from batchproof.errors import BatchproofError, InputError
-from batchproof.manifest import Table, TensorSpec
-from batchproof.table_codec import TableCodec, match_names
 from batchproof.tables.chunk import Chunk
 from batchproof.tables.readers import read_arrays, read_table
-from batchproof.tensor_codec import TensorCodec, to_tensor
 from batchproof.tensors import Tensors, count_rows, join, take
 
 

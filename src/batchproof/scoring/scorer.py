@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from batchproof.columns.table_codec import TableCodec
+from batchproof.columns.tensor_codec import TensorCodec, value_error
 from batchproof.errors import InputError
 from batchproof.runtime.engine import Engine
-from batchproof.table_codec import TableCodec
-from batchproof.tensor_codec import TensorCodec, value_error
 from batchproof.tensors import Tensors, first_non_finite_row
 
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from batchproof.columns.table_codec import PROBABILITIES, match_names
 from batchproof.errors import BatchproofError, InputError
-from batchproof.scorer import Scorer
-from batchproof.table_codec import PROBABILITIES, match_names
-from batchproof.tables.rows import read_inputs
+from batchproof.scoring.scorer import Scorer
+from batchproof.tables.inputs import read_inputs
 from batchproof.tables.writers import Columns, write_table
 
 

@@ -5,9 +5,16 @@ from collections.abc import Collection, Iterator, Sequence
 from itertools import chain, islice, pairwise
 from typing import Any
 
+from batchproof.columns.values import (
+    decimal_marks,
+    is_missing,
+    is_number,
+    name_key,
+    parse_number,
+    tidy,
+)
 from batchproof.errors import BatchproofError
 from batchproof.tables.chunk import CHUNK_CELLS, Chunk, position_name
-from batchproof.values import decimal_marks, is_missing, is_number, name_key, parse_number, tidy
 
 Row = Sequence[Any]
 Line = tuple[int, Row]

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import msgspec
 
+from batchproof.bundle.manifest import FORMAT, Manifest
+from batchproof.bundle.stats import Stats
 from batchproof.errors import BatchproofError, first_line
-from batchproof.manifest import FORMAT, Manifest
-from batchproof.stats import Stats
 
 MANIFEST = "manifest.json"
 MODEL = "model.onnx"

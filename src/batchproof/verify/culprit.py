@@ -1,9 +1,10 @@
-"""Looking inside a graph: every tensor's value, and the first node at which two runs part."""
+"""Finding the first node at which two runs part."""
 
 import numpy as np
 import onnx
 
-from batchproof.runtime.session import Session, open_session, run_session
+from batchproof.graphs.tracing import describe_node, open_traced
+from batchproof.runtime.session import run_session
 from batchproof.tensors import Array, Tensors, take
 from batchproof.verify.trials import Difference
 
@@ -13,22 +14,6 @@ FILE_SETTINGS = {
     "2 threads": (2, False),
     "4 threads, optimiser on": (4, True),
 }
-
-
-def open_traced(model: onnx.ModelProto, threads: int = 1, optimise: bool = False) -> Session:
-    """A session whose outputs are all of the graph's tensors."""
-    outputs = model.graph.output
-    declared, known = len(outputs), {output.name for output in outputs}
-    names = [name for node in model.graph.node for name in node.output if name]
-    outputs.extend(onnx.ValueInfoProto(name=name) for name in names if name not in known)
-    try:
-        return open_session(model.SerializeToString(), threads=threads, optimise=optimise)
-    finally:
-        del outputs[declared:]
-
-
-def describe_node(op: str, name: str, output: str) -> str:
-    return f"{op} node {name!r}" if name else f"the {op} node that computes {output!r}"
 
 
 def first_differing_node(model: onnx.ModelProto, inputs: Tensors, found: Difference) -> str | None:

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from batchproof.bundle.manifest import Table, TensorSpec
 from batchproof.errors import BatchproofError
-from batchproof.manifest import Table, TensorSpec
-from batchproof.tables.rows import read_first_inputs
+from batchproof.tables.inputs import read_first_inputs
 from batchproof.tensors import Tensors, count_rows
 
 

@@ -1,7 +1,7 @@
 """A bundle in a few lines of text."""
 
-from batchproof.manifest import PROMISES, Manifest
-from batchproof.stats import Stats
+from batchproof.bundle.manifest import PROMISES, Manifest
+from batchproof.bundle.stats import Stats
 from batchproof.terminal import aligned
 
 _MOST_COLUMNS = 40

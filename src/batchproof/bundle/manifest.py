@@ -1,0 +1,89 @@
+"""The contents of a bundle's `manifest.json`."""
+
+import math
+from typing import Literal
+
+import msgspec
+import numpy as np
+
+from batchproof.tensors import Array, Tensors
+
+FORMAT = 1
+
+Arithmetic = Literal["exact", "float32"]
+Label = str | int
+
+PROMISES: dict[Arithmetic, str] = {
+    "exact": "the same bits in any batch, with any thread count, on any machine",
+    "float32": "the same bits in any batch, on one machine and runtime build",
+}
+
+# The ONNX metadata key under which a trained graph carries its `Table`.
+TABLE_KEY = "batchproof.table"
+
+
+class Column(msgspec.Struct, frozen=True, omit_defaults=True):
+    """One input column of a trained model."""
+
+    name: str
+    kind: Literal["number", "category"]
+    categories: tuple[str, ...] = ()
+
+
+class Table(msgspec.Struct, frozen=True):
+    """How a trained model reads rows. A regression has no classes."""
+
+    columns: tuple[Column, ...]
+    target: str
+    classes: tuple[Label, ...]
+    # Every column of the training file, in order: how a file with no header is understood.
+    layout: tuple[str, ...]
+
+
+class TensorSpec(msgspec.Struct, frozen=True, omit_defaults=True):
+    """An input or output. `shape` is that of one row; `labels` is the text of an index output."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    labels: tuple[str, ...] = ()
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def row_bytes(self) -> int:
+        return self.size * np.dtype(self.dtype).itemsize
+
+    def rows_from(self, data: bytes | memoryview) -> Array:
+        """Rows of this tensor from their little-endian bytes."""
+        return np.frombuffer(data, self.dtype).reshape(-1, *self.shape)
+
+
+class Probe(msgspec.Struct, frozen=True):
+    """Generated rows and the outputs that they gave at export, as raw bytes by tensor name."""
+
+    inputs: dict[str, bytes]
+    outputs: dict[str, bytes]
+
+
+class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+    arithmetic: Arithmetic
+    # float32: every run is padded to this many rows. exact: a run holds at most this many.
+    run_rows: int
+    # RMS error against the unfolded network in float64, relative to the outputs' RMS.
+    error: float
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    table: Table | None
+    files: dict[str, str]  # name -> SHA-256
+    probe: Probe
+
+    def probe_rows(self) -> tuple[Tensors, Tensors]:
+        """The probe's inputs and its expected outputs."""
+        return (
+            {spec.name: spec.rows_from(self.probe.inputs[spec.name]) for spec in self.inputs},
+            {spec.name: spec.rows_from(self.probe.outputs[spec.name]) for spec in self.outputs},
+        )

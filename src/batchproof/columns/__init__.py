@@ -1,0 +1,1 @@
+"""What a value means: rows to tensors and back, and generated rows."""

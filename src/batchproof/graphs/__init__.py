@@ -1,0 +1,1 @@
+"""Reading and tracing an ONNX file, for both `verify` and export."""

@@ -1,0 +1,1 @@
+"""From rows to answers, in memory or from file to file."""
