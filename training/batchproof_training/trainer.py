@@ -22,13 +22,13 @@ from batchproof_training.data.dataset import Dataset, column_stats, encode, hold
 from batchproof_training.data.sources import as_chunk
 from batchproof_training.data.target import Task
 from batchproof_training.export.conversion import Conversion, convert
-from batchproof_training.export.evaluate import run_graph
 from batchproof_training.export.publish import publish
 from batchproof_training.fit.features import learn_features
 from batchproof_training.fit.loop import Epoch, Examples, Fitted, Freeze, fit
 from batchproof_training.fit.losses import cross_entropy, squared_error
 from batchproof_training.fit.network import Norm
 from batchproof_training.fit.source import describe, source_model
+from batchproof_training.graph.evaluate import run_graph
 from batchproof_training.progress import Progress
 from batchproof_training.report.page import render_report
 from batchproof_training.scores import score

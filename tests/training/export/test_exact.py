@@ -13,13 +13,13 @@ from batchproof.graphs.reading import input_specs
 from batchproof.graphs.tracing import open_traced
 from batchproof.runtime.engine import Engine
 from batchproof.runtime.session import run_session
-from batchproof_training.export import layout
 from batchproof_training.export.checks import disagreement
 from batchproof_training.export.conversion import convert
-from batchproof_training.export.evaluate import run_graph
 from batchproof_training.export.exact import dense, grid
 from batchproof_training.export.exact.rewrite import FAMILIES, ExactGraph, make_exact
-from batchproof_training.export.tidy import tidy
+from batchproof_training.export.prepare.tidy import tidy
+from batchproof_training.graph import layout
+from batchproof_training.graph.evaluate import run_graph
 from tests.batches import changed
 from tests.graphs import error, export, graph, plain, rows_for, simple
 from tests.operators import CASES

@@ -7,11 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from batchproof.graphs.reading import input_specs, read_onnx
-from batchproof_training.export import layout
 from batchproof_training.export.conversion import convert
-from batchproof_training.export.evaluate import run_graph
 from batchproof_training.export.fold.norms import fold_norms
-from batchproof_training.export.tidy import tidy
+from batchproof_training.export.prepare.tidy import tidy
+from batchproof_training.graph import layout
+from batchproof_training.graph.evaluate import run_graph
 from tests.graphs import error, plain, rows_for, simple
 
 NORM = "y = BatchNormalization(a, g, b, m, v)"

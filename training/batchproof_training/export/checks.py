@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from batchproof.tensors import Tensors, changed_rows, join, split
-from batchproof_training.export.evaluate import relative_error, run_graph, run_reference
 from batchproof_training.export.exact.rewrite import ExactGraph
+from batchproof_training.graph.evaluate import relative_error, run_graph, run_reference
 
 # RMS error against the unfolded network in float64, relative to each output's RMS.
 LIMITS = {"exact": 1e-5, "float32": 1e-3}

@@ -10,24 +10,28 @@ from batchproof.bundle.stats import STATS_KEY, NormStats, Stats
 from batchproof.errors import BatchproofError
 from batchproof.graphs.reading import Shapes, input_specs
 from batchproof.tensors import Tensors, take
-from batchproof_training.export import layout
-from batchproof_training.export.calibrate import freeze_norms
 from batchproof_training.export.checks import LIMITS, disagreement, output_error
-from batchproof_training.export.evaluate import relative_error, run_float64, run_graph
 from batchproof_training.export.exact.context import NoExactFormError
 from batchproof_training.export.exact.rewrite import make_exact
 from batchproof_training.export.fold.affine import epsilon
 from batchproof_training.export.fold.norms import Fold, fold_norms
-from batchproof_training.export.graph import Graph
-from batchproof_training.export.independence import confirm_by_trial, output_specs, refuse_mixing
-from batchproof_training.export.rows import (
+from batchproof_training.export.prepare.calibrate import freeze_norms
+from batchproof_training.export.prepare.check_rows import (
     check_count,
     finite_rows,
     generate_rows,
     probe_count,
     spread_out,
 )
-from batchproof_training.export.tidy import tidy
+from batchproof_training.export.prepare.independence import (
+    confirm_by_trial,
+    output_specs,
+    refuse_mixing,
+)
+from batchproof_training.export.prepare.tidy import tidy
+from batchproof_training.graph import layout
+from batchproof_training.graph.evaluate import relative_error, run_float64, run_graph
+from batchproof_training.graph.structure import Graph
 
 _OPEN_THE_BATCH = (
     "If its batch size is fixed somewhere inside, export it with a dynamic batch axis."

@@ -16,7 +16,7 @@ from batchproof.tables.inputs import read_first_inputs
 from batchproof.tensors import first_non_finite_row, join, split
 from batchproof_training.export.conversion import Conversion, carried, convert
 from batchproof_training.export.fold.norms import norms_in
-from batchproof_training.export.graph import Graph, Node
+from batchproof_training.graph.structure import Graph, Node
 
 # Drift is measured at each norm with a second, unfolded graph, unless that would be this large.
 _LARGEST_NORMS_GRAPH = 2**25

@@ -10,9 +10,9 @@ import numpy as np
 from batchproof.bundle.manifest import Table, TensorSpec
 from batchproof.columns.table_codec import FEATURES
 from batchproof.tensors import Array
-from batchproof_training.export.builder import Builder, Value, integers
-from batchproof_training.export.evaluate import run_graph
-from batchproof_training.export.graph import Graph
+from batchproof_training.graph.builder import Builder, Value, integers
+from batchproof_training.graph.evaluate import run_graph
+from batchproof_training.graph.structure import Graph
 
 # A scaled number is held within this many spreads of its median, whatever a request sends.
 LIMIT = 6.0

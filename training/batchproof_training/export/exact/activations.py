@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from batchproof_training.export.builder import Operand, Value
 from batchproof_training.export.exact import functions
 from batchproof_training.export.exact.context import Context, Rule
-from batchproof_training.export.graph import Node
+from batchproof_training.graph.builder import Operand, Value
+from batchproof_training.graph.structure import Node
 
 
 def relu(x: Value) -> Value:

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from batchproof.tensors import Array
-from batchproof_training.export.builder import Builder, Value
-from batchproof_training.export.graph import Graph, Node
-from batchproof_training.export.layout import Layout, Layouts
+from batchproof_training.graph.builder import Builder, Value
+from batchproof_training.graph.layout import Layout, Layouts
+from batchproof_training.graph.structure import Graph, Node
 
 
 class NoExactFormError(Exception):

@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from batchproof.tensors import Array
-from batchproof_training.export.builder import Value
 from batchproof_training.export.exact.context import Context, NoExactFormError, Rule
 from batchproof_training.export.exact.grid import BUDGET, balance, bits_for, exact_product, snap
-from batchproof_training.export.graph import Node
+from batchproof_training.graph.builder import Value
+from batchproof_training.graph.structure import Node
 
 # onnxruntime repacks a float64 right-hand matrix on every run. From this many weights on, it is
 # quicker to put them on the left. The result is then transposed, and since a Transpose node costs a

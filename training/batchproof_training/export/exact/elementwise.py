@@ -5,10 +5,10 @@ from functools import reduce
 import numpy as np
 import onnx
 
-from batchproof_training.export.builder import Value
 from batchproof_training.export.exact.context import Context, NoExactFormError, Rule
 from batchproof_training.export.exact.dense import add_constant
-from batchproof_training.export.graph import Node
+from batchproof_training.graph.builder import Value
+from batchproof_training.graph.structure import Node
 
 
 def unchanged(context: Context, node: Node) -> list[Value]:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 
 from batchproof.tensors import Array
-from batchproof_training.export.builder import Value
+from batchproof_training.graph.builder import Value
 
 # exp(-128) is far below the smallest float32, and far above the subnormal float64s.
 _LOWEST_EXPONENT = -128.0

@@ -14,7 +14,7 @@ from math import ceil, log2
 import numpy as np
 
 from batchproof.tensors import Array
-from batchproof_training.export.builder import Value
+from batchproof_training.graph.builder import Value
 
 BUDGET = 52
 

@@ -5,13 +5,13 @@ from math import prod
 
 import numpy as np
 
-from batchproof_training.export.builder import Value
 from batchproof_training.export.exact.context import Context, NoExactFormError, Rule
 from batchproof_training.export.exact.functions import exp_nonpositive, log_of_sum
 from batchproof_training.export.exact.grid import exact_sum, sum_of_fractions
 from batchproof_training.export.fold.affine import epsilon
-from batchproof_training.export.graph import Node
-from batchproof_training.export.layout import Layout
+from batchproof_training.graph.builder import Value
+from batchproof_training.graph.layout import Layout
+from batchproof_training.graph.structure import Node
 
 
 def reduction(context: Context, node: Node) -> Value:

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from batchproof_training.export.builder import Value
 from batchproof_training.export.exact import activations, dense, elementwise, reductions, windows
 from batchproof_training.export.exact.context import Context, NoExactFormError
-from batchproof_training.export.graph import Graph, Node
-from batchproof_training.export.layout import Layouts
+from batchproof_training.graph.builder import Value
+from batchproof_training.graph.layout import Layouts
+from batchproof_training.graph.structure import Graph, Node
 
 FAMILIES = {
     "Products": dense.RULES,

@@ -8,11 +8,11 @@ from math import prod
 import numpy as np
 
 from batchproof.tensors import Array
-from batchproof_training.export.builder import Value, integers
 from batchproof_training.export.exact.context import Context, NoExactFormError, Rule
 from batchproof_training.export.exact.dense import add_constant
 from batchproof_training.export.exact.grid import balance, exact_product, snap
-from batchproof_training.export.graph import Node
+from batchproof_training.graph.builder import Value, integers
+from batchproof_training.graph.structure import Node
 
 _LOWEST = float(np.finfo(np.float64).min)
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from batchproof.errors import BatchproofError
 from batchproof.tensors import Array
-from batchproof_training.export.graph import Graph, Node
+from batchproof_training.graph.structure import Graph, Node
 
 
 class DeclinedError(Exception):

@@ -11,8 +11,8 @@ import numpy as np
 
 from batchproof.tensors import Array
 from batchproof_training.export.fold.affine import Affine, DeclinedError, weights_of
-from batchproof_training.export.graph import Graph, Node
-from batchproof_training.export.layout import Layouts
+from batchproof_training.graph.layout import Layouts
+from batchproof_training.graph.structure import Graph, Node
 
 _LINEAR = ("Gemm", "MatMul", "Conv", "ConvTranspose")
 

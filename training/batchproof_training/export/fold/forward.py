@@ -9,8 +9,8 @@ import numpy as np
 
 from batchproof.tensors import Array
 from batchproof_training.export.fold.affine import Affine, DeclinedError, weights_of
-from batchproof_training.export.graph import Graph, Node
-from batchproof_training.export.layout import Layouts
+from batchproof_training.graph.layout import Layouts
+from batchproof_training.graph.structure import Graph, Node
 
 
 def fold_forward(graph: Graph, layouts: Layouts, norm: Node, affine: Affine) -> Node:

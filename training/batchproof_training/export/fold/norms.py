@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from batchproof_training.export.fold.affine import Affine, DeclinedError, affine_of
 from batchproof_training.export.fold.backward import fold_backward
 from batchproof_training.export.fold.forward import fold_forward
-from batchproof_training.export.graph import Graph, Node
-from batchproof_training.export.layout import Layouts
+from batchproof_training.graph.layout import Layouts
+from batchproof_training.graph.structure import Graph, Node
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ import numpy as np
 from batchproof.errors import BatchproofError
 from batchproof.runtime.session import open_session, run_session, usable_cores
 from batchproof.tensors import Array, Tensors, count_rows, split
-from batchproof_training.export.evaluate import runtime_errors
-from batchproof_training.export.graph import Graph, Node
+from batchproof_training.graph.evaluate import runtime_errors
+from batchproof_training.graph.structure import Graph, Node
 
 _VALUES_A_RUN = 2**18
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from batchproof.tensors import Array
-from batchproof_training.export.graph import Graph, Node, onnx_type
+from batchproof_training.graph.structure import Graph, Node, onnx_type
 
 
 @dataclass(frozen=True, eq=False)

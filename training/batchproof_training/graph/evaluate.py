@@ -13,7 +13,7 @@ from onnx.reference import ReferenceEvaluator
 from batchproof.errors import BatchproofError, first_line
 from batchproof.runtime.session import open_session, run_session, usable_cores
 from batchproof.tensors import Array, Tensors, join, split
-from batchproof_training.export.graph import IR_VERSION, Graph, Node, onnx_type
+from batchproof_training.graph.structure import IR_VERSION, Graph, Node, onnx_type
 
 # `onnx.reference` loops over these in Python, for minutes on an image. They run in onnxruntime,
 # which has them in float32 only: one rounding of 6e-8, far below any limit that export applies.

@@ -7,9 +7,9 @@ from batchproof.bundle.stats import Stats
 from batchproof.columns.samples import table_rows, tensor_rows
 from batchproof.errors import BatchproofError
 from batchproof.tensors import Tensors, count_rows, take
-from batchproof_training.export.evaluate import run_graph
 from batchproof_training.export.fold.norms import norms_in
-from batchproof_training.export.graph import Graph
+from batchproof_training.graph.evaluate import run_graph
+from batchproof_training.graph.structure import Graph
 
 
 def check_count(graph: Graph) -> int:

@@ -7,8 +7,8 @@ from onnx import numpy_helper, version_converter
 
 from batchproof.bundle.manifest import TensorSpec
 from batchproof.errors import BatchproofError, first_line
-from batchproof_training.export.evaluate import run_node
-from batchproof_training.export.graph import OPSET, Graph, Node
+from batchproof_training.graph.evaluate import run_node
+from batchproof_training.graph.structure import OPSET, Graph, Node
 
 _RANDOM = {
     "Bernoulli",

@@ -13,8 +13,8 @@ import numpy as np
 from batchproof.graphs.tracing import open_traced
 from batchproof.runtime.session import run_session
 from batchproof.tensors import Array, Tensors, count_rows, take
-from batchproof_training.export.evaluate import runtime_errors
-from batchproof_training.export.graph import Graph, Node
+from batchproof_training.graph.evaluate import runtime_errors
+from batchproof_training.graph.structure import Graph, Node
 
 SIZES = (2, 3)
 _RESHAPES = {"Flatten", "Reshape", "Squeeze", "Unsqueeze"}

@@ -8,9 +8,9 @@ from batchproof.tensors import Tensors, count_rows, take
 from batchproof.verify.culprit import first_differing_node
 from batchproof.verify.local import file_setting
 from batchproof.verify.trials import run_trials
-from batchproof_training.export.evaluate import runtime_errors
-from batchproof_training.export.graph import Graph, Node
-from batchproof_training.export.layout import SIZES, Layout, Layouts
+from batchproof_training.graph.evaluate import runtime_errors
+from batchproof_training.graph.layout import SIZES, Layout, Layouts
+from batchproof_training.graph.structure import Graph, Node
 
 _WITHIN_A_ROW = "Work along another axis, or move this step out of the model."
 _TRIAL_ROWS = 5
