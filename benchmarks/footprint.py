@@ -15,7 +15,7 @@ import pandas as pd
 from batchproof.bundle.folder import open_bundle
 from batchproof.serving.launch import Server, launch
 from batchproof.tensors import take
-from batchproof_service.drift.monitor import Monitor
+from batchproof_service.models.drift.monitor import Monitor
 from batchproof_training.demo import breast_cancer
 from benchmarks.formats import BINARY_TENSOR, NAMED
 from benchmarks.load import drive

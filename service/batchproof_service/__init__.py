@@ -1,5 +1,5 @@
 """Bundles in, answers out."""
 
-from batchproof_service.app import create_app
+from batchproof_service.http.app import create_app
 
 __all__ = ["create_app"]

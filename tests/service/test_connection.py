@@ -5,7 +5,8 @@ import time
 
 import pytest
 
-from batchproof_service import body, create_app
+from batchproof_service import create_app
+from batchproof_service.http import body
 from tests.wire import connect, instances, raw, read_answer
 
 PATH = "/v1/models/sums:predict"

@@ -51,8 +51,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from batchproof.runtime.session import usable_cores
-    from batchproof_service.server import bind, run_server
-    from batchproof_service.workers import run_workers
+    from batchproof_service.process.server import bind, run_server
+    from batchproof_service.process.workers import run_workers
 
     # Each worker's event loop needs a core too.
     args.threads = args.threads or max(1, usable_cores() // args.workers - 1)

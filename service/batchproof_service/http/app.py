@@ -11,9 +11,9 @@ from starlette.exceptions import HTTPException
 from batchproof import __version__
 from batchproof.serving.settings import Settings
 from batchproof_service.errors import HttpError
-from batchproof_service.gateway import Gateway
-from batchproof_service.routes import metadata, openapi, overview, server
-from batchproof_service.state import State
+from batchproof_service.http.gateway import Gateway
+from batchproof_service.http.routes import metadata, openapi, overview, server
+from batchproof_service.models.state import State
 
 
 def create_app(

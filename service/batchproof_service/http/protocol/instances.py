@@ -6,9 +6,9 @@ import msgspec
 
 from batchproof.serving.settings import Settings
 from batchproof.tensors import Tensors
-from batchproof_service.body import Headers, check_row_count, decode_json
-from batchproof_service.protocol.call import JSON, Call, Reply
-from batchproof_service.served import ServedModel
+from batchproof_service.http.body import Headers, check_row_count, decode_json
+from batchproof_service.http.protocol.call import JSON, Call, Reply
+from batchproof_service.models.served import ServedModel
 
 
 class _Request(msgspec.Struct, gc=False):

@@ -7,9 +7,9 @@ from fastapi.responses import HTMLResponse, PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from prometheus_client.core import GaugeMetricFamily
 
+from batchproof_service.models.repository import Repository
+from batchproof_service.models.state import State
 from batchproof_service.page import PAGE, PAGE_HEADERS
-from batchproof_service.repository import Repository
-from batchproof_service.state import State
 
 _DRIFT = {
     "shift": "How far the mean has moved, in training's standard deviations.",

@@ -14,9 +14,9 @@ from batchproof.bundle.folder import NORMS, Bundle, sha256
 from batchproof.columns.table_codec import FEATURES
 from batchproof.runtime.session import Session, open_session
 from batchproof.tensors import Tensors, count_rows, join, split, take
-from batchproof_service.drift.findings import Drift, compare
-from batchproof_service.drift.sums import Sums, add, column_sums, norm_sums
 from batchproof_service.metrics import SHARED_FOLDER
+from batchproof_service.models.drift.findings import Drift, compare
+from batchproof_service.models.drift.sums import Sums, add, column_sums, norm_sums
 
 WINDOW_ROWS = 4096
 _BUCKET_ROWS = WINDOW_ROWS // 8

@@ -16,9 +16,9 @@ from batchproof.errors import InputError, brief
 from batchproof.serving.datatypes import DATATYPES
 from batchproof.serving.settings import Settings
 from batchproof.tensors import Array, Tensors
-from batchproof_service.body import Headers, check_row_count, decode_json
-from batchproof_service.protocol.call import JSON, Call, Reply
-from batchproof_service.served import ServedModel
+from batchproof_service.http.body import Headers, check_row_count, decode_json
+from batchproof_service.http.protocol.call import JSON, Call, Reply
+from batchproof_service.models.served import ServedModel
 
 HEADER_LENGTH = b"inference-header-content-length"
 

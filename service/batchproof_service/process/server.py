@@ -14,9 +14,9 @@ import uvicorn
 
 from batchproof.errors import BatchproofError
 from batchproof.serving.settings import Settings
-from batchproof_service.app import create_app
-from batchproof_service.connection import Connection
-from batchproof_service.gateway import Gateway
+from batchproof_service.http.app import create_app
+from batchproof_service.http.connection import Connection
+from batchproof_service.http.gateway import Gateway
 from batchproof_service.logs import log, log_to_stderr
 
 # Longer than the 60 s for which nginx and most load balancers reuse an idle connection.

@@ -7,7 +7,7 @@ import numpy as np
 
 from batchproof.bundle.stats import ColumnStats, NormStats, Stats
 from batchproof.tensors import Array
-from batchproof_service.drift.sums import Sums
+from batchproof_service.models.drift.sums import Sums
 
 FEWEST_ROWS = 50
 SHIFT_MARGIN = 0.2  # standard deviations

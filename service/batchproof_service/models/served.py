@@ -8,9 +8,9 @@ from batchproof.scoring.scorer import Scorer
 from batchproof.serving.datatypes import DATATYPES
 from batchproof.serving.settings import Settings
 from batchproof.tensors import count_rows
-from batchproof_service.batcher import Batcher, Run
-from batchproof_service.drift.monitor import Monitor
 from batchproof_service.metrics import Metrics
+from batchproof_service.models.batcher import Batcher, Run
+from batchproof_service.models.drift.monitor import Monitor
 
 
 class ServedModel:

@@ -4,8 +4,8 @@ from fastapi import FastAPI
 
 from batchproof import __version__
 from batchproof_service.errors import HttpError
-from batchproof_service.routes.schemas import ServerMetadata, errors
-from batchproof_service.state import State
+from batchproof_service.http.routes.schemas import ServerMetadata, errors
+from batchproof_service.models.state import State
 
 
 def add_routes(api: FastAPI, state: State) -> None:

@@ -14,7 +14,7 @@ from batchproof.serving.settings import Settings
 from batchproof_service.errors import HttpError
 from batchproof_service.logs import log, log_failure
 from batchproof_service.metrics import Metrics
-from batchproof_service.served import ServedModel
+from batchproof_service.models.served import ServedModel
 
 # Older versions are loaded when they are asked for, and this many of them stay in memory.
 _OLDER_KEPT = 4

@@ -21,14 +21,14 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from batchproof.runtime.diagnosis import DeviceLostError
 from batchproof.tensors import Tensors, count_rows
-from batchproof_service.body import ARRIVED, BodyReader, Headers
 from batchproof_service.errors import ClientGoneError, HttpError, as_http_error
+from batchproof_service.http.body import ARRIVED, BodyReader, Headers
+from batchproof_service.http.protocol import inference, instances
+from batchproof_service.http.protocol.call import JSON, Call, Header, Reply
 from batchproof_service.logs import log, log_failure
+from batchproof_service.models.served import ServedModel
+from batchproof_service.models.state import State
 from batchproof_service.page import PAGE, PAGE_HEADERS
-from batchproof_service.protocol import inference, instances
-from batchproof_service.protocol.call import JSON, Call, Header, Reply
-from batchproof_service.served import ServedModel
-from batchproof_service.state import State
 
 T = TypeVar("T")
 Parser = Callable[..., Call]

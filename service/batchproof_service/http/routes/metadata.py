@@ -10,15 +10,15 @@ from fastapi import Depends, FastAPI
 from batchproof.bundle.manifest import PROMISES, TensorSpec
 from batchproof.serving.datatypes import DATATYPES
 from batchproof_service.errors import HttpError
-from batchproof_service.routes.schemas import (
+from batchproof_service.http.routes.schemas import (
     ListedModel,
     ModelList,
     ModelMetadata,
     TensorMetadata,
     errors,
 )
-from batchproof_service.served import ServedModel
-from batchproof_service.state import State
+from batchproof_service.models.served import ServedModel
+from batchproof_service.models.state import State
 
 _PLATFORM = "onnxruntime_onnx"
 

@@ -15,7 +15,7 @@ import httptools
 from starlette.types import Message
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
-from batchproof_service.body import ARRIVED
+from batchproof_service.http.body import ARRIVED
 
 _PREDICTION = re.compile(rb"/v[12]/models/[\w./-]+(?::predict|/infer)")
 

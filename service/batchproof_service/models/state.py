@@ -9,7 +9,7 @@ from pathlib import Path
 from batchproof.serving.settings import Settings
 from batchproof_service.logs import log, log_failure
 from batchproof_service.metrics import Metrics
-from batchproof_service.repository import Repository
+from batchproof_service.models.repository import Repository
 
 _DRIFT_SECONDS = 1.0
 

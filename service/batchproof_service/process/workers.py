@@ -18,7 +18,7 @@ from batchproof.errors import BatchproofError
 from batchproof.serving.settings import Settings
 from batchproof_service.logs import log, log_to_stderr
 from batchproof_service.metrics import SHARED_FOLDER
-from batchproof_service.server import run_server
+from batchproof_service.process.server import run_server
 
 _CANNOT_START = 2
 

@@ -2,14 +2,14 @@
 
 from fastapi import FastAPI
 
-from batchproof_service.routes.schemas import (
+from batchproof_service.http.routes.schemas import (
     InferRequest,
     InferResponse,
     PredictRequest,
     PredictResponse,
     errors,
 )
-from batchproof_service.state import State
+from batchproof_service.models.state import State
 
 _ERRORS = errors(400, 404, 413, 415, 429, 503)
 _UNREACHABLE = "the gateway answers this route"

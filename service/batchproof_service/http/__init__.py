@@ -1,0 +1,1 @@
+"""Requests in and responses out: the front, bodies, protocols and routes."""

@@ -1,0 +1,1 @@
+"""The models being served: their versions, batching and drift. Nothing here knows HTTP."""
