@@ -8,7 +8,7 @@ import numpy as np
 
 from batchproof.tensors import Array, Tensors
 
-FORMAT = 1
+FORMAT = 2
 
 Arithmetic = Literal["exact", "float32"]
 Label = str | int
@@ -20,6 +20,8 @@ PROMISES: dict[Arithmetic, str] = {
 
 # The ONNX metadata key under which a trained graph carries its `Table`.
 TABLE_KEY = "batchproof.table"
+# The output in which a graph says, for each row, which of the manifest's `checks` it passed.
+PASSED = "batchproof.passed"
 
 
 class Column(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -80,10 +82,18 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     table: Table | None
     files: dict[str, str]  # name -> SHA-256
     probe: Probe
+    # What the graph checks of each row, as the message for a row that fails.
+    checks: tuple[str, ...] = ()
+
+    @property
+    def graph_outputs(self) -> tuple[TensorSpec, ...]:
+        """The outputs that users see and, if the graph checks rows, its verdicts."""
+        verdicts = TensorSpec(PASSED, "bool", (len(self.checks),))
+        return (*self.outputs, verdicts) if self.checks else self.outputs
 
     def probe_rows(self) -> tuple[Tensors, Tensors]:
         """The probe's inputs and its expected outputs."""
         return (
             {spec.name: spec.rows_from(self.probe.inputs[spec.name]) for spec in self.inputs},
-            {spec.name: spec.rows_from(self.probe.outputs[spec.name]) for spec in self.outputs},
+            {s.name: s.rows_from(self.probe.outputs[s.name]) for s in self.graph_outputs},
         )

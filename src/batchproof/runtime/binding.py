@@ -42,7 +42,7 @@ class _Slot:
         self._session = session
         self._staged = {s.name: np.empty((size, *s.shape), s.dtype) for s in manifest.inputs}
         self._inputs = {spec.name: allocate(spec) for spec in manifest.inputs}
-        self._outputs = {spec.name: allocate(spec) for spec in manifest.outputs}
+        self._outputs = {spec.name: allocate(spec) for spec in manifest.graph_outputs}
         self._binding = session.io_binding()
         for name, buffer in self._inputs.items():
             self._binding.bind_ortvalue_input(name, buffer)

@@ -46,7 +46,9 @@ class Engine:
     def run(self, inputs: Tensors) -> Tensors:
         rows = count_rows(inputs)
         if rows == 0:
-            return {s.name: np.empty((0, *s.shape), s.dtype) for s in self.bundle.manifest.outputs}
+            return {
+                s.name: np.empty((0, *s.shape), s.dtype) for s in self.bundle.manifest.graph_outputs
+            }
         try:
             if rows <= self.run_rows:
                 return self._runner(inputs)
@@ -100,7 +102,9 @@ class Engine:
                 f"onnxruntime cannot load {self.bundle.path / MODEL}: {first_line(error)}."
             ) from error
         if self._exact:
-            return partial(run_session, session, names=[spec.name for spec in manifest.outputs])
+            return partial(
+                run_session, session, names=[spec.name for spec in manifest.graph_outputs]
+            )
         return BoundRunner(session, manifest, sizes)
 
     def _check_table(self, session: Session) -> None:

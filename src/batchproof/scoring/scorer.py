@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from batchproof.bundle.manifest import PASSED
 from batchproof.columns.table_codec import TableCodec
 from batchproof.columns.tensor_codec import TensorCodec, value_error
 from batchproof.errors import InputError
@@ -44,11 +45,14 @@ class Scorer:
         return inputs
 
     def run(self, inputs: Tensors) -> Tensors:
-        """Run checked rows. If the model fails or overflows on one, the error names it."""
+        """Run checked rows. If the model fails on one, or turns one down, the error names it."""
         try:
             outputs = self.engine.run(inputs)
         except InputError as error:
             raise InputError(error.problem, self.engine.first_failing_row(inputs)) from None
+        if self.manifest.checks and not (passed := outputs.pop(PASSED)).all():
+            failing, check = np.argwhere(~passed)[0].tolist()
+            raise InputError(self.manifest.checks[check], failing)
         if (row := first_non_finite_row(outputs)) is not None:
             raise InputError("The model's output overflows or is not a number.", row)
         return outputs
