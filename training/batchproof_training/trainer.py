@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, get_args
@@ -21,7 +21,8 @@ from batchproof.tensors import Array
 from batchproof_training.data.dataset import Dataset, column_stats, encode, hold_out, read_columns
 from batchproof_training.data.sources import as_chunk
 from batchproof_training.data.target import Task
-from batchproof_training.export.conversion import Conversion, convert
+from batchproof_training.export.conversion import convert
+from batchproof_training.export.draft import Draft
 from batchproof_training.export.publish import publish
 from batchproof_training.fit.features import learn_features
 from batchproof_training.fit.loop import Epoch, Examples, Fitted, Freeze, fit
@@ -89,20 +90,20 @@ def train(
         )
     stats = Stats(len(training.target), column_stats(table, training.features))
     describe(model, table, stats)
-    conversion = convert(model, arithmetic=arithmetic, rows={FEATURES: validation.features})
+    draft = convert(model, arithmetic=arithmetic, rows={FEATURES: validation.features})
 
     parts = {"validation": validation, **({"test": tested} if tested else {})}
-    predicted = {name: _predict(conversion, part.features) for name, part in parts.items()}
+    predicted = {name: _predict(draft, part.features) for name, part in parts.items()}
     scores = tuple(
         score(name, predicted[name], part.target, training.target, classify=bool(table.classes))
         for name, part in parts.items()
     )
-    conversion = replace(conversion, stats=msgspec.structs.replace(conversion.stats, scores=scores))
+    draft.stats = msgspec.structs.replace(draft.stats, scores=scores)
     report = render_report(
-        conversion, fitted, readings, notices, predicted["validation"], validation.target
+        draft, fitted, readings, notices, predicted["validation"], validation.target
     )
     files = {folder.SOURCE: model.SerializeToString(), folder.REPORT: report.encode()}
-    written = publish(conversion, Path(out), files)
+    written = publish(draft, Path(out), files)
     return Trained(written.path, scores[0], scores[1] if tested else None)
 
 
@@ -147,9 +148,9 @@ def _fit(
     return source_model(fitted, features, table, (mean, spread)), fitted
 
 
-def _predict(conversion: Conversion, features: Array) -> Array:
+def _predict(draft: Draft, features: Array) -> Array:
     """Class indices or values, from the graph that will be served."""
-    (output,) = run_graph(conversion.served, {FEATURES: features}, run_rows=1024).values()
+    (output,) = run_graph(draft.served, {FEATURES: features}, run_rows=1024).values()
     return output.argmax(axis=1) if output.shape[1] > 1 else output[:, 0].astype(np.float64)
 
 

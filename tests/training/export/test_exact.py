@@ -32,9 +32,8 @@ def as_graph(model):
 
 
 def rewritten(model, **options):
-    source, rows = as_graph(model), rows_for(model)
-    source = layout.settle_shapes(source, layout.trace(source, rows))
-    return make_exact(source, layout.trace(source, rows), **options)
+    source = convert(model, arithmetic="float32").served
+    return make_exact(source, layout.trace(source, rows_for(model)), **options)
 
 
 def traced(graph, rows):

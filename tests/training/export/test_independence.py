@@ -4,6 +4,7 @@ import pytest
 
 from batchproof import BatchproofError, load
 from batchproof_training.export import conversion
+from batchproof_training.export.prepare import independence
 from tests.graphs import error, export, graph, plain, rows_for, simple
 
 LIVE_NORM = "[bad] y, m2, v2 = BatchNormalization<training_mode=1>(x, g, b, m, v)"
@@ -35,7 +36,7 @@ def test_a_graph_that_mixes_rows_is_refused_with_the_node_and_the_reason(
 
 
 def test_the_trial_run_catches_what_the_rules_miss(monkeypatch):
-    monkeypatch.setattr(conversion, "refuse_mixing", lambda *_: None)
+    monkeypatch.setattr(independence, "_problem", lambda *_: None)
     with pytest.raises(BatchproofError, match="Softmax node 'bad' mixes rows"):
         conversion.convert(simple(4, "r = Relu(x); [bad] y = Softmax<axis=0>(r)"))
 

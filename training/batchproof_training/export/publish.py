@@ -1,4 +1,4 @@
-"""A checked conversion as the files of a bundle."""
+"""A finished draft as the files of a bundle."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,8 +14,10 @@ from batchproof.runtime.binding import BoundRunner
 from batchproof.runtime.session import open_session
 from batchproof.tables.inputs import read_first_inputs
 from batchproof.tensors import first_non_finite_row, join, split
-from batchproof_training.export.conversion import Conversion, carried, convert
+from batchproof_training.export.conversion import carried, convert
+from batchproof_training.export.draft import Draft
 from batchproof_training.export.fold.norms import norms_in
+from batchproof_training.export.prepare.check_rows import probe_rows
 from batchproof_training.graph.structure import Graph, Node
 
 # Drift is measured at each norm with a second, unfolded graph, unless that would be this large.
@@ -45,44 +47,41 @@ def export_file(
             raise BatchproofError(
                 f"In {calibrate.name}, row {row + 1}: A value is missing or infinite."
             )
-    conversion = convert(model, arithmetic=arithmetic, rows=rows, shapes=shapes, run_rows=run_rows)
+    draft = convert(model, arithmetic=arithmetic, rows=rows, shapes=shapes, run_rows=run_rows)
     extra = {folder.SOURCE: model.SerializeToString()} if table else {}
-    return publish(conversion, out, extra), conversion.notes
+    return publish(draft, out, extra), draft.notes
 
 
-def publish(conversion: Conversion, out: Path, extra: Mapping[str, bytes]) -> folder.Bundle:
-    if _weight_bytes(conversion.served) > LARGEST_MODEL - 2**24:
+def publish(draft: Draft, out: Path, extra: Mapping[str, bytes]) -> folder.Bundle:
+    if _weight_bytes(draft.served) > LARGEST_MODEL - 2**24:
         raise BatchproofError("The exported model is over 2 GB. Try --arithmetic float32.")
-    model = conversion.served.to_model(conversion.outputs)
-    if conversion.table:
-        onnx.helper.set_model_props(
-            model, {TABLE_KEY: msgspec.json.encode(conversion.table).decode()}
-        )
+    model = draft.served.to_model(draft.outputs)
+    if draft.table:
+        onnx.helper.set_model_props(model, {TABLE_KEY: msgspec.json.encode(draft.table).decode()})
     files = {
         folder.MODEL: model.SerializeToString(),
-        folder.STATS: folder.pretty_json(conversion.stats),
+        folder.STATS: folder.pretty_json(draft.stats),
         **extra,
     }
     del model
-    if taps := norms_graph(conversion.source):
+    if taps := norms_graph(draft.source):
         files[folder.NORMS] = taps.to_model().SerializeToString()
 
     manifest = Manifest(
-        arithmetic=conversion.arithmetic,
-        run_rows=conversion.run_rows,
-        error=conversion.error,
-        inputs=tuple(conversion.served.inputs),
-        outputs=tuple(conversion.outputs),
-        table=conversion.table,
+        arithmetic=draft.arithmetic,
+        run_rows=draft.run_rows,
+        error=draft.error,
+        inputs=tuple(draft.served.inputs),
+        outputs=tuple(draft.outputs),
+        table=draft.table,
         files={},
         probe=Probe({}, {}),
     )
-    size = 1 if conversion.arithmetic == "exact" else conversion.run_rows
+    rows = probe_rows(draft)
+    size = 1 if draft.arithmetic == "exact" else draft.run_rows
     run = BoundRunner(open_session(files[folder.MODEL]), manifest, [size])
-    expected = join([run(part) for part in split(conversion.probe, size)])
-    probe = Probe(
-        *({n: a.tobytes() for n, a in side.items()} for side in (conversion.probe, expected))
-    )
+    expected = join([run(part) for part in split(rows, size)])
+    probe = Probe(*({n: a.tobytes() for n, a in side.items()} for side in (rows, expected)))
     return folder.write_bundle(out, msgspec.structs.replace(manifest, probe=probe), files)
 
 

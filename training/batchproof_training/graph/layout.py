@@ -14,10 +14,10 @@ from batchproof.graphs.tracing import open_traced
 from batchproof.runtime.session import run_session
 from batchproof.tensors import Array, Tensors, count_rows, take
 from batchproof_training.graph.evaluate import runtime_errors
-from batchproof_training.graph.structure import Graph, Node
+from batchproof_training.graph.structure import Graph
 
 SIZES = (2, 3)
-_RESHAPES = {"Flatten", "Reshape", "Squeeze", "Unsqueeze"}
+RESHAPES = {"Flatten", "Reshape", "Squeeze", "Unsqueeze"}
 
 
 @dataclass(frozen=True)
@@ -89,40 +89,6 @@ def trace(graph: Graph, rows: Tensors, sizes: tuple[int, int] = SIZES, advice: s
     return layouts
 
 
-def free_batch(graph: Graph, rows: Tensors, baked: int) -> None:
-    """Open a batch size that is baked into reshapes and constants.
-
-    At the baked size the graph computes what it did. That it is right at other sizes follows once
-    its rows are shown to be independent.
-    """
-    layouts = trace(graph, rows, (baked, baked))
-    for node in graph.nodes:
-        layout = layouts.get(node.output)
-        if layout is None or not layout.from_rows or not layout.rank:
-            continue
-        if node.op == "Reshape" and layout.shape[0] % baked == 0:
-            _reshape_to(graph, node, (-1, *layout.shape[1:]))
-        elif node.op in ("Add", "Sub", "Mul", "Div", "Gemm") and baked > 1:
-            for index in range(2 if node.op == "Gemm" else 0, len(node.inputs)):
-                value = graph.constants.get(node.inputs[index])
-                tiled = value is not None and value.ndim == layout.rank and len(value) == baked
-                if value is not None and tiled and (value == value[:1]).all():
-                    node.inputs[index] = graph.add_constant(value[:1], "row")
-
-
-def settle_shapes(graph: Graph, layouts: Layouts) -> Graph:
-    """Replace arithmetic on shapes with its results, so that none is left to do while serving."""
-    for node in [*graph.nodes]:
-        made = [layouts.get(name) for name in node.outputs if name]
-        values = [layout.value for layout in made if layout and layout.value is not None]
-        if len(values) == len(made) and node.op != "DequantizeLinear":
-            graph.constants |= zip(filter(None, node.outputs), values, strict=True)
-            graph.nodes.remove(node)
-        elif node.op in _RESHAPES and made[0] and made[0].from_rows and made[0].grows_with_rows:
-            _reshape_to(graph, node, made[0].shape)
-    return graph.pruned()
-
-
-def _reshape_to(graph: Graph, node: Node, shape: tuple[int, ...]) -> None:
-    target = graph.add_constant(np.array(shape, np.int64), "shape")
-    node.op, node.inputs, node.attrs = "Reshape", [node.inputs[0], target], {}
+def largest_row(layouts: Layouts) -> int:
+    """The most values that a row has in any tensor."""
+    return max(1, *(layout.row_size for layout in layouts.values() if layout.from_rows))

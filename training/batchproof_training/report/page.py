@@ -6,7 +6,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from batchproof.bundle.manifest import PROMISES
 from batchproof.tensors import Array
 from batchproof_training.data.columns import Reading
-from batchproof_training.export.conversion import Conversion
+from batchproof_training.export.draft import Draft
 from batchproof_training.fit.loop import Fitted
 from batchproof_training.report.charts import chart
 
@@ -15,7 +15,7 @@ _MOST_POINTS = 1000
 
 
 def render_report(
-    conversion: Conversion,
+    draft: Draft,
     fitted: Fitted,
     readings: list[Reading],
     notices: list[str],
@@ -23,8 +23,8 @@ def render_report(
     actual: Array,
 ) -> str:
     """`predicted` and `actual` are those of the validation rows."""
-    assert conversion.table
-    classes, history = conversion.table.classes, fitted.history
+    assert draft.table
+    classes, history = draft.table.classes, fitted.history
     curves = chart(
         [epoch.number for epoch in history],
         {
@@ -52,13 +52,13 @@ def render_report(
     )
     environment.filters["figure"] = lambda value: f"{value:.4g}"
     return environment.get_template("report.html").render(
-        conversion=conversion,
-        table=conversion.table,
-        stats=conversion.stats,
-        promise=PROMISES[conversion.arithmetic],
+        draft=draft,
+        table=draft.table,
+        stats=draft.stats,
+        promise=PROMISES[draft.arithmetic],
         fitted=fitted,
         readings=readings,
-        notices=[*notices, *conversion.notes],
+        notices=[*notices, *draft.notes],
         curves=curves,
         confusion=confusion,
         residuals=residuals,

@@ -5,19 +5,19 @@ import numpy as np
 from batchproof.errors import BatchproofError
 from batchproof.runtime.session import open_session, run_session, usable_cores
 from batchproof.tensors import Array, Tensors, count_rows, split
+from batchproof_training.export.draft import Draft
 from batchproof_training.graph.evaluate import runtime_errors
 from batchproof_training.graph.structure import Graph, Node
 
 _VALUES_A_RUN = 2**18
 
 
-def freeze_norms(graph: Graph, rows: Tensors | None) -> dict[str, int]:
-    """Give each live norm the statistics that it would see with `rows` as one batch.
+def freeze_norms(draft: Draft) -> None:
+    """Give each live norm the statistics that it would see with the real rows as one batch.
 
-    Norms are frozen in order, so each is measured behind frozen ones. Returns the count of rows
-    behind each, by its output.
+    Norms are frozen in order, so each is measured behind frozen ones.
     """
-    counts = {}
+    graph, rows = draft.source, draft.options.rows
     for node in graph.nodes:
         if node.op != "BatchNormalization" or not _is_live(graph, node):
             continue
@@ -37,8 +37,8 @@ def freeze_norms(graph: Graph, rows: Tensors | None) -> dict[str, int]:
         node.attrs.pop("training_mode", None)
         graph.outputs = [name for name in graph.outputs if name not in node.outputs[1:]]
         del node.outputs[1:]
-        counts[node.output] = count_rows(rows)
-    return counts
+        draft.norm_counts[node.output] = count_rows(rows)
+    draft.source = graph.pruned()
 
 
 def _is_live(graph: Graph, node: Node) -> bool:

@@ -7,23 +7,41 @@ from batchproof.bundle.stats import Stats
 from batchproof.columns.samples import table_rows, tensor_rows
 from batchproof.errors import BatchproofError
 from batchproof.tensors import Tensors, count_rows, take
+from batchproof_training.export.draft import Draft
 from batchproof_training.export.fold.norms import norms_in
 from batchproof_training.graph.evaluate import run_graph
+from batchproof_training.graph.layout import largest_row
 from batchproof_training.graph.structure import Graph
 
 
-def check_count(graph: Graph) -> int:
+def draw_rows(draft: Draft) -> None:
     """256 rows, or as few as 3 when rows are as large as images."""
-    return max(3, min(256, 2**18 // sum(spec.size for spec in graph.inputs)))
+    count = max(3, min(256, 2**18 // _row_size(draft.source)))
+    draft.generated = _generate(draft.source, draft.table, draft.stats, count)
+    real = draft.options.rows
+    draft.sample = spread_out(real, count) if real else draft.generated
 
 
-def probe_count(graph: Graph) -> int:
-    return max(2, min(16, 2**16 // sum(spec.size for spec in graph.inputs)))
+def keep_usable_rows(draft: Draft) -> None:
+    # The float64 reference takes its rows at once, and a small row can grow large inside.
+    count = max(3, 2**24 // largest_row(draft.layouts))
+    draft.generated = _finite_rows(draft, spread_out(draft.generated, count), generated=True)
+    if draft.options.rows:
+        draft.sample = _finite_rows(draft, spread_out(draft.sample, count), generated=False)
+    else:
+        draft.sample = draft.generated
 
 
-def generate_rows(graph: Graph, table: Table | None, stats: Stats) -> Tensors:
+def probe_rows(draft: Draft) -> Tensors:
+    return take(draft.generated, slice(max(2, min(16, 2**16 // _row_size(draft.source)))))
+
+
+def _row_size(graph: Graph) -> int:
+    return max(1, sum(spec.size for spec in graph.inputs))
+
+
+def _generate(graph: Graph, table: Table | None, stats: Stats, count: int) -> Tensors:
     """Rows like those the model was made for, as far as its graph and statistics tell."""
-    count = check_count(graph)
     if table:
         return table_rows(table, stats.columns, count)
     rows = tensor_rows(graph.inputs, count)
@@ -49,14 +67,14 @@ def generate_rows(graph: Graph, table: Table | None, stats: Stats) -> Tensors:
     return rows
 
 
-def finite_rows(graph: Graph, rows: Tensors, run_rows: int, *, generated: bool) -> Tensors:
+def _finite_rows(draft: Draft, rows: Tensors, *, generated: bool) -> Tensors:
     """The rows for which the model has finite answers. Generated rows may be made positive."""
     candidates = [rows]
     if generated:
         candidates.append({name: np.abs(array) for name, array in rows.items()})
     for candidate in candidates:
         finite = np.ones(count_rows(candidate), bool)
-        for array in run_graph(graph, candidate, run_rows).values():
+        for array in run_graph(draft.source, candidate, draft.run_rows).values():
             finite &= np.isfinite(array.reshape(len(finite), -1)).all(axis=1)
         if 2 * finite.sum() > len(finite):
             return take(candidate, finite)

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 from batchproof.bundle.manifest import TensorSpec
 from batchproof.errors import BatchproofError
-from batchproof.tensors import Tensors, count_rows, take
+from batchproof.tensors import count_rows, take
 from batchproof.verify.culprit import first_differing_node
 from batchproof.verify.local import file_setting
 from batchproof.verify.trials import run_trials
+from batchproof_training.export.draft import Draft
 from batchproof_training.graph.evaluate import runtime_errors
 from batchproof_training.graph.layout import SIZES, Layout, Layouts
 from batchproof_training.graph.structure import Graph, Node
@@ -32,16 +33,18 @@ _BATCH_FIRST = {
 _SIZED_BY = {"ConstantOfShape", "Expand", "Reshape", "Resize", "Slice", "Tile"}
 
 
-def refuse_mixing(graph: Graph, layouts: Layouts) -> None:
-    """Follow the batch axis through each node."""
+def refuse_mixing(draft: Draft) -> None:
+    """Follow the batch axis through each node, and on to the outputs."""
+    graph, layouts = draft.source, draft.layouts
     for node in graph.nodes:
         if problem := _problem(graph, node, layouts):
             raise BatchproofError(f"Cannot export: {node} {problem}")
+    draft.outputs = _output_specs(graph, layouts)
 
 
-def confirm_by_trial(graph: Graph, rows: Tensors) -> None:
+def confirm_by_trial(draft: Draft) -> None:
     """Catch what the rules do not know: change a row's neighbours, place and batch size."""
-    model, rows = graph.to_model(), take(rows, slice(_TRIAL_ROWS))
+    model, rows = draft.source.to_model(), take(draft.generated, slice(_TRIAL_ROWS))
     with runtime_errors():
         _, found = run_trials([file_setting(model, "1 thread")], rows)
         if found is None or found.cause == "rounding":
@@ -55,7 +58,7 @@ def confirm_by_trial(graph: Graph, rows: Tensors) -> None:
     )
 
 
-def output_specs(graph: Graph, layouts: Layouts) -> list[TensorSpec]:
+def _output_specs(graph: Graph, layouts: Layouts) -> list[TensorSpec]:
     specs = []
     for name in graph.outputs:
         layout = layouts.get(name)

@@ -1,0 +1,62 @@
+"""Choosing the arithmetic: exact where it is possible and accurate, and otherwise float32."""
+
+from batchproof.errors import BatchproofError
+from batchproof_training.export.checks import LIMITS, disagreement, output_error
+from batchproof_training.export.draft import Draft
+from batchproof_training.export.exact.context import NoExactFormError
+from batchproof_training.export.exact.rewrite import make_exact
+from batchproof_training.export.prepare.check_rows import probe_rows
+from batchproof_training.graph.evaluate import run_graph
+from batchproof_training.graph.layout import trace
+
+
+def choose_arithmetic(draft: Draft) -> None:
+    if draft.options.arithmetic == "float32":
+        _use_float32(draft)
+        return
+    try:
+        _use_exact(draft)
+    except NoExactFormError as reason:
+        if draft.options.arithmetic == "exact":
+            raise BatchproofError(
+                f"Cannot export in exact arithmetic: {reason}. Use --arithmetic float32, whose "
+                "bits hold on one machine only."
+            ) from None
+        draft.notes.append(f"Using float32, because {reason}.")
+        _use_float32(draft)
+
+
+def _use_exact(draft: Draft) -> None:
+    """The cheapest exact graph that is close enough to the truth."""
+    layouts = trace(draft.served, draft.sample)
+    for split in (False, True):
+        exact = make_exact(draft.served, layouts, split=split)
+        try:
+            error = output_error(run_graph(exact.graph, draft.sample, draft.run_rows), draft.truth)
+            if not error <= LIMITS["exact"]:
+                continue
+            runtime = disagreement(exact, probe_rows(draft), draft.run_rows)
+        except BatchproofError as failure:
+            reason = f"the exact graph fails ({str(failure).rstrip('.')})"
+            raise NoExactFormError(reason) from failure
+        if runtime:
+            raise NoExactFormError(f"{runtime} gives other bits for the exact graph")
+        draft.notes += ["Each product is split in three to stay accurate, which is slower."] * split
+        draft.served, draft.arithmetic, draft.error = exact.graph, "exact", error
+        return
+    raise NoExactFormError(
+        f"the exact graph is {error:.1e} from float64, over the limit of {LIMITS['exact']:.0e}"
+    )
+
+
+def _use_float32(draft: Draft) -> None:
+    error = output_error(run_graph(draft.served, draft.sample, draft.run_rows), draft.truth)
+    if not error <= LIMITS["float32"]:
+        raise BatchproofError(
+            f"Cannot export: in float32 the model is {error:.1e} from its float64 values, over the "
+            f"limit of {LIMITS['float32']:.0e}. Standardise its inputs, or pass --calibrate DATA "
+            "so that it is judged on real rows."
+        )
+    draft.arithmetic, draft.error = "float32", error
+    # Every run is padded to this size, so it is kept small.
+    draft.run_rows = draft.options.run_rows or (16 if draft.run_rows >= 32 else 1)

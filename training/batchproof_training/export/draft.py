@@ -1,0 +1,42 @@
+"""A model on its way to a bundle: what export's passes read and write."""
+
+from dataclasses import dataclass, field
+
+from batchproof.bundle.manifest import Arithmetic, Table, TensorSpec
+from batchproof.bundle.stats import Stats
+from batchproof.tensors import Tensors
+from batchproof_training.graph.layout import Layouts
+from batchproof_training.graph.structure import Graph
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """What the user asked for. None leaves the choice to export."""
+
+    arithmetic: Arithmetic | None = None
+    run_rows: int | None = None
+    rows: Tensors | None = None  # real ones
+
+
+@dataclass
+class Draft:
+    options: Options
+    table: Table | None
+    stats: Stats
+    baked: int | None  # the batch size that the file fixes
+    source: Graph  # the user's model: tidied and frozen, but never folded
+    notes: list[str] = field(default_factory=list)
+    norm_counts: dict[str, int] = field(default_factory=dict)
+
+    # Set by `prepare`.
+    generated: Tensors = field(init=False)
+    sample: Tensors = field(init=False)  # real rows if there are any, else `generated`
+    layouts: Layouts = field(init=False)
+    outputs: list[TensorSpec] = field(init=False)
+    run_rows: int = field(init=False)
+
+    # Set by the fold, and by the choice of arithmetic.
+    truth: Tensors = field(init=False)  # the source's outputs on `sample`, in float64
+    served: Graph = field(init=False)
+    arithmetic: Arithmetic = field(init=False)
+    error: float = field(init=False)
