@@ -15,7 +15,7 @@ from batchproof.runtime.engine import Engine
 from batchproof.runtime.session import run_session
 from batchproof_training.export.checks import disagreement
 from batchproof_training.export.conversion import convert
-from batchproof_training.export.exact import dense, grid
+from batchproof_training.export.exact import dense, grid, rewrite
 from batchproof_training.export.exact.rewrite import FAMILIES, ExactGraph, make_exact
 from batchproof_training.export.prepare.tidy import tidy
 from batchproof_training.graph import layout
@@ -138,28 +138,33 @@ def test_a_bias_is_never_the_start_of_a_sum():
     assert disagreement(exact, rows_for(model), 64) is None
 
 
-@pytest.mark.parametrize(
-    ("body", "k"),
-    [
-        ("r = Div(k, x); t = Tanh(x); y = Mul(r, t)", 1.0),
-        ("p = MatMul(x, w); y = Mul(p, k)", 0.3),
-        ("s = Div(x, k); y = MatMul(s, w)", 3.0),
-        ("p = MatMul(x, w); y = Add(p, k)", 0.0),
-        ("r = Relu(x); y = Clip(r, k)", 0.1),
-    ],
-)
+TEMPTING = [
+    ("r = Div(k, x); t = Tanh(x); y = Mul(r, t)", 1.0),
+    ("t = Tanh(x); p = MatMul(t, w); y = Mul(p, k)", 0.3),
+    ("t = Tanh(x); p = MatMul(t, w); y = Add(p, k)", np.full(60, 1e-9 / 3)),
+    ("t = Tanh(x); p = MatMul(t, w); y = Add(t, p)", 0.0),
+    ("s = Div(x, k); y = MatMul(s, w)", 3.0),
+    ("r = Relu(x); y = Clip(r, k)", 0.1),
+]
+
+
+@pytest.mark.parametrize(("body", "k"), TEMPTING)
 def test_the_optimiser_finds_nothing_to_change(body, k):
-    model = simple(6, body, w=(6, 6), k=k)
+    model = simple(60, body, w=(60, 60), k=k)
     assert disagreement(rewritten(model), rows_for(model), 64) is None
 
 
-def test_control_the_optimiser_changes_float64_bits():
-    model = graph(
-        "(double[N,6] x) => (double[] y)",
-        "one = Constant<value = double {1.0}>(); s = Abs(x); r = Div(one, s); p = Mul(x, x); "
-        "y = Mul(r, p)",
-    )
-    found = disagreement(ExactGraph(as_graph(model), []), rows_for(model), 64)
+@pytest.mark.parametrize(("op", "k"), [("Mul", 1 + 2**-30), ("Div", 1 + 2**-30), ("Add", 1e-60)])
+def test_the_optimiser_deletes_no_step(op, k):
+    model = graph("(double[N,6] x) => (double[] y)", f"a = Abs(x); b = {op}(a, k); y = Sqrt(b)")
+    model.graph.initializer.append(from_array(np.array(k), "k"))
+    assert disagreement(rewritten(model), {"x": np.array([[-2.0, -3, -5, -7, 0, 0]])}, 1) is None
+
+
+def test_control_without_the_last_pass_the_optimiser_changes_bits(monkeypatch):
+    monkeypatch.setattr(rewrite, "dodge_optimiser", lambda graph: None)
+    model = simple(60, TEMPTING[0][0], k=1.0)
+    found = disagreement(rewritten(model), rows_for(model), 64)
     assert found == "onnxruntime with its optimiser on"
 
 

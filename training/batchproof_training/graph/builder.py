@@ -35,6 +35,12 @@ class Value:
     def __truediv__(self, other: "Operand") -> "Value":
         return self.op("Div", other)
 
+    def __rsub__(self, other: float) -> "Value":
+        return self.builder.op("Sub", other, self)
+
+    def __rtruediv__(self, other: float) -> "Value":
+        return self.builder.op("Div", other, self)
+
     def __neg__(self) -> "Value":
         return self.op("Neg")
 

@@ -17,11 +17,10 @@ _LARGE = 2**15
 
 
 def add_constant(x: Value, constant: Array) -> Value:
-    """Sub, since an optimiser turns MatMul and Add into a Gemm whose sum starts from the bias."""
     if not constant.any():
         return x
-    transposed = x.transposed and x.transposed - -np.atleast_2d(constant).T
-    return replace(x - -constant, transposed=transposed if constant.ndim <= 2 else None)
+    transposed = x.transposed and x.transposed + np.atleast_2d(constant).T
+    return replace(x + constant, transposed=transposed if constant.ndim <= 2 else None)
 
 
 def matmul(context: Context, node: Node) -> Value:
@@ -61,7 +60,7 @@ def gemm(context: Context, node: Node) -> Value:
     weights = (weights.T if node.attrs.get("transB") else weights) * node.attrs.get("alpha", 1.0)
     product, beta = _times_weights(context, x, 2, weights), float(node.attrs.get("beta", 1.0))
     if node.input(2) and not context.is_constant(node.inputs[2]):
-        return product - context.value(node.inputs[2]) * -beta
+        return product + context.value(node.inputs[2]) * beta
     return add_constant(product, context.constant(node.input(2), 0.0) * beta)
 
 

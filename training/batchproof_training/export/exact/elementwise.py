@@ -27,41 +27,21 @@ def arithmetic(context: Context, node: Node) -> Value:
         if node.op == "Div":
             raise NoExactFormError("it divides integers")
         return unchanged(context, node)[0]
-
-    def operand(name: str) -> Value:
-        # An optimiser merges a scalar factor into a product beside it, but not a vector.
-        if context.is_constant(name) and context.constant(name).size == 1 and layout.shape[-1] > 1:
-            shape = (*context.constant(name).shape[:-1], layout.shape[-1])
-            return context.builder.value(np.full(shape, context.constant(name).item()))
-        return context.value(name)
-
     left, right = node.inputs
     if node.op in ("Add", "Mul") and context.is_constant(left):
         left, right = right, left
-    if node.op == "Add":
-        x = context.value(left)
-        if context.is_constant(right) and context.layouts[left].shape == layout.shape:
-            return add_constant(x, context.constant(right))
-        products = [context.source.producer(name) for name in node.inputs]
-        if any(product and product.op in ("Gemm", "MatMul") for product in products):
-            return x - -context.value(right)  # for the reason that `add_constant` gives
-    if node.op == "Div" and context.is_constant(left):  # An optimiser turns (1/s) * x into x/s.
-        return context.watch(
-            context.builder.op("Div", -context.constant(left), -operand(right)), node
-        )
-    result = operand(left).op(node.op, operand(right))
-    if node.op == "Div" and not (context.is_constant(right) and context.constant(right).all()):
+    x, constant = context.value(left), context.is_constant(right)
+    if node.op == "Add" and constant and context.layouts[left].shape == layout.shape:
+        return add_constant(x, context.constant(right))
+    result = x.op(node.op, context.value(right))
+    if node.op == "Div" and not (constant and context.constant(right).all()):
         return context.watch(result, node)
-    return (
-        context.watch(result, node)
-        if node.op == "Mul" and not context.is_constant(right)
-        else result
-    )
+    return context.watch(result, node) if node.op == "Mul" and not constant else result
 
 
 def chain(context: Context, node: Node) -> Value:
     """Sum and Mean of several tensors, in a fixed order."""
-    total = reduce(lambda a, b: a - -b, map(context.value, node.inputs))
+    total = reduce(Value.__add__, map(context.value, node.inputs))
     return total / float(len(node.inputs)) if node.op == "Mean" else total
 
 
@@ -83,7 +63,7 @@ def root(context: Context, node: Node) -> Value:
 
 
 def reciprocal(context: Context, node: Node) -> Value:
-    return context.watch(context.builder.op("Div", -1.0, -context.value(node.inputs[0])), node)
+    return context.watch(1.0 / context.value(node.inputs[0]), node)
 
 
 def cast(context: Context, node: Node) -> Value:

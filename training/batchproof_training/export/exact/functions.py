@@ -49,11 +49,11 @@ def sigmoid(x: Value) -> Value:
 
 def tanh(x: Value) -> Value:
     e = exp_nonpositive(abs(x) * -2.0)
-    return _with_sign_of(x, (-e + 1.0) / (e + 1.0))
+    return _with_sign_of(x, (1.0 - e) / (e + 1.0))
 
 
 def erf(x: Value) -> Value:
-    return _with_sign_of(x, -erfc_of_magnitude(x) + 1.0)
+    return _with_sign_of(x, 1.0 - erfc_of_magnitude(x))
 
 
 def erfc_of_magnitude(x: Value) -> Value:
@@ -65,7 +65,7 @@ def erfc_of_magnitude(x: Value) -> Value:
     fit = Chebyshev.interpolate(np.vectorize(scaled), 12, domain=[2 / (2 + _ERF_END), 1])
     coefficients: Array = fit.convert(kind=Polynomial).coef
     size = abs(x)
-    t = x.builder.op("Div", 2.0, size.op("Min", _ERF_END) + 2.0)
+    t = 2.0 / (size.op("Min", _ERF_END) + 2.0)
     return exp_nonpositive(-(size * size)) * _horner(t, coefficients.real.tolist())
 
 

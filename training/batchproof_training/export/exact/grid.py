@@ -78,10 +78,7 @@ def exact_product(
     bits = min(bits, low_bits)
     high = snap_x(x, bits)
     low = snap_x(x - high, bits)
-    # Sub, not Add, which an optimiser would merge into the product as the start of its sum.
-    return (
-        multiply(high, high_weights) - multiply(low, -high_weights) - multiply(high, -low_weights)
-    )
+    return multiply(high, high_weights) + multiply(low, high_weights) + multiply(high, low_weights)
 
 
 def balance(weights: Array) -> Array | None:

@@ -52,7 +52,7 @@ def layer_norm(context: Context, node: Node) -> list[Value]:
     y = normal * context.value(node.inputs[1])
     if node.input(2):
         y = y + context.value(node.inputs[2])
-    return [y, mean, context.builder.op("Div", -1.0, -deviation)]
+    return [y, mean, 1.0 / deviation]
 
 
 def softmax(context: Context, node: Node) -> Value:

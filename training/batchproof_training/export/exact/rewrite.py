@@ -6,6 +6,7 @@ import numpy as np
 
 from batchproof_training.export.exact import activations, dense, elementwise, reductions, windows
 from batchproof_training.export.exact.context import Context, NoExactFormError
+from batchproof_training.export.exact.optimiser import dodge_optimiser
 from batchproof_training.graph.builder import Value
 from batchproof_training.graph.layout import Layouts
 from batchproof_training.graph.structure import Graph, Node
@@ -52,6 +53,7 @@ def make_exact(source: Graph, layouts: Layouts, *, split: bool = False) -> Exact
         more = f", and {len(obstacles) - 5} more" if len(obstacles) > 5 else ""
         raise NoExactFormError(f"there is no exact form for {', '.join(obstacles[:5])}{more}")
     wide_outputs = [_finish(context, name) for name in source.outputs]
+    dodge_optimiser(context.builder.graph)
     return ExactGraph(context.builder.graph.pruned(), wide_outputs)
 
 
