@@ -9,18 +9,27 @@ from pathlib import Path
 import onnxruntime as ort
 
 from batchproof import BatchproofError
-from batchproof.bundle.folder import MODEL
+from batchproof.bundle.folder import MODEL, Bundle
 from batchproof.runtime.diagnosis import choose_card
 from batchproof.runtime.engine import Engine
+from batchproof.runtime.rounding import OPERATIONS, misrounded
 from batchproof.runtime.session import run_session
-from batchproof.tensors import changed_rows, join, split
+from batchproof.tensors import Tensors, changed_rows, join, split
 from benchmarks.engine import median_seconds
+from benchmarks.float64 import widened
 from benchmarks.networks import LARGE, SMALL, build
 from benchmarks.tables import print_table
 
 
 def check(device: str, folder: Path, budget: float) -> bool:
     card, _ = choose_card(device)
+    wrong = misrounded(card)
+    print(
+        f"Of {len(OPERATIONS)} hard float64 operations, {len(wrong)} round otherwise on {device}."
+    )
+    if wrong:
+        print(*wrong, sep="\n")
+        return False
     provider = (
         "CPUExecutionProvider" if card is None else ("CUDAExecutionProvider", {"device_id": card})
     )
@@ -43,6 +52,9 @@ def check(device: str, folder: Path, budget: float) -> bool:
             by_batch, by_machine = (int(changed_rows(here(rows), x).sum()) for x in others)
             bits.append([network.name, name, by_batch, by_machine])
             kept &= not (name in bundles and by_batch) and not (name == "exact" and by_machine)
+        inside = float64_changes(bundles["exact"], rows, device)
+        bits.append([network.name, "exact, every float64 value", *inside])
+        kept &= not any(inside)
         for size in (1, 64, 1024):
             batch = next(split(rows, size))
             seconds = median_seconds([partial(here, batch) for here, _ in runs.values()], budget)
@@ -55,6 +67,18 @@ def check(device: str, folder: Path, budget: float) -> bool:
         ["Network", "Rows", "plain, ms", "float32, ms", "exact, ms", "exact / plain"], times
     )
     return kept
+
+
+def float64_changes(bundle: Bundle, rows: Tensors, device: str) -> tuple[int, int]:
+    """How many rows get another float64 value anywhere in the graph: alone, and on the CPU."""
+    wide = widened(bundle)
+    here, on_cpu = (Engine(wide, device=where).run for where in (device, "cpu"))
+    by_batch = by_machine = 0
+    for part in split(rows, wide.manifest.run_rows):
+        together = here(part)
+        by_batch += int(changed_rows(together, join([here(row) for row in split(part, 1)])).sum())
+        by_machine += int(changed_rows(together, on_cpu(part)).sum())
+    return by_batch, by_machine
 
 
 if __name__ == "__main__":

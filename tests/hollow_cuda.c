@@ -10,36 +10,60 @@ static int setting(const char *name, int otherwise) {
 }
 static int handle(void **out) { return !(*out = calloc(1, 64)); }
 
+/* A test may set this, to hear of calls on the thread that makes them. */
+void (*hollow_listener)(const char *call, int card);
+static __thread int card, last_error;
+static int tell(const char *call) {
+  if (hollow_listener) hollow_listener(call, card);
+  return 0;
+}
+
 int cuDriverGetVersion(int *out) { *out = setting("HOLLOW_VERSION", 13000); return 0; }
-int cuDeviceGetCount(int *out) { *out = 1; return 0; }
-int cudaGetDeviceCount(int *out) { *out = 1; return 0; }
-int cudaGetDevice(int *out) { *out = 0; return 0; }
+int cuDeviceGetCount(int *out) { *out = 2; return 0; }
+int cudaGetDeviceCount(int *out) { *out = 2; return 0; }
+int cudaGetDevice(int *out) { *out = card; return 0; }
+int cudaSetDevice(int chosen) { card = chosen; return 0; }
+int cudaDeviceSynchronize(void) { return tell("synchronise"); }
 int cudaMemGetInfo(size_t *free, size_t *total) { *free = *total = 1ul << 33; return 0; }
 int cudaGetDeviceProperties(int *properties, int device) {
   for (int index = 64; index < 180; index++) properties[index] = 1024;
   properties[77] = 32; /* warpSize */
   return 0;
 }
-const char *cudaGetErrorString(int code) { return code == 2 ? "out of memory" : "a failure"; }
-const char *cudaGetErrorName(int code) { return "cudaErrorHollow"; }
+const char *cudaGetErrorString(int code) {
+  if (code == 209) return "no kernel image is available for execution on the device";
+  return code == 2 ? "out of memory" : "a failure";
+}
+const char *cudaGetErrorName(int code) {
+  return code == 209 ? "cudaErrorNoKernelImageForDevice" : "cudaErrorHollow";
+}
+int cudaGetLastError(void) { int code = last_error; last_error = 0; return code; }
+int __cudaLaunchKernel(void) { return last_error = setting("HOLLOW_NO_CODE", 0) ? 209 : 0; }
 
 int cudaMalloc(void **out, size_t size) {
   if (setting("HOLLOW_FULL", 0)) return 2;
+  tell("allocate");
   *out = memset(aligned_alloc(256, size + 256 - size % 256), 0, size);
   return 0;
 }
+int cudaFree(void *memory) { return memory ? tell("free") : 0; }
 int cudaMallocHost(void **out, size_t size) { return cudaMalloc(out, size); }
 int cudaMemcpy(void *to, const void *from, size_t size) { memmove(to, from, size); return 0; }
 int cudaMemcpyAsync(void *to, const void *from, size_t size) { return cudaMemcpy(to, from, size); }
 
 int cudaStreamCreateWithFlags(void **out) { return handle(out); }
-int cublasCreate_v2(void **out) { return handle(out); }
+int cublasCreate_v2(void **out) {
+  tell(setting("CUBLAS_EMULATE_DOUBLE_PRECISION", 0) ? "emulate float64" : "native float64");
+  return handle(out);
+}
 int cublasLtCreate(void **out) { return handle(out); }
 int cudnnCreate(void **out) { return handle(out); }
+int cudaStreamBeginCapture(void) { return tell("capture"); }
 int cudaStreamEndCapture(void *stream, void **graph) {
   return setting("HOLLOW_NO_CAPTURE", 0) ? 901 : handle(graph);
 }
 int cudaGraphInstantiate(void **out) { return handle(out); }
+int cudaGraphExecDestroy(void) { return tell("free graph"); }
 int cudaGraphLaunch(void) {
   const char *mark = getenv("HOLLOW_LOST_IF_EXISTS");
   return mark && access(mark, F_OK) == 0 ? 719 : 0;

@@ -19,6 +19,8 @@ def recorded(name):
 
 @pytest.mark.parametrize("name", EXACT)
 def test_a_stored_exact_bundle_gives_the_bits_it_gave(name, device):
+    if (name, device) == ("format-1/imported", "cuda"):
+        device = "auto"  # Its graph does not check its indices, so it stays on the CPU.
     model, then = load(MODELS[name], device=device), recorded(name)
     assert model.model_hash == then["hash"]
     assert json.dumps(model.predict(then["rows"])) == json.dumps(then["answers"])

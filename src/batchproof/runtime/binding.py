@@ -21,6 +21,7 @@ class BoundRunner:
     def __init__(
         self, session: Session, manifest: Manifest, sizes: Sequence[int], card: int | None = None
     ) -> None:
+        self.session = session
         self._slots = [_Slot(session, manifest, size, card) for size in sorted(sizes)]
         self._lock = Lock()
 

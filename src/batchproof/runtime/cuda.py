@@ -1,5 +1,6 @@
 """The part of running a model that only a GPU needs."""
 
+import weakref
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,15 +8,16 @@ import numpy as np
 import onnxruntime as ort
 
 from batchproof.bundle.manifest import Manifest
-from batchproof.errors import DeviceError, first_line
+from batchproof.errors import DeviceError
+from batchproof.runtime import cuda_thread
 from batchproof.runtime.binding import BoundRunner
-from batchproof.runtime.diagnosis import device_error
-from batchproof.runtime.session import open_session
+from batchproof.runtime.diagnosis import device_error, gist
+from batchproof.runtime.session import Session, open_session
 from batchproof.tensors import Tensors, changed_rows, count_rows, take
 
-# onnxruntime keeps a captured graph with the thread that captured it, and an allocation on any
-# other thread breaks a capture. So one thread does all CUDA work, for every model.
-_THREAD = ThreadPoolExecutor(1, thread_name_prefix="cuda")
+# Opens sessions while the CUDA thread goes on serving. An allocation spoils a capture in progress,
+# but only a load captures, so it is enough that models load one at a time.
+_LOADER = ThreadPoolExecutor(1, thread_name_prefix="cuda-loader")
 
 _ERRORS = 3
 
@@ -40,46 +42,58 @@ def provider_options(card: int, *, capture: bool) -> dict[str, str]:
 class CudaRunner:
     def __init__(self, model: bytes, manifest: Manifest, sizes: Sequence[int], card: int) -> None:
         self.notes: list[str] = []
-        ort.set_default_logger_severity(_ERRORS)  # It warns of plugins that are not needed.
-        for step, (capture, mixed) in enumerate(_MODES):
-            try:
-                _THREAD.submit(self._open, model, manifest, sizes, card, capture, mixed).result()
-                return
-            except Exception as error:
-                if step == len(_NOTES) or isinstance(error, DeviceError) or device_error(error):
-                    raise
-                self.notes.append(f"{_NOTES[step]}: {first_line(error)}.")
+        self._card = card
+        # Only this list refers to device memory, so emptying it decides where that is freed.
+        self._held: list[BoundRunner] = []
+        weakref.finalize(self, cuda_thread.post, card, self._held.clear).atexit = False
+        _LOADER.submit(self._load, model, manifest, sizes).result()
+
+    @property
+    def session(self) -> Session:
+        return self._held[0].session
 
     def __call__(self, inputs: Tensors) -> Tensors:
-        return _THREAD.submit(self._runner, inputs).result()
+        return cuda_thread.call(self._card, lambda: self._held[0](inputs))
+
+    def _load(self, model: bytes, manifest: Manifest, sizes: Sequence[int]) -> None:
+        ort.set_default_logger_severity(_ERRORS)  # It warns of plugins that are not needed.
+        cuda_thread.start()
+        for step, (capture, mixed) in enumerate(_MODES):
+            try:
+                with cuda_thread.releasing_frames():
+                    self._held.append(self._open(model, manifest, sizes, capture, mixed))
+                self._warm(manifest, sizes, capture)
+                return
+            except Exception as error:
+                cuda_thread.post(self._card, self._held.clear).exception()
+                if step == len(_NOTES) or isinstance(error, DeviceError) or device_error(error):
+                    raise
+                self.notes.append(f"{_NOTES[step]}: {gist(error)}.")
 
     def _open(
-        self,
-        model: bytes,
-        manifest: Manifest,
-        sizes: Sequence[int],
-        card: int,
-        capture: bool,
-        mixed: bool,
-    ) -> None:
-        self.session = open_session(
+        self, model: bytes, manifest: Manifest, sizes: Sequence[int], capture: bool, mixed: bool
+    ) -> BoundRunner:
+        session = open_session(
             model,
-            cuda=provider_options(card, capture=capture),
+            cuda=provider_options(self._card, capture=capture),
             config={"session.disable_cpu_ep_fallback": str(int(not mixed))},
         )
         # A session that asked for CUDA and could not have it runs on the CPU without a word.
-        if self.session.get_providers()[0] != "CUDAExecutionProvider":
+        if session.get_providers()[0] != "CUDAExecutionProvider":
             raise DeviceError(
                 "onnxruntime could not start its CUDA provider. Reinstall it with its libraries: "
                 "pip install --force-reinstall 'onnxruntime-gpu[cuda,cudnn]'"
             )
-        self._runner = BoundRunner(self.session, manifest, sizes, card)
+        return BoundRunner(session, manifest, sizes, self._card)
+
+    def _warm(self, manifest: Manifest, sizes: Sequence[int], capture: bool) -> None:
+        """Each run is a job of its own, so other models' requests pass between them."""
         # The first run of each size captures it. The largest goes first, so that the memory
         # arena has grown before any capture.
         probe, _ = manifest.probe_rows()
         runs = [take(probe, np.arange(size) % count_rows(probe)) for size in sorted(sizes)[::-1]]
-        first = [self._runner(rows) for rows in runs]
+        first = [self(rows) for rows in runs]
         # Some kernels, Concat among them, copy from host memory that a later capture may reuse.
         for rows, outputs in zip(runs, first, strict=True):
-            if capture and changed_rows(self._runner(rows), outputs).any():
+            if capture and changed_rows(self(rows), outputs).any():
                 raise RuntimeError("a replay gives other bits than the first run")

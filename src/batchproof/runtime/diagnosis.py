@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import io
+import os
 import re
 import sys
 from dataclasses import dataclass
@@ -26,6 +27,7 @@ LIBRARIES = (
         "libcudnn.so.9",
     )
 )
+RUNTIME = LIBRARIES[0]
 _CUDA_13 = 13000  # as cuDriverGetVersion spells it
 _NO_DEVICE = 100  # CUDA_ERROR_NO_DEVICE
 
@@ -36,6 +38,9 @@ _OUT_OF_MEMORY = re.compile(
 _DEVICE_FAILURE = re.compile(
     r"(CUDA|CUBLAS|CUDNN) failure (?!90\d|910)|CUDA error cudaError(?!Stream)"
 )
+_NO_CODE = re.compile(r"no kernel image|NoKernelImage|CUDA failure 209|ARCH_MISMATCH")
+# onnxruntime puts a C++ signature before CUDA's own words, and the host's name after them.
+_CUDA_WORDS = re.compile(r"(?:(?:CUDA|CUBLAS|CUDNN) failure \d+|CUDA error cudaError)[^;\n]*")
 
 
 @dataclass(frozen=True)
@@ -60,8 +65,13 @@ def choose_card(device: str) -> tuple[int | None, list[str]]:
     problem = cuda_problem(card)
     if problem is None:
         return card, []
+    return None, [fall_back(device, problem)]
+
+
+def fall_back(device: str, problem: str) -> str:
+    """The note with which `auto` settles for the CPU. A GPU that was asked for fails instead."""
     if device == "auto":
-        return None, [f"Running on the CPU. {problem}"]
+        return f"Running on the CPU. {problem}"
     raise DeviceError(f"Cannot use {device}. {problem} To run without a GPU, pass --device cpu.")
 
 
@@ -96,6 +106,8 @@ def cuda_problem(card: int) -> str | None:
             f"There is no GPU {card}: the driver sees {driver.cards}. Check nvidia-smi and "
             "CUDA_VISIBLE_DEVICES."
         )
+    # At 1, cuBLAS may build a float64 product from narrower ones. Set before the library loads.
+    os.environ["CUBLAS_EMULATE_DOUBLE_PRECISION"] = "0"
     if missing := missing_libraries():
         return (
             f"CUDA or cuDNN libraries are missing ({', '.join(missing)}). Run: "
@@ -119,10 +131,28 @@ def device_error(error: Exception) -> DeviceError | None:
             "GPU), use fewer workers, or export the model with a smaller --run-rows."
         )
     if _DEVICE_FAILURE.search(str(error)):
-        return DeviceLostError(
-            f"The GPU failed, and the process must restart: {first_line(error)}."
-        )
+        return DeviceLostError(f"The GPU failed, and the process must restart: {gist(error)}.")
     return None
+
+
+def startup_problem(card: int, error: Exception) -> str:
+    """Why a card failed its first run. A lack of memory is raised instead, since it may pass."""
+    if isinstance(error, DeviceError):
+        return str(error)
+    if _NO_CODE.search(str(error)):
+        return (
+            f"onnxruntime {ort.__version__} has no code for GPU {card}: {gist(error)}. Install a "
+            "build for the card's compute capability."
+        )
+    if (fault := device_error(error)) and not isinstance(fault, DeviceLostError):
+        raise fault from error
+    return f"GPU {card} fails on a small test graph: {gist(error)}."
+
+
+def gist(error: Exception) -> str:
+    """CUDA's own words in an error of onnxruntime's or, if it has none, the first line."""
+    found = _CUDA_WORDS.search(str(error))
+    return found[0].rstrip(". ") if found else first_line(error)
 
 
 def _ask_driver() -> Driver | None:

@@ -1,7 +1,6 @@
 """A bundle on a device, checked at load to keep its promise there."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
 
 import msgspec
 import numpy as np
@@ -9,13 +8,11 @@ import numpy as np
 from batchproof.bundle.folder import MODEL, Bundle
 from batchproof.bundle.manifest import TABLE_KEY, Table
 from batchproof.errors import BatchproofError, InputError, first_line
-from batchproof.runtime import cuda
-from batchproof.runtime.binding import BoundRunner
-from batchproof.runtime.diagnosis import choose_card, device_error
-from batchproof.runtime.session import Session, open_session, run_session, usable_cores
+from batchproof.runtime.diagnosis import device_error, gist
+from batchproof.runtime.placement import place
+from batchproof.runtime.runners import open_runner
+from batchproof.runtime.session import usable_cores
 from batchproof.tensors import Tensors, changed_rows, count_rows, join, split, take
-
-Runner = Callable[[Tensors], Tensors]
 
 
 class Engine:
@@ -27,14 +24,14 @@ class Engine:
         self.bundle = bundle
         self.run_rows = bundle.manifest.run_rows
         self._exact = bundle.manifest.arithmetic == "exact"
-        # The thread count changes float32 sums, so only exact models may use more than one.
-        self._threads = (threads or usable_cores()) if self._exact else 1
-        self._card, self.notes = choose_card(device)
-        self.device = "cpu" if self._card is None else f"cuda:{self._card}"
-
         bundle.check(skip=MODEL)
+        model = bundle.read(MODEL)
+        self._card, self.notes = place(bundle.manifest, model, device)
+        self.device = "cpu" if self._card is None else f"cuda:{self._card}"
+        # The thread count changes float32 sums, so only exact models may use more than one.
+        self.threads = (threads or usable_cores()) if self._exact and self._card is None else 1
         try:
-            self._load(bundle.read(MODEL))
+            self._load(model)
         except InputError as error:
             raise BatchproofError(f"{bundle.path} fails on its own probe rows. {error}") from error
 
@@ -85,31 +82,23 @@ class Engine:
         if changed_rows(self.run(inputs), expected).any():
             self.notes.append("This float32 model's bits differ from those recorded at its export.")
 
-    def _open(self, model: bytes, sizes: Sequence[int]) -> Runner:
+    def _open(self, model: bytes, sizes: Sequence[int]) -> Callable[[Tensors], Tensors]:
         manifest = self.bundle.manifest
         try:
-            if self._card is not None:
-                runner = cuda.CudaRunner(model, manifest, sizes, self._card)
-                self._check_table(runner.session)
-                self.notes += [note for note in runner.notes if note not in self.notes]
-                return runner
-            session = open_session(model, threads=self._threads)
-            self._check_table(session)
+            runner = open_runner(model, manifest, sizes, self._card, threads=self.threads)
+            self._check_table(runner.metadata)
         except BatchproofError:
             raise
         except Exception as error:
             raise device_error(error) or BatchproofError(
-                f"onnxruntime cannot load {self.bundle.path / MODEL}: {first_line(error)}."
+                f"onnxruntime cannot load {self.bundle.path / MODEL}: {gist(error)}."
             ) from error
-        if self._exact:
-            return partial(
-                run_session, session, names=[spec.name for spec in manifest.graph_outputs]
-            )
-        return BoundRunner(session, manifest, sizes)
+        self.notes += [note for note in runner.notes if note not in self.notes]
+        return runner.run
 
-    def _check_table(self, session: Session) -> None:
+    def _check_table(self, metadata: Mapping[str, str]) -> None:
         """The model's hash vouches for its columns and classes, since the graph carries them."""
-        carried = session.get_modelmeta().custom_metadata_map.get(TABLE_KEY, "null")
+        carried = metadata.get(TABLE_KEY, "null")
         if msgspec.json.decode(carried, type=Table | None) != self.bundle.manifest.table:
             raise BatchproofError(
                 f"The columns or classes in the manifest of {self.bundle.path} are not those of "

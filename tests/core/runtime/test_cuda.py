@@ -10,15 +10,18 @@ import re
 import shutil
 import subprocess
 import sys
+from itertools import groupby
 from pathlib import Path
 
 import httpx
 import onnxruntime
 import pytest
 
+from batchproof.bundle.folder import open_bundle, write_bundle
 from batchproof.runtime import diagnosis
 from batchproof.serving.launch import launch
 from batchproof_training.export.exact.rewrite import RULES
+from benchmarks.float64 import widened
 from tests.graphs import export, simple
 from tests.operators import CASES
 
@@ -36,6 +39,19 @@ for path in sorted(pathlib.Path(sys.argv[1]).iterdir()):
     found[path.name] = {"notes": runner.notes, **options}
 print(json.dumps(found))
 """
+
+PLACE = """
+import pathlib, sys
+from batchproof.bundle.folder import open_bundle
+from batchproof.runtime.engine import Engine
+engine = Engine(open_bundle(pathlib.Path(sys.argv[1])), device="auto")
+print(engine.device, *engine.notes)
+"""
+
+
+@pytest.fixture(scope="module")
+def stored(root):
+    return root / "tests/stored/format-1"
 
 
 @pytest.fixture(scope="module")
@@ -59,6 +75,12 @@ def hollow(program, root, tmp_path_factory):
 
 def open_each(models, env):
     return json.loads(subprocess.check_output([sys.executable, "-c", OPEN_EACH, models], env=env))
+
+
+def placed(model, env):
+    """The device that `auto` picks, and the notes."""
+    printed = subprocess.check_output([sys.executable, "-c", PLACE, model], env=env, text=True)
+    return printed.strip().partition(" ")[::2]
 
 
 def failure(model, env, device="cuda"):
@@ -86,21 +108,80 @@ def test_every_operator_that_export_emits_has_a_cuda_kernel(hollow, tmp_path):
     assert noted == {}
 
 
+def test_the_graphs_that_check_a_card_run_wholly_on_it(hollow, ready, tmp_path):
+    wide = widened(open_bundle(ready))
+    write_bundle(tmp_path / "wide", wide.manifest, wide.held)
+    assert open_each(tmp_path, hollow)["wide"]["notes"] == []
+    script = (
+        "from batchproof.runtime import rounding, runners\n"
+        "print(runners.open_runner(*rounding.hard_model(), [1], 0, threads=1).notes)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], env=hollow) == b"[]\n"
+
+
 def test_a_graph_that_cannot_be_captured_runs_uncaptured_and_says_so(hollow, ready, tmp_path):
     shutil.copytree(ready, tmp_path / "model" / "1")
     model = open_each(tmp_path, hollow | {"HOLLOW_NO_CAPTURE": "1"})["model"]
     assert model["enable_cuda_graph"] == "0"
-    assert ["runs uncaptured" in note for note in model["notes"]] == [True]
+    (note,) = model["notes"]
+    assert note.endswith("runs uncaptured: CUDA failure 901: a failure.")
 
 
 def test_a_device_that_gives_other_bits_serves_no_exact_model(hollow, ready):
-    assert "gives other bits on cuda:0" in failure(ready.parent, hollow)
+    assert "GPU 0 does not round float64 as IEEE 754 says" in failure(ready.parent, hollow)
+    device, note = placed(ready, hollow)
+    assert (device, "does not round float64" in note) == ("cpu", True)
+
+
+def test_a_card_that_onnxruntime_has_no_code_for_is_passed_over(hollow, stored):
+    env = hollow | {"HOLLOW_NO_CODE": "1"}
+    assert placed(stored / "float32", hollow)[0] == "cuda:0"
+    device, note = placed(stored / "float32", env)
+    assert device == "cpu"
+    assert re.match(r"Running on the CPU\. onnxruntime \S+ has no code for GPU 0: CUDA", note)
+    assert "has no code for GPU 0" in failure(stored / "float32", env)
+
+
+def test_a_stored_model_that_cannot_check_its_indices_stays_off_the_card(hollow, stored):
+    device, note = placed(stored / "imported", hollow)
+    assert (device, "Export it again" in note) == ("cpu", True)
+    assert "out of range. Export it again" in failure(stored / "imported", hollow)
+
+
+@pytest.fixture(scope="module")
+def heard(hollow, stored):
+    """For each step of `hollow_listener.py`, the calls made, as (call, card, thread)."""
+    script = Path(__file__).with_name("hollow_listener.py")
+    env = hollow | {"CUBLAS_EMULATE_DOUBLE_PRECISION": "1"}
+    command = [sys.executable, script, stored / "float32"]
+    return json.loads(subprocess.check_output(command, env=env, timeout=120))
+
+
+def test_other_models_are_served_while_one_loads(heard):
+    calls = [call for call, _, _ in heard["load beside requests"]]
+    opening, *between, _ = " ".join(calls).split("capture")
+    assert "answered" in opening
+    assert ["answered" in part for part in between] == [True, True]
+
+
+@pytest.mark.parametrize("step", ["drop", "fail to capture"])
+def test_sessions_are_freed_on_the_cuda_thread(heard, step):
+    assert {thread for call, _, thread in heard[step] if call.startswith("free")} == {"cuda"}
+
+
+def test_each_of_two_cards_waits_for_its_own_inputs(heard):
+    cards = [card for call, card, _ in heard["alternate"] if call == "synchronise"]
+    assert [card for card, _ in groupby(cards)] == [0, 1, 0, 1]
+
+
+def test_cublas_is_kept_from_emulating_float64(heard):
+    assert {call for call, _, _ in heard["load"] if "float64" in call} == {"native float64"}
 
 
 def test_each_usual_mistake_gets_its_cause_and_its_fix(hollow, ready, tmp_path):
     old = failure(ready.parent, hollow | {"HOLLOW_VERSION": "12040"})
     assert "supports CUDA 12.4, and onnxruntime needs CUDA 13. Install driver 580" in old
-    assert "There is no GPU 3: the driver sees 1" in failure(ready.parent, hollow, "cuda:3")
+    assert "There is no GPU 3: the driver sees 2" in failure(ready.parent, hollow, "cuda:3")
     assert "no memory left. Stop other" in failure(ready.parent, hollow | {"HOLLOW_FULL": "1"})
     shutil.copytree(hollow["LD_LIBRARY_PATH"], tmp_path, dirs_exist_ok=True)
     (tmp_path / "libcudnn.so.9").unlink()

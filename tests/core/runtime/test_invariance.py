@@ -16,8 +16,10 @@ from batchproof.columns.samples import table_rows
 from batchproof.runtime.engine import Engine
 from batchproof.tensors import changed_rows, join
 from batchproof_training.demo import in_training_mode
+from benchmarks.float64 import widened
 from tests.batches import alone, batchings, changed
 from tests.graphs import UNSTABLE, dense, export, plain, rows_for
+from tests.operators import CASES
 
 ARITHMETICS = ["exact", "float32"]
 TRAINED = [f"{norm}-{a}" for norm in ("batch", "layer", "none") for a in ARITHMETICS]
@@ -91,6 +93,28 @@ def test_exact_bytes_depend_on_no_thread_count_device_or_runtime_setting(case, d
     assert [changed(run, rows, expected=expected) for run in runs] == [0] * 5
 
 
+def float64_changes(bundle, rows, device):
+    wide = widened(bundle)
+    expected = alone(Engine(wide, device="cpu", threads=1).run, rows)
+    return changed(Engine(wide, device=device, threads=2).run, rows, expected=expected)
+
+
+@pytest.mark.parametrize("name", ["batch-exact", "layer-exact", "loss", "breast-cancer"])
+def test_every_float64_value_of_a_trained_model_is_the_cpus(models, device, name):
+    engine, rows, _ = trained(models / name, "cpu")
+    assert float64_changes(engine.bundle, rows, device) == 0
+
+
+# On the CPU, the tests of export compare the same cases.
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.cuda)], indirect=True)
+def test_every_float64_value_of_each_operator_is_the_cpus(device, tmp_path):
+    found = {}
+    for number, (name, build) in enumerate(CASES.items()):
+        bundle = export(build(), tmp_path / str(number), arithmetic="exact")
+        found[name] = float64_changes(bundle, rows_for(build()), device)
+    assert {name: count for name, count in found.items() if count} == {}
+
+
 ON_ANOTHER_PROCESSOR = """
 import sys, numpy, onnxruntime
 rows = {"x": numpy.load(sys.argv[1])}
@@ -115,7 +139,7 @@ def test_exact_bytes_are_the_same_on_an_emulated_processor(program, processor, t
     env = os.environ | {"OPENBLAS_CORETYPE": processor}  # numpy's own guess can crash its import.
     subprocess.run([*emulator, *script], env=env, check=True)
     differing = {
-        name: changed_rows(plain(onnx.load(file))(rows), {"y": np.load(f"{file}.npy")}).sum()
+        name: changed_rows({"y": np.load(f"{file}.npy")}, plain(onnx.load(file))(rows)).sum()
         for name, file in files.items()
     }
     assert differing["exact"] == 0

@@ -1,0 +1,58 @@
+"""Choosing a device on which a bundle keeps its promise."""
+
+from functools import cache
+
+from batchproof.bundle.manifest import Manifest
+from batchproof.errors import DeviceError
+from batchproof.runtime.diagnosis import choose_card, fall_back, startup_problem
+from batchproof.runtime.encoding import may_hold
+from batchproof.runtime.rounding import misrounded
+
+# Their CPU kernels fail on an index out of range. A CUDA kernel cannot, and answers anyway.
+_INDEXING = ("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND")
+
+
+def place(manifest: Manifest, model: bytes, device: str) -> tuple[int | None, list[str]]:
+    """The index of the GPU to use, or None for the CPU, and why `auto` settled for the CPU."""
+    card, notes = choose_card(device)
+    if card is not None:
+        problem = (
+            _unchecked_indices(manifest, model)
+            or _cannot_compute(card)
+            or _rounding_problem(manifest, card)
+        )
+        if problem is None:
+            return card, notes
+        notes = [fall_back(device, problem)]
+    if problem := _rounding_problem(manifest, None):
+        raise DeviceError(f"{problem} Check that onnxruntime is its makers' own build.")
+    return None, notes
+
+
+def _unchecked_indices(manifest: Manifest, model: bytes) -> str | None:
+    """From format 2 a graph checks its own indices. A trained model's are all constants."""
+    if manifest.format > 1 or manifest.table or not any(may_hold(model, op) for op in _INDEXING):
+        return None
+    return (
+        "This model is in bundle format 1 and looks values up by index, so a GPU could answer a "
+        "row whose index is out of range. Export it again to run it on one."
+    )
+
+
+@cache
+def _cannot_compute(card: int) -> str | None:
+    """Only a run shows whether onnxruntime has code for a card, and the rounding check is one."""
+    try:
+        misrounded(card)
+    except Exception as error:  # onnxruntime's exceptions share no other base.
+        return startup_problem(card, error)
+    return None
+
+
+def _rounding_problem(manifest: Manifest, card: int | None) -> str | None:
+    if manifest.arithmetic != "exact" or not (wrong := misrounded(card)):
+        return None
+    return (
+        f"{'The CPU' if card is None else f'GPU {card}'} does not round float64 as IEEE 754 says, "
+        f"so it serves no exact model. It gives other bits for {', '.join(wrong)}."
+    )
