@@ -29,14 +29,17 @@ def verify_bundle(path: Path, data: Path | None, device: str) -> Report:
         inputs = table_rows(manifest.table, bundle.stats().columns, trial_count(manifest.inputs), 1)
     else:
         inputs = tensor_rows(manifest.inputs, trial_count(manifest.inputs), 1)
-    scorers = {n: Scorer(Engine(bundle, device=device, threads=n)) for n in (1, 4)}
-    settings = [
-        _setting("1 thread" if n == 1 else f"{n} threads", scorer.engine.run)
-        for n, scorer in scorers.items()
-    ]
-    trials, found = run_trials(settings, scorers[1].check(inputs))
-    engine = scorers[1].engine
+    engine = Engine(bundle, device=device, threads=4)
     notes = [f"{manifest.arithmetic} arithmetic on {engine.device}.", *engine.notes]
+    if engine.threads == 1:
+        settings = [_setting("1 thread", engine.run)]
+        notes.append("Here this model always runs on one thread, so threads were not varied.")
+    else:
+        settings = [
+            _setting("1 thread", Engine(bundle, device="cpu", threads=1).run),
+            _setting(f"{engine.threads} threads", engine.run),
+        ]
+    trials, found = run_trials(settings, Scorer(engine).check(inputs))
     return Report(str(path), not found, found.cause if found else None, None, trials, notes)
 
 

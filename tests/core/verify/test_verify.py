@@ -27,13 +27,23 @@ def verify(cli, tmp_path):
 @pytest.mark.parametrize("name", ["batch-exact", "layer-float32", "lookup"])
 def test_a_bundle_passes_here_and_when_served(verify, models, server, name):
     for subject, last in (
-        (models / name, "threads"),
-        (f"{server.url}/v2/models/{name}", "concurrency"),
+        (models / name, set() if "float32" in name else {"threads"}),
+        (f"{server.url}/v2/models/{name}", {"concurrency"}),
     ):
-        report = verify(subject)
+        report = verify(subject, "--device=cpu")
         assert report["same"]
         varied = {trial["varied"] for trial in report["trials"]}
-        assert varied == {"nothing", "neighbours", "position", "size", last}
+        assert varied == {"nothing", "neighbours", "position", "size", *last}
+
+
+def test_a_float32_bundle_is_reported_on_the_one_thread_that_it_uses(cli, root):
+    exact, float32 = (
+        cli("verify", root / "tests/stored/format-1" / name, "--device=cpu").out
+        for name in ("categories", "float32")
+    )
+    assert "4 threads" in exact
+    assert "4 threads" not in float32
+    assert "threads were not varied" in float32
 
 
 def test_a_pass_on_given_rows_claims_no_more(cli, models, tmp_path):
