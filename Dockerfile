@@ -18,7 +18,9 @@ RUN /opt/batchproof/bin/pip install --no-deps . && /opt/batchproof/bin/pip unins
 FROM ${BASE}
 COPY --from=build /opt/batchproof /opt/batchproof
 COPY models/breast-cancer /models/breast-cancer
+# GKE mounts the driver under /usr/local/nvidia, and leaves the library path to the image.
 ENV PATH=/opt/batchproof/bin:/usr/local/bin:/usr/bin:/bin \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
     PYTHONDONTWRITEBYTECODE=1 \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     BATCHPROOF_MODELS=/models \

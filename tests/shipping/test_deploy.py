@@ -46,6 +46,17 @@ def test_the_kubernetes_objects_fit_their_schemas_and_probe_real_routes(root, cl
         assert client.get(path).is_success
 
 
+def test_the_inference_service_selects_the_kserve_runtime(root):
+    runtime, service = (
+        yaml.safe_load((root / "deploy" / name).read_text())["spec"]
+        for name in ("kserve.yaml", "kserve-service.yaml")
+    )
+    model = service["predictor"]["model"]
+    selectable = [kind["name"] for kind in runtime["supportedModelFormats"] if kind["autoSelect"]]
+    assert model["modelFormat"]["name"] in selectable
+    assert model.get("protocolVersion", "v1") in runtime["protocolVersions"]
+
+
 def test_restarting_a_replica_behind_nginx_fails_no_request_and_changes_no_bit(
     program, root, models, tmp_path
 ):
