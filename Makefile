@@ -4,7 +4,7 @@ export ORT_DISABLE_TELEMETRY := 1
 
 .PHONY: demo test lint bench gpu-check
 
-demo: .venv/installed
+demo: .venv/installed iris.csv
 	@PATH="$(CURDIR)/$(BIN):$$PATH" batchproof demo
 	@echo "First run: source $(BIN)/activate"
 
@@ -24,6 +24,9 @@ bench: .venv/installed-dev
 gpu-check: .venv/installed-dev .venv/installed-cuda
 	$(BIN)/python -m benchmarks.gpu
 	$(BIN)/pytest -q -m cuda
+
+iris.csv: | .venv/installed
+	@$(BIN)/python -c 'from batchproof_training.demo import write_iris; write_iris("$@")'
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

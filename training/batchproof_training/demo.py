@@ -1,5 +1,6 @@
 """`batchproof demo`: the whole path on real data, beside the network that breaks the promise."""
 
+import csv
 import os
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -37,6 +38,17 @@ def breast_cancer() -> dict[str, Array]:
     return dict(zip(names, data.data.T, strict=True)) | {
         "diagnosis": data.target_names[data.target]
     }
+
+
+def write_iris(path: str) -> None:
+    """Fisher's irises, as the file that the README trains on."""
+    from sklearn.datasets import load_iris
+
+    data = load_iris()
+    names = [name.removesuffix(" (cm)").replace(" ", "_") for name in data.feature_names]
+    rows = zip(*data.data.T.tolist(), data.target_names[data.target], strict=True)
+    with Path(path).open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file, lineterminator="\n").writerows([[*names, "species"], *rows])
 
 
 def train_example(models: Path) -> Trained:
