@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from batchproof.bundle.manifest import TensorSpec
-from batchproof.columns.values import FLOAT32_LIMIT, PLAIN, Cells, Notation, to_numbers
+from batchproof.columns.values import FLOAT32_LIMIT, PLAIN, Cells, Notation, to_integers, to_numbers
 from batchproof.errors import InputError, brief
 from batchproof.tensors import Array, Tensors
 
@@ -141,12 +141,13 @@ def _fits(value: Any, dtype: np.dtype[Any]) -> bool:
 def _from_cells(columns: Mapping[Any, Cells], spec: TensorSpec, notation: Notation) -> Array:
     """A tensor from a table's columns: one column of whole rows, or one column a value."""
     parts = []
+    read = to_integers if np.dtype(spec.dtype).kind in "iu" else to_numbers
     for name, cells in columns.items():
         if len(columns) == 1 and not (len(cells) and isinstance(cells[0], str)):
             scalars = spec.size == 1 and len(cells) and np.ndim(cells[0]) == 0
             return from_flat(list(cells), spec) if scalars else to_tensor(cells, spec)
         try:
-            parts.append(to_numbers(cells, notation))
+            parts.append(read(cells, notation))
         except InputError as error:
             raise InputError(error.problem, error.row, str(name)) from None
     if len(parts) != spec.size:

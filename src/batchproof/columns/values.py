@@ -4,7 +4,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -31,6 +31,7 @@ MISSING = frozenset({"", "?", "-", "na", "n/a", "#n/a", "<na>", "nan", "nat", "n
 FLOAT32_LIMIT = 2.0**128 - 2.0**103
 
 _PLAIN = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
+_WHOLE = re.compile(r"\s*[+-]?\d{1,20}\s*", re.ASCII)
 _WRITTEN = {
     ".": re.compile(r"[+-]?[1-9]\d{0,2}([,' ]\d{3})+(\.\d+)?", re.ASCII),
     ",": re.compile(r"[+-]?([1-9]\d{0,2}([.' ]\d{3})+(,\d+)?|\d*,\d+([eE][+-]?\d+)?)", re.ASCII),
@@ -132,6 +133,21 @@ def to_numbers(cells: Cells, notation: Notation = PLAIN) -> Array:
     if numbers is None or (np.abs(numbers) >= FLOAT32_LIMIT).any():
         numbers = np.array(convert_each(cells, lambda cell: to_number(cell, notation)), np.float64)
     return numbers
+
+
+def to_integers(cells: Cells, notation: Notation = PLAIN) -> Array:
+    """A column as Python's integers, since float64 holds only those up to 2^53."""
+
+    def read(cell: Any) -> int:
+        if isinstance(cell, Integral) or (isinstance(cell, str) and _WHOLE.fullmatch(cell)):
+            return int(cell)
+        if not (number := to_number(cell, notation)).is_integer():
+            raise InputError(f"{brief(cell)} is not a whole number.")
+        if abs(number) >= 2**53:
+            raise InputError(f"{brief(cell)} may have lost digits. Write it as digits alone.")
+        return int(number)
+
+    return np.array(convert_each(cells, read), object)
 
 
 def convert_each(cells: Cells, convert: Callable[[Any], Any]) -> list[Any]:
