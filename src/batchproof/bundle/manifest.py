@@ -20,7 +20,7 @@ PROMISES: dict[Arithmetic, str] = {
 
 # The ONNX metadata key under which a trained graph carries its `Table`.
 TABLE_KEY = "batchproof.table"
-# The output in which a graph says, for each row, which of the manifest's `checks` it passed.
+# The output that counts how many of the manifest's `checks` a row passed before it failed one.
 PASSED = "batchproof.passed"
 
 
@@ -88,7 +88,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def graph_outputs(self) -> tuple[TensorSpec, ...]:
         """The outputs that users see and, if the graph checks rows, its verdicts."""
-        verdicts = TensorSpec(PASSED, "bool", (len(self.checks),))
+        verdicts = TensorSpec(PASSED, "int32", ())
         return (*self.outputs, verdicts) if self.checks else self.outputs
 
     def probe_rows(self) -> tuple[Tensors, Tensors]:

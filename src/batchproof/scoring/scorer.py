@@ -50,9 +50,10 @@ class Scorer:
             outputs = self.engine.run(inputs)
         except InputError as error:
             raise InputError(error.problem, self.engine.first_failing_row(inputs)) from None
-        if self.manifest.checks and not (passed := outputs.pop(PASSED)).all():
-            failing, check = np.argwhere(~passed)[0].tolist()
-            raise InputError(self.manifest.checks[check], failing)
+        if checks := self.manifest.checks:
+            passed = outputs.pop(PASSED)
+            if (failing := (passed < len(checks)).nonzero()[0]).size:
+                raise InputError(checks[passed[failing[0]]], int(failing[0]))
         if (row := first_non_finite_row(outputs)) is not None:
             raise InputError("The model's output overflows or is not a number.", row)
         return outputs

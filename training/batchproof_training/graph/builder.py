@@ -94,13 +94,16 @@ class Builder:
     def concat(self, parts: Sequence[Value], axis: int) -> Value:
         return parts[0] if len(parts) == 1 else self.op("Concat", *parts, axis=axis)
 
-    def name_output(self, value: Value, name: str) -> None:
-        """Make the tensor that was just computed an output of the graph."""
+    def name(self, value: Value, name: str) -> None:
+        """Give the tensor that was just computed a name of our choosing."""
         last = self.graph.nodes[-1] if self.graph.nodes else None
         if last is None or last.outputs != [value.name]:
             value.op("Identity")
         self.graph.nodes[-1].outputs = [name]
-        self.graph.outputs.append(name)
+
+    def name_output(self, value: Value, name: str) -> None:
+        self.name(value, name)
+        self.graph.outputs = [*self.graph.outputs, name]
 
 
 def integers(values: Sequence[int] | Array) -> Array:

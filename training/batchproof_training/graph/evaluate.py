@@ -1,7 +1,7 @@
 """Running a graph: in onnxruntime, or node by node in float64 with `onnx.reference`."""
 
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -37,6 +37,14 @@ def run_graph(graph: Graph, inputs: Tensors, run_rows: int, *, optimise: bool = 
         model = graph.to_model().SerializeToString()
         session = open_session(model, threads=usable_cores(), optimise=optimise)
         return join([run_session(session, part) for part in split(inputs, run_rows)])
+
+
+def run_rows_apart(graph: Graph, inputs: Tensors) -> Iterator[Tensors]:
+    """Each row's outputs in turn, for outputs that are too large to keep."""
+    with runtime_errors():
+        session = open_session(graph.to_model().SerializeToString())
+        for row in split(inputs, 1):
+            yield run_session(session, row)
 
 
 def run_float64(graph: Graph, inputs: Tensors, also: Collection[str] = ()) -> Tensors:
@@ -76,6 +84,19 @@ def run_node(graph: Graph, node: Node, feed: Tensors) -> Tensors:
         results = ReferenceEvaluator(_one_node(graph, node, feed)).run(None, feed)
     values: list[Any] = [r if isinstance(r, list) else np.asarray(r) for r in results]
     return dict(zip(filter(None, node.outputs), values, strict=True))
+
+
+def element_types(graph: Graph) -> dict[str, int]:
+    """The ONNX type of each tensor, as far as the operators' schemas tell."""
+    model = replace(graph, constants={}).to_model()
+    model.graph.input.extend(
+        helper.make_tensor_value_info(name, onnx_type(value.dtype), value.shape)
+        for name, value in graph.constants.items()
+    )
+    with suppress(onnx.shape_inference.InferenceError):  # onnxruntime will say what is wrong.
+        model = onnx.shape_inference.infer_shapes(model)
+    values = (*model.graph.input, *model.graph.value_info, *model.graph.output)
+    return {v.name: kind for v in values if (kind := v.type.tensor_type.elem_type)}
 
 
 def relative_error(ours: Array, truth: Array) -> float:

@@ -4,7 +4,7 @@ The graph is run at two batch sizes, and an axis whose length changes counts row
 rule for any operator.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
 
@@ -14,7 +14,7 @@ from batchproof.graphs.tracing import open_traced
 from batchproof.runtime.session import run_session
 from batchproof.tensors import Array, Tensors, count_rows, take
 from batchproof_training.graph.evaluate import runtime_errors
-from batchproof_training.graph.structure import Graph
+from batchproof_training.graph.structure import Graph, Node
 
 SIZES = (2, 3)
 RESHAPES = {"Flatten", "Reshape", "Squeeze", "Unsqueeze"}
@@ -28,6 +28,9 @@ class Layout:
     # and `value` is set if the batch size does not change it.
     from_rows: bool
     value: Array | None = None
+    # Where rows share their axis with others, as [outer * rows * inner], the inner length.
+    # None if it is not known which values are whose.
+    inner: int | None = 1
 
     @property
     def row_axes(self) -> list[int]:
@@ -46,6 +49,30 @@ class Layout:
     def row_size(self) -> int:
         """The number of values that each row has in this tensor."""
         return prod(self.shapes[0]) // SIZES[0]
+
+    @property
+    def row_length(self) -> int:
+        """The number of places that each row has on the axis that counts rows."""
+        return self.shapes[0][self.row_axes[0]] // SIZES[0]
+
+    @property
+    def rows_first(self) -> bool:
+        """Whether the first axis counts rows, and nothing else."""
+        return self.row_axes == [0] and (self.shapes[0][0], self.shapes[1][0]) == SIZES
+
+    @property
+    def row_step(self) -> int:
+        """The number of values from one of those places to the next."""
+        return prod(self.shapes[0][self.row_axes[0] + 1 :])
+
+    @property
+    def transposed(self) -> "Layout":
+        return replace(self, shapes=(self.shapes[0][::-1], self.shapes[1][::-1]))
+
+    def with_axes(self, count: int) -> "Layout":
+        """The same rows, in a tensor that has this many more axes at its end."""
+        small, large = ((*shape, *[1] * count) for shape in self.shapes)
+        return replace(self, shapes=(small, large))
 
     @property
     def grows_with_rows(self) -> bool:
@@ -86,7 +113,22 @@ def trace(graph: Graph, rows: Tensors, sizes: tuple[int, int] = SIZES, advice: s
         layouts[name] = Layout(
             dtype, (shape, other_shape), name in from_rows, value if fixed else None
         )
+    for node in graph.nodes:
+        for name in node.outputs:
+            if name in from_rows and name in layouts and layouts[name].grows_with_rows:
+                read = [layouts[n] for n in node.inputs if n in from_rows and n in layouts]
+                layouts[name] = replace(layouts[name], inner=_inner(node, read, layouts[name]))
     return layouts
+
+
+def _inner(node: Node, read: list[Layout], made: Layout) -> int | None:
+    if not read or not all(x.inner and x.grows_with_rows for x in read):
+        return None
+    if node.op in RESHAPES:  # It keeps the order of the values, and so how far apart rows are.
+        inner, rest = divmod((read[0].inner or 1) * read[0].row_step, made.row_step or 1)
+        return inner if inner and not rest and made.row_length % inner == 0 else None
+    kept = {x.inner for x in read if x.row_length == made.row_length}
+    return 1 if made.row_length == 1 else kept.pop() if len(kept) == 1 else None
 
 
 def largest_row(layouts: Layouts) -> int:

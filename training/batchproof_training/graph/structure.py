@@ -75,6 +75,8 @@ class Graph:
     precise: dict[str, Array] = field(default_factory=dict)
     # The text that an output's indices stand for, where the source gave text.
     labels: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    # Tensors of shape [rows, 1] that are 0 for a row that may be answered, and what to say if not.
+    checks: dict[str, str] = field(default_factory=dict)
     opsets: dict[str, int] = field(default_factory=lambda: {"": OPSET})
     taken: set[str] = field(default_factory=set)
 
@@ -89,6 +91,7 @@ class Graph:
             nodes=nodes,
             constants={**self.constants},
             precise={**self.precise},
+            checks={**self.checks},
             taken={*self.taken},
         )
 
@@ -120,14 +123,23 @@ class Graph:
         readers = [node for node in self.nodes for read in node.reads() if read == name]
         return readers[0] if len(readers) == 1 and name not in self.outputs else None
 
+    def rename(self, name: str) -> str:
+        """Give a computed tensor a fresh name, and leave its own free."""
+        new = self.fresh(name)
+        for node in self.nodes:
+            node.inputs = [new if read == name else read for read in node.inputs]
+            node.outputs = [new if made == name else made for made in node.outputs]
+        return new
+
     def replace_node(self, old: Node, *new: Node) -> None:
         index = self.nodes.index(old)
         self.nodes[index : index + 1] = new
 
     def pruned(self, outputs: Sequence[str] | None = None) -> "Graph":
-        """The graph with only what `outputs` need."""
+        """The graph with only what `outputs` need: by default, its outputs and its checks."""
+        checks = self.checks if outputs is None else {}
         outputs = list(self.outputs if outputs is None else outputs)
-        needed, nodes = set(outputs), []
+        needed, nodes = {*outputs, *checks}, []
         for node in reversed(self.nodes):
             if needed.intersection(node.outputs):
                 needed.update(node.reads())
@@ -135,6 +147,7 @@ class Graph:
         return replace(
             self,
             outputs=outputs,
+            checks=checks,
             nodes=nodes[::-1],
             constants={name: value for name, value in self.constants.items() if name in needed},
             precise={name: value for name, value in self.precise.items() if name in needed},
