@@ -73,3 +73,22 @@ def test_an_output_with_no_rows_is_refused():
     model = graph("(float[N,4] x) => (float[] y)", "y = Transpose(x)")
     with pytest.raises(BatchproofError, match="output 'y' does not have one row for each"):
         conversion.convert(model)
+
+
+@pytest.mark.parametrize("rows", [3, 512, 100_000])
+def test_a_slice_of_the_first_rows_is_refused(rows):
+    model = simple(4, "[bad] y = Slice(x, zero, end)", zero=[0], end=[rows])
+    with pytest.raises(BatchproofError, match="Slice node 'bad' keeps only some"):
+        conversion.convert(model)
+
+
+@pytest.mark.parametrize("rows", [3, 512])
+def test_a_computed_limit_on_the_rows_is_found_by_trial(rows):
+    body = "n = Shape<end=1>(x); e = Min(n, end); y = Slice(x, zero, e)"
+    with pytest.raises(BatchproofError, match="does not have one row for each input row"):
+        conversion.convert(simple(4, body, zero=[0], end=[rows]))
+
+
+def test_a_slice_of_every_row_is_kept():
+    model = simple(4, "y = Slice(x, zero, end)", zero=[0], end=[2**63 - 1])
+    assert conversion.convert(model).arithmetic == "exact"

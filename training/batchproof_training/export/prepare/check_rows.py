@@ -49,6 +49,7 @@ def _generate(graph: Graph, table: Table | None, stats: Stats, count: int) -> Te
     norms = norms_in(graph)
     for spec in graph.inputs:
         value = rows[spec.name]
+        integer = value.dtype.kind in "iu"
         for node in graph.nodes:
             known = [graph.constants.get(name) for name in node.inputs]
             if (
@@ -61,6 +62,8 @@ def _generate(graph: Graph, table: Table | None, stats: Stats, count: int) -> Te
                     v.reshape(-1, *[1] * (value.ndim - 2)) for v in (known[3], known[4])
                 )
                 rows[spec.name] = (value * np.sqrt(np.abs(variance)) + mean).astype(spec.dtype)
+            elif node.op in ("Div", "Mod") and spec.name in node.inputs[1:] and integer:
+                rows[spec.name] = rng.integers(1, 10, value.shape).astype(spec.dtype)
             elif node.op == "Gather" and node.inputs[1] == spec.name and known[0] is not None:
                 size = known[0].shape[node.attrs.get("axis", 0)]
                 rows[spec.name] = rng.integers(0, size, value.shape).astype(spec.dtype)
@@ -69,12 +72,16 @@ def _generate(graph: Graph, table: Table | None, stats: Stats, count: int) -> Te
 
 def _finite_rows(draft: Draft, rows: Tensors, *, generated: bool) -> Tensors:
     """The rows for which the model has finite answers. Generated rows may be made positive."""
+    # A label does not show that a NaN was made on the way to it.
+    risky = [node.output for node in draft.source.nodes if node.op in ("Log", "Pow", "Sqrt")]
+    by_row = [name for name in risky if draft.layouts[name].rows_first]
+    watched = draft.source.pruned(list(dict.fromkeys([*draft.source.outputs, *by_row])))
     candidates = [rows]
     if generated:
         candidates.append({name: np.abs(array) for name, array in rows.items()})
     for candidate in candidates:
         finite = np.ones(count_rows(candidate), bool)
-        for array in run_graph(draft.source, candidate, draft.run_rows).values():
+        for array in run_graph(watched, candidate, draft.run_rows).values():
             finite &= np.isfinite(array.reshape(len(finite), -1)).all(axis=1)
         if 2 * finite.sum() > len(finite):
             return take(candidate, finite)

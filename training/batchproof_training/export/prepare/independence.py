@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from batchproof.bundle.manifest import TensorSpec
 from batchproof.errors import BatchproofError
 from batchproof.tensors import count_rows, take
@@ -9,7 +11,7 @@ from batchproof.verify.culprit import first_differing_node
 from batchproof.verify.local import file_setting
 from batchproof.verify.trials import run_trials
 from batchproof_training.export.draft import Draft
-from batchproof_training.graph.evaluate import runtime_errors
+from batchproof_training.graph.evaluate import run_graph, runtime_errors
 from batchproof_training.graph.layout import SIZES, Layout, Layouts
 from batchproof_training.graph.structure import Graph, Node
 
@@ -44,6 +46,7 @@ def refuse_mixing(draft: Draft) -> None:
 
 def confirm_by_trial(draft: Draft) -> None:
     """Catch what the rules do not know: change a row's neighbours, place and batch size."""
+    _refuse_lost_rows(draft)
     model, rows = draft.source.to_model(), take(draft.generated, slice(_TRIAL_ROWS))
     with runtime_errors():
         _, found = run_trials([file_setting(model, "1 thread")], rows)
@@ -64,12 +67,10 @@ def _output_specs(graph: Graph, layouts: Layouts) -> list[TensorSpec]:
         layout = layouts.get(name)
         if layout is None or layout.dtype.kind not in "fiub":
             raise BatchproofError(f"Cannot export: output {name!r} is not a tensor of numbers.")
-        if layout.row_axes != [0] or tuple(shape[0] for shape in layout.shapes) != SIZES:
-            raise BatchproofError(
-                f"Cannot export: output {name!r} does not have one row for each input row on its "
-                f"first axis: {SIZES[0]} rows give the shape {list(layout.shapes[0])}. "
-                "Reshape it in the model, or remove it."
-            )
+        if not layout.rows_first:
+            raise BatchproofError(_not_by_row(name, SIZES[0], layout.shapes[0]))
+        if not layout.row_size:
+            raise BatchproofError(f"Cannot export: output {name!r} is empty. Remove it.")
         specs.append(
             TensorSpec(name, layout.dtype.name, layout.shape[1:], graph.labels.get(name, ()))
         )
@@ -96,6 +97,8 @@ def _problem(graph: Graph, node: Node, layouts: Layouts) -> str | None:
         if not made.grows_with_rows:
             return f"adds or removes rows, or has a size that depends on them. {_WITHIN_A_ROW}"
     first = layouts.get(node.inputs[0])
+    if first and node.op == "Slice" and _cuts_rows(graph, node, first):
+        return f"keeps only some of a large batch's rows. {_WITHIN_A_ROW}"
     if (
         first
         and first.from_rows
@@ -103,6 +106,33 @@ def _problem(graph: Graph, node: Node, layouts: Layouts) -> str | None:
     ):
         return f"works across the batch axis, so each row depends on the others. {_WITHIN_A_ROW}"
     return None
+
+
+def _cuts_rows(graph: Graph, node: Node, x: Layout) -> bool:
+    """Whether a Slice has a fixed bound on the batch axis, which small batches do not reach."""
+    starts, ends, axes = (graph.constants.get(node.input(index)) for index in (1, 2, 3))
+    return any(
+        axis % x.rank in x.row_axes and 0 < abs(int(bound)) < 2**31 - 1
+        for bounds in (starts, ends)
+        if bounds is not None
+        for axis, bound in zip(range(x.rank) if axes is None else axes, bounds, strict=False)
+    )
+
+
+def _refuse_lost_rows(draft: Draft) -> None:
+    for size in (1, _TRIAL_ROWS, max(_TRIAL_ROWS, draft.run_rows)):
+        rows = take(draft.generated, np.arange(size) % count_rows(draft.generated))
+        outputs = run_graph(draft.source, rows, size)
+        for spec in draft.outputs:
+            if outputs[spec.name].shape != (size, *spec.shape):
+                raise BatchproofError(_not_by_row(spec.name, size, outputs[spec.name].shape))
+
+
+def _not_by_row(name: str, rows: int, shape: Sequence[int]) -> str:
+    return (
+        f"Cannot export: output {name!r} does not have one row for each input row on its first "
+        f"axis: {rows} rows give the shape {list(shape)}. Reshape it in the model, or remove it."
+    )
 
 
 def _axes(graph: Graph, node: Node, x: Layout) -> Sequence[int]:

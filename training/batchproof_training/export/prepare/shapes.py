@@ -2,7 +2,10 @@
 
 import numpy as np
 
+from batchproof.errors import BatchproofError
+from batchproof.tensors import take
 from batchproof_training.export.draft import Draft
+from batchproof_training.graph.evaluate import run_graph
 from batchproof_training.graph.layout import RESHAPES, largest_row, trace
 from batchproof_training.graph.structure import Graph, Node
 
@@ -40,6 +43,28 @@ def free_batch(draft: Draft) -> None:
                 tiled = value is not None and value.ndim == layout.rank and len(value) == baked
                 if value is not None and tiled and (value == value[:1]).all():
                     node.inputs[index] = graph.add_constant(value[:1], "row")
+
+
+def spell_out_padding(draft: Draft) -> None:
+    """onnxruntime forgets a pool's dilation when it works out SAME padding."""
+    for node in draft.source.nodes:
+        mode, dilations = node.attrs.get("auto_pad", b""), node.attrs.get("dilations", [1])
+        # Without dilation, PyTorch's meaning settles it, and onnxruntime follows that.
+        if max(dilations) > 1 and all(map(node.attrs.get, ("ceil_mode", "count_include_pad"))):
+            raise BatchproofError(
+                f"Cannot export: runtimes disagree on what {node} divides by at the edge. "
+                "Pad its input yourself, and turn its ceil_mode off."
+            )
+        if node.op.endswith("Pool") and mode.startswith(b"SAME") and max(dilations) > 1:
+            before = draft.source.pruned(node.inputs[:1])
+            (x,) = run_graph(before, take(draft.sample, [0]), 1).values()
+            kernel, lengths = np.array(node.attrs["kernel_shape"]), np.array(x.shape[2:])
+            strides = np.array(node.attrs.get("strides", 1))
+            reach = (lengths - 1) // strides * strides + (kernel - 1) * dilations + 1
+            total = np.maximum(0, reach - lengths)
+            first = total // 2 if mode == b"SAME_UPPER" else total - total // 2
+            node.attrs["pads"] = [*first.tolist(), *(total - first).tolist()]
+            del node.attrs["auto_pad"]
 
 
 def settle_shapes(draft: Draft) -> None:

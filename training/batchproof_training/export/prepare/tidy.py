@@ -3,11 +3,12 @@
 import numpy as np
 import onnx
 import onnx.inliner
-from onnx import numpy_helper, version_converter
+from onnx import numpy_helper
 
 from batchproof.bundle.manifest import TensorSpec
 from batchproof.errors import BatchproofError, first_line
-from batchproof_training.graph.evaluate import run_node
+from batchproof_training.export.prepare.opsets import lower_opsets, opsets_of, upgraded
+from batchproof_training.graph.evaluate import element_types, run_node
 from batchproof_training.graph.structure import OPSET, Graph, Node
 
 _RANDOM = {
@@ -18,54 +19,29 @@ _RANDOM = {
     "RandomUniform",
     "RandomUniformLike",
 }
-# Operators whose meaning changed at an opset above ours, with no change in their signature.
-_CHANGED_AT = {"DFT": 20, "GridSample": 20, "GroupNormalization": 21, "Pad": 19, "Resize": 19}
 _LARGEST_COMPUTED = 2**29
 
 
 def tidy(model: onnx.ModelProto, inputs: list[TensorSpec]) -> Graph:
-    graph = _to_graph(_upgraded(model), inputs)
+    graph = _to_graph(upgraded(model), inputs)
     for node in [*graph.nodes]:
         if node.domain == "ai.onnx.ml":
             _replace_ml(graph, node)
     graph = graph.pruned()
+    types = element_types(graph)
     for node in [*graph.nodes]:
         _refuse_random(graph, node)
-        if node.op == "Dropout" and not any(graph.only_reader(mask) for mask in node.outputs[1:]):
-            node.op, node.inputs, node.outputs, node.attrs = (
-                "Identity",
-                node.inputs[:1],
-                [node.output],
-                {},
-            )
+        if node.op == "Dropout":
+            _replace_dropout(graph, node)
+        elif node.op == "CastLike" and node.inputs[1] in types:
+            node.op, node.attrs = "Cast", {"to": types[node.inputs.pop()]}
         if all(name in graph.constants for name in node.reads()):
             _precompute(graph, node)
     _skip_identities(graph)
     _index_text_outputs(graph)
     graph = graph.pruned()
-    domains = {"", *(n.domain for node in graph.nodes for n in (node, *node.inner_nodes()))}
-    graph.opsets = {
-        domain: version for domain, version in graph.opsets.items() if domain in domains
-    }
-    graph.opsets[""] = max((_lowest_opset(graph, node) for node in graph.nodes), default=OPSET)
+    lower_opsets(graph, types)
     return graph
-
-
-def _upgraded(model: onnx.ModelProto) -> onnx.ModelProto:
-    try:
-        if model.functions:
-            model = onnx.inliner.inline_local_functions(model)
-        version = _opsets(model).get("", OPSET)
-        return version_converter.convert_version(model, OPSET) if version < OPSET else model
-    except Exception as error:  # The converter raises from C++, under several types.
-        raise BatchproofError(
-            f"Cannot convert the model to opset {OPSET}: {first_line(error)}. "
-            f"Export it again with opset {OPSET} or newer."
-        ) from error
-
-
-def _opsets(model: onnx.ModelProto) -> dict[str, int]:
-    return {"" if o.domain == "ai.onnx" else o.domain: o.version for o in model.opset_import}
 
 
 def _to_graph(model: onnx.ModelProto, inputs: list[TensorSpec]) -> Graph:
@@ -80,7 +56,7 @@ def _to_graph(model: onnx.ModelProto, inputs: list[TensorSpec]) -> Graph:
         [output.name for output in model.graph.output],
         nodes,
         constants,
-        opsets={"": OPSET, **_opsets(model)},
+        opsets={"": OPSET, **opsets_of(model)},
         taken={*constants, *made, *(spec.name for spec in inputs)},
     )
 
@@ -127,6 +103,14 @@ def _refuse_random(graph: Graph, outer: Node) -> None:
             )
 
 
+def _replace_dropout(graph: Graph, node: Node) -> None:
+    """It drops nothing, so its mask is true throughout."""
+    nan, masks = graph.fresh("nan"), list(filter(None, node.outputs[1:]))
+    mask = [Node("IsNaN", node.inputs[:1], [nan]), Node("Equal", [nan, nan], masks)]
+    graph.replace_node(node, node, *(mask if masks else []))
+    node.op, node.inputs, node.outputs, node.attrs = "Identity", node.inputs[:1], [node.output], {}
+
+
 def _precompute(graph: Graph, node: Node) -> None:
     feed = {name: graph.constants[name] for name in node.inputs if name}
     if node.op in ("ConstantOfShape", "Expand"):
@@ -164,26 +148,3 @@ def _index_text_outputs(graph: Graph) -> None:
             for cast in graph.pruned([output]).nodes:
                 if cast.attrs.get("to") == onnx.TensorProto.STRING:
                     cast.attrs["to"] = onnx.TensorProto.INT64
-
-
-def _lowest_opset(graph: Graph, node: Node) -> int:
-    """The oldest opset from ours up that can spell the node. Runtimes cover old ones best."""
-    source = graph.opsets[""]
-    if any(node.inner_nodes()) or node.op.endswith("uantizeLinear"):
-        return source
-    if node.domain:
-        return OPSET
-    if node.op == "Cast":  # These only concern 8-bit floats.
-        node.attrs = {"to": node.attrs["to"]}
-    plain = node.op in ("Pad", "Resize") and not {b"wrap", b"half_pixel_symmetric"}.intersection(
-        value for value in node.attrs.values() if isinstance(value, bytes)
-    )
-    for version in range(OPSET if plain else min(source, _CHANGED_AT.get(node.op, OPSET)), source):
-        if onnx.defs.has(node.op, version):
-            schema = onnx.defs.get_schema(node.op, version)
-            if (
-                node.attrs.keys() <= schema.attributes.keys()
-                and len(node.inputs) <= schema.max_input
-            ):
-                return version
-    return source
