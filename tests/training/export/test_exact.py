@@ -1,70 +1,27 @@
-"""Exact arithmetic: every operator, the proof that sums do not round, and each known trap."""
+"""Exact arithmetic: every operator, and each known trap."""
 
-from fractions import Fraction
+import json
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from onnx.numpy_helper import from_array
 
 from batchproof import BatchproofError, InputError, load
 from batchproof.graphs.reading import input_specs
-from batchproof.graphs.tracing import open_traced
 from batchproof.runtime.engine import Engine
-from batchproof.runtime.session import run_session
 from batchproof_training.export.checks import disagreement
 from batchproof_training.export.conversion import convert
-from batchproof_training.export.exact import dense, grid, rewrite
-from batchproof_training.export.exact.rewrite import FAMILIES, ExactGraph, make_exact
+from batchproof_training.export.exact import rewrite
+from batchproof_training.export.exact.rewrite import FAMILIES, RULES, ExactGraph
 from batchproof_training.export.prepare.tidy import tidy
-from batchproof_training.graph import layout
-from batchproof_training.graph.evaluate import run_graph
 from tests.batches import changed
 from tests.graphs import error, export, graph, plain, rows_for, simple
 from tests.operators import CASES
-
-fractions = np.frompyfunc(Fraction, 1, 1)
+from tests.rationals import rewritten, rounded_sums, traced
 
 
 def as_graph(model):
     return tidy(model, input_specs(model, {})[0])
-
-
-def rewritten(model, **options):
-    source = convert(model, arithmetic="float32").served
-    return make_exact(source, layout.trace(source, rows_for(model)), **options)
-
-
-def traced(graph, rows):
-    return graph.constants | rows | run_session(open_traced(graph.to_model()), rows)
-
-
-def rounded_sums(graph, rows):
-    """How many results of the graph's products and sums differ from their rational values."""
-    values, count, sums = traced(graph, rows), 0, 0
-    for node in graph.nodes:
-        if node.op in ("MatMul", "Gemm"):
-            a, b, *bias = (fractions(values[name]) for name in node.inputs)
-            a, b = (m.T if node.attrs.get(t) else m for m, t in ((a, "transA"), (b, "transB")))
-            truth = a @ b + sum(bias)
-        elif node.op == "ReduceSum":
-            truth = fractions(values[node.inputs[0]]).sum(tuple(values[node.inputs[1]]))
-        else:
-            continue
-        count += int((fractions(values[node.output]).ravel() != truth.ravel()).sum())
-        sums += truth.size
-    assert sums
-    return count
-
-
-def worst_case(width=256):
-    """Weights and rows that all have one sign, are near their largest, and use every bit."""
-    rng = np.random.default_rng(0)
-    model = graph(f"(double[N,{width}] x) => (double[] y)", "y = MatMul(x, w)")
-    model.graph.initializer.append(from_array(rng.uniform(1.97, 1.999, (width, 10)), "w"))
-    rows = rng.uniform(1.0, 1.01, (60, width)) * 2.0 ** rng.integers(-30, 30, (60, 1))
-    return model, {"x": rows * rng.choice([-1, 1], (60, 1))}
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -78,45 +35,9 @@ def test_an_operator_keeps_its_values_and_its_bytes(name, device, tmp_path):
     assert changed(engine.run, rows, [[7], [3, 3, 18], range(19)], on_cpu) == 0
 
 
-SUMMING = ["Gemm", "attention", "Conv 1-D", "LayerNormalization", "Softmax", "ReduceMean"]
-
-
-@pytest.mark.parametrize("split", [False, True])
-@pytest.mark.parametrize("name", [*SUMMING, "Conv strided dilated grouped", "MatMul from the left"])
-def test_float64_sums_equal_rational_sums(name, split):
-    model = CASES[name]()
-    assert rounded_sums(rewritten(model, split=split).graph, rows_for(model, 2)) == 0
-
-
-def test_sums_of_transposed_layers_equal_rational_sums(monkeypatch):
-    monkeypatch.setattr(dense, "_LARGE", 100)
-    body = "a = Gemm(x, w, c); r = Relu(a); d = Gemm(r, w); s = Relu(d); y = Gemm(s, last)"
-    model = simple(12, body, w=(12, 12), c=(12,), last=(12, 2))
-    exact = rewritten(model).graph
-    assert [node.op for node in exact.nodes if node.op in ("Gemm", "Transpose")] == ["Gemm"] * 3
-    assert rounded_sums(exact, rows_for(model, 8)) == 0
-
-
-@given(st.integers(1, 200), st.integers(0, 30), st.integers(0, 2**32))
-def test_no_sum_rounds_whatever_the_range_of_the_values(width, decades, seed):
-    rng = np.random.default_rng(seed)
-    weights, rows = (
-        rng.normal(size=shape) * 10.0 ** rng.integers(-decades, decades + 1, shape)
-        for shape in ((width, 3), (4, width))
-    )
-    exact = rewritten(simple(width, "y = MatMul(x, w)", w=weights))
-    assert rounded_sums(exact.graph, {"x": rows.astype(np.float32)}) == 0
-
-
-def test_no_worst_case_sum_rounds():
-    model, rows = worst_case()
-    assert rounded_sums(rewritten(model).graph, rows) == 0
-
-
-def test_control_three_more_bits_make_worst_case_sums_round(monkeypatch):
-    monkeypatch.setattr(grid, "BUDGET", grid.BUDGET + 3)
-    model, rows = worst_case()
-    assert rounded_sums(rewritten(model).graph, rows) > 100
+def test_every_rule_has_a_case():
+    tried = {node.op_type for build in CASES.values() for node in build().graph.node}
+    assert RULES.keys() - tried == set()
 
 
 def test_control_plain_float64_only_looks_exact():
@@ -129,13 +50,6 @@ def test_control_plain_float64_only_looks_exact():
     assert changed(plain(model), rows) == 0
     assert rounded_sums(lucky, rows) > 100
     assert disagreement(ExactGraph(lucky, ["p"]), rows, 64) is not None
-
-
-def test_a_bias_is_never_the_start_of_a_sum():
-    model = simple(40, "y = Gemm(x, w, c)", w=(40, 6), c=np.full(6, 1e-9 / 3))
-    exact = rewritten(model)
-    assert {len(node.inputs) for node in exact.graph.nodes if node.op in ("Gemm", "MatMul")} == {2}
-    assert disagreement(exact, rows_for(model), 64) is None
 
 
 TEMPTING = [
@@ -154,41 +68,20 @@ def test_the_optimiser_finds_nothing_to_change(body, k):
     assert disagreement(rewritten(model), rows_for(model), 64) is None
 
 
-@pytest.mark.parametrize(("op", "k"), [("Mul", 1 + 2**-30), ("Div", 1 + 2**-30), ("Add", 1e-60)])
-def test_the_optimiser_deletes_no_step(op, k):
+def tiny_step(op, k):
     model = graph("(double[N,6] x) => (double[] y)", f"a = Abs(x); b = {op}(a, k); y = Sqrt(b)")
     model.graph.initializer.append(from_array(np.array(k), "k"))
-    assert disagreement(rewritten(model), {"x": np.array([[-2.0, -3, -5, -7, 0, 0]])}, 1) is None
+    return disagreement(rewritten(model), {"x": np.array([[-2.0, -3, -5, -7, 0, 0]])}, 1)
+
+
+@pytest.mark.parametrize(("op", "k"), [("Mul", 1 + 2**-30), ("Div", 1 + 2**-30), ("Add", 1e-60)])
+def test_the_optimiser_deletes_no_step(op, k):
+    assert tiny_step(op, k) is None
 
 
 def test_control_without_the_last_pass_the_optimiser_changes_bits(monkeypatch):
     monkeypatch.setattr(rewrite, "dodge_optimiser", lambda graph: None)
-    model = simple(60, TEMPTING[0][0], k=1.0)
-    found = disagreement(rewritten(model), rows_for(model), 64)
-    assert found == "onnxruntime with its optimiser on"
-
-
-@pytest.mark.parametrize(("shape", "op", "more"), [("8", "MatMul", ()), ("8,5", "Conv", (1,))])
-def test_a_feature_a_million_times_its_neighbours_costs_no_accuracy(shape, op, more):
-    weights = np.random.default_rng(0).normal(size=(8, 8, *more))
-    weights[(slice(None), 3) if more else 3] /= 1e6
-    model = simple(shape, f"y = {op}(x, w)", w=weights)
-    rows = rows_for(model)
-    rows["x"][:, 3] *= 1e6
-    conversion = convert(model, arithmetic="exact", rows=rows)
-    assert (conversion.notes, conversion.error < 1e-6) == ([], True)
-
-
-def test_control_unbalanced_channels_are_repeatably_wrong_and_the_gate_sees_it(monkeypatch):
-    monkeypatch.setattr(dense, "balance", lambda weights: None)
-    weights = np.random.default_rng(0).normal(size=(8, 8))
-    weights[3] /= 1e13
-    model = simple(8, "y = MatMul(x, w)", w=weights)
-    rows = rows_for(model)
-    rows["x"][:, 3] *= 1e13
-    assert error(run_graph(rewritten(model).graph, rows, 64)["y"], plain(model)(rows)["y"]) > 0.01
-    with pytest.raises(BatchproofError, match="from float64, over the limit of 1e-05"):
-        convert(model, arithmetic="exact", rows=rows)
+    assert tiny_step("Mul", 1 + 2**-30) == "onnxruntime with its optimiser on"
 
 
 def test_negative_zero_and_subnormal_outputs_come_out_as_zero(tmp_path):
@@ -229,6 +122,38 @@ def test_a_nan_made_inside_is_not_lost_in_a_maximum(tmp_path):
         rows[1, place] = -11
         with pytest.raises(InputError, match="In row 1: The model's output overflows or is not"):
             loaded.predict(rows)
+
+
+@pytest.mark.parametrize("bad", range(3))
+@pytest.mark.parametrize("order", ["[1,0,2]", "[0,1,2]", "[2,0,1]"])
+def test_a_bad_row_is_blamed_wherever_its_values_lie(order, bad, tmp_path):
+    shape = [[-1, 4, 4][axis] for axis in json.loads(order)]
+    body = (
+        f"t = Transpose<perm={order}>(x); f = Reshape(t, flat); s = Sqrt(f); "
+        f"u = Reshape(s, back); y = Transpose<perm={np.argsort(json.loads(order)).tolist()}>(u)"
+    )
+    bundle = export(simple("4,4", body, flat=[-1, 4], back=shape), tmp_path, arithmetic="exact")
+    rows = np.ones((3, 4, 4), np.float32)
+    rows[bad, 1, 2] = -1
+    answers = Engine(bundle).run({"x": rows})["y"]
+    assert np.isnan(answers).any(axis=(1, 2)).tolist() == [row == bad for row in range(3)]
+    with pytest.raises(InputError, match=f"In row {bad}: .* Sqrt"):
+        load(bundle.path).predict(rows)
+
+
+def test_a_model_with_only_labels_refuses_a_row_that_has_none(tmp_path):
+    model = graph("(float[N,3] x) => (int64[] y)", "s = Sqrt(x); y = ArgMax<axis=1>(s)")
+    with pytest.raises(InputError, match=r"In row 1: .* Sqrt"):
+        load(export(model, tmp_path, arithmetic="exact").path).predict([[1, 2, 3], [1, -2, 3]])
+
+
+def test_a_row_whose_mask_hides_everything_is_refused(tmp_path):
+    body = "k = Less(x, low); m = Where(k, hidden, x); y = Softmax(m)"
+    model = simple(3, body, low=-9.0, hidden=-np.inf)
+    loaded = load(export(model, tmp_path, arithmetic="exact").path)
+    assert loaded.predict([[-10, 1, 1]])[0]["y"] == [0, 0.5, 0.5]
+    with pytest.raises(InputError, match=r"In row 0: .* Softmax"):
+        loaded.predict([[-10, -10, -10]])
 
 
 def test_a_node_with_no_exact_form_means_float32_and_is_named():

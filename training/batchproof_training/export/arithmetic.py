@@ -1,13 +1,14 @@
 """Choosing the arithmetic: exact where it is possible and accurate, and otherwise float32."""
 
+import numpy as np
+
 from batchproof.errors import BatchproofError
-from batchproof_training.export.checks import LIMITS, disagreement, output_error
+from batchproof_training.export.checks import LIMITS, disagreement, measure
 from batchproof_training.export.draft import Draft
 from batchproof_training.export.exact.context import NoExactFormError
 from batchproof_training.export.exact.rewrite import make_exact
 from batchproof_training.export.prepare.check_rows import probe_rows
-from batchproof_training.graph.evaluate import run_graph
-from batchproof_training.graph.layout import trace
+from batchproof_training.graph.verdicts import report_checks
 
 
 def choose_arithmetic(draft: Draft) -> None:
@@ -28,12 +29,11 @@ def choose_arithmetic(draft: Draft) -> None:
 
 def _use_exact(draft: Draft) -> None:
     """The cheapest exact graph that is close enough to the truth."""
-    layouts = trace(draft.served, draft.sample)
     for split in (False, True):
-        exact = make_exact(draft.served, layouts, split=split)
+        exact = make_exact(draft.served, draft.sample, split=split)
         try:
-            error = output_error(run_graph(exact.graph, draft.sample, draft.run_rows), draft.truth)
-            if not error <= LIMITS["exact"]:
+            error, refused = measure(exact.graph, draft)
+            if not error <= LIMITS["exact"] or (refused and not split):
                 continue
             runtime = disagreement(exact, probe_rows(draft), draft.run_rows)
         except BatchproofError as failure:
@@ -42,7 +42,9 @@ def _use_exact(draft: Draft) -> None:
         if runtime:
             raise NoExactFormError(f"{runtime} gives other bits for the exact graph")
         draft.notes += ["Each product is split in three to stay accurate, which is slower."] * split
+        draft.notes += [f"{refused} of the rows that were tried would be refused."] * (refused > 0)
         draft.served, draft.arithmetic, draft.error = exact.graph, "exact", error
+        report_checks(draft.served, draft.outputs, np.float64)
         return
     raise NoExactFormError(
         f"the exact graph is {error:.1e} from float64, over the limit of {LIMITS['exact']:.0e}"
@@ -50,7 +52,7 @@ def _use_exact(draft: Draft) -> None:
 
 
 def _use_float32(draft: Draft) -> None:
-    error = output_error(run_graph(draft.served, draft.sample, draft.run_rows), draft.truth)
+    error, _ = measure(draft.served, draft)
     if not error <= LIMITS["float32"]:
         raise BatchproofError(
             f"Cannot export: in float32 the model is {error:.1e} from its float64 values, over the "
@@ -58,5 +60,6 @@ def _use_float32(draft: Draft) -> None:
             "so that it is judged on real rows."
         )
     draft.arithmetic, draft.error = "float32", error
+    report_checks(draft.served, draft.outputs, np.float32)
     # Every run is padded to this size, so it is kept small.
     draft.run_rows = draft.options.run_rows or (16 if draft.run_rows >= 32 else 1)

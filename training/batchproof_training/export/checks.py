@@ -5,9 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from batchproof.tensors import Tensors, changed_rows, join, split
+from batchproof.tensors import Tensors, changed_rows, count_rows, join, split, take
+from batchproof_training.export.draft import Draft
 from batchproof_training.export.exact.rewrite import ExactGraph
 from batchproof_training.graph.evaluate import relative_error, run_graph, run_reference
+from batchproof_training.graph.structure import Graph
 
 # RMS error against the unfolded network in float64, relative to each output's RMS.
 LIMITS = {"exact": 1e-5, "float32": 1e-3}
@@ -15,7 +17,20 @@ LIMITS = {"exact": 1e-5, "float32": 1e-3}
 _TIES = 0.02
 
 
-def output_error(outputs: Tensors, truth: Tensors) -> float:
+def measure(graph: Graph, draft: Draft) -> tuple[float, int]:
+    """The error on the sample's rows that the graph answers, and how many it refuses."""
+    outputs = run_graph(
+        replace(graph, outputs=[*graph.outputs, *graph.checks]), draft.sample, draft.run_rows
+    )
+    refused = np.zeros(count_rows(draft.sample), bool)
+    for name in graph.checks:
+        refused |= outputs.pop(name)[:, 0] != 0
+    if 2 * refused.sum() > len(refused):
+        return np.inf, int(refused.sum())
+    return _error(take(outputs, ~refused), take(draft.truth, ~refused)), int(refused.sum())
+
+
+def _error(outputs: Tensors, truth: Tensors) -> float:
     errors = [0.0]
     for name, ours in outputs.items():
         if ours.dtype.kind == "f":

@@ -1,9 +1,12 @@
 """A model on its way to a bundle: what export's passes read and write."""
 
 from dataclasses import dataclass, field
+from typing import get_args
 
 from batchproof.bundle.manifest import Arithmetic, Table, TensorSpec
 from batchproof.bundle.stats import Stats
+from batchproof.errors import BatchproofError
+from batchproof.graphs.reading import Shapes
 from batchproof.tensors import Tensors
 from batchproof_training.graph.layout import Layouts
 from batchproof_training.graph.structure import Graph
@@ -15,7 +18,14 @@ class Options:
 
     arithmetic: Arithmetic | None = None
     run_rows: int | None = None
-    rows: Tensors | None = None  # real ones
+    rows: Tensors | None = None  # real ones, which freeze live norms and measure the error
+    shapes: Shapes | None = None
+
+    def __post_init__(self) -> None:
+        if self.arithmetic not in (None, *get_args(Arithmetic)):
+            raise BatchproofError(f"The arithmetic is exact or float32, not {self.arithmetic!r}.")
+        if self.run_rows is not None and not 1 <= self.run_rows <= 65536:
+            raise BatchproofError(f"A run has between 1 and 65536 rows, not {self.run_rows}.")
 
 
 @dataclass

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from batchproof_training.export.exact import functions
 from batchproof_training.export.exact.context import Context, Rule
+from batchproof_training.export.exact.elementwise import extreme
 from batchproof_training.graph.builder import Operand, Value
 from batchproof_training.graph.structure import Node
 
@@ -54,10 +55,10 @@ def gelu(context: Context, node: Node) -> Value:
 
 
 def clip(context: Context, node: Node) -> Value:
-    x = context.value(node.inputs[0])
+    x, layout = context.first(node)
     for op, bound in (("Max", node.input(1)), ("Min", node.input(2))):
         if bound:
-            x = x.op(op, context.value(bound))
+            x = extreme(op, [x, context.value(bound)], layout)
     return x
 
 

@@ -4,10 +4,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from batchproof.tensors import Array
+from batchproof.tensors import Array, Tensors
+from batchproof_training.export.exact.ranges import bounded_tensors, ordinary_sizes
 from batchproof_training.graph.builder import Builder, Value
-from batchproof_training.graph.layout import Layout, Layouts
+from batchproof_training.graph.layout import Layout, trace
 from batchproof_training.graph.structure import Graph, Node
+from batchproof_training.graph.verdicts import require_zero
 
 
 class NoExactFormError(Exception):
@@ -17,17 +19,19 @@ class NoExactFormError(Exception):
 class Context:
     """The source graph, and the float64 graph that is being built from it."""
 
-    def __init__(self, source: Graph, layouts: Layouts, *, split: bool) -> None:
+    def __init__(self, source: Graph, rows: Tensors, *, split: bool) -> None:
         self.source = source
-        self.layouts = layouts
+        self.layouts = trace(source, rows)
+        self.bounded = bounded_tensors(source, self.layouts)
+        self.ordinary = ordinary_sizes(source, rows, self.bounded)
         self.split = split
+        floats = (c for c in source.constants.values() if c.dtype.kind == "f")
+        self.has_infinity = any(np.isinf(constant).any() for constant in floats)
         names = {*source.outputs, *(spec.name for spec in source.inputs)}
         self.builder = Builder(
             Graph(source.inputs, [], labels=source.labels, taken=names), np.float64
         )
         self.values: dict[str, Value] = {}
-        # For each row, 0 if all is well and NaN if some value was not finite.
-        self.faults: list[Value] = []
 
     def value(self, name: str) -> Value:
         if name not in self.values:
@@ -49,17 +53,18 @@ class Context:
     def first(self, node: Node) -> tuple[Value, Layout]:
         return self.value(node.inputs[0]), self.layouts[node.inputs[0]]
 
+    def is_bounded(self, node: Node) -> bool:
+        return node.output in self.bounded
+
     def watch(self, value: Value, node: Node) -> Value:
-        """Mark the rows in which a node's result is not finite.
+        """Refuse the rows in which a node's result is not finite.
 
         What Max, Relu or ReduceMax make of a NaN depends on where it falls in a vector, so a NaN
-        cannot be trusted to reach the output. `x - x` is 0 or NaN, and so is its sum in any order.
+        cannot be trusted to reach the output. `x - x` is 0 or NaN.
         """
-        layout = self.layouts[node.output]
-        if layout.row_axes != [0]:
-            raise NoExactFormError("it can overflow, and rows are not on its first axis")
-        width = layout.row_size
-        self.faults.append((value - value).reshape(-1, width).reduce("ReduceSum", [1]))
+        if (layout := self.layouts[node.output]).from_rows:
+            message = f"The model's output overflows or is not a number, from {node} on."
+            require_zero(value - value, layout, message)
         return value
 
 

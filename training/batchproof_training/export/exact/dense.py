@@ -5,15 +5,20 @@ from dataclasses import replace
 import numpy as np
 
 from batchproof.tensors import Array
+from batchproof_training.export.exact.accuracy import activation_product, balance, weighted_sums
 from batchproof_training.export.exact.context import Context, NoExactFormError, Rule
-from batchproof_training.export.exact.grid import BUDGET, balance, bits_for, exact_product, snap
-from batchproof_training.graph.builder import Value
+from batchproof_training.export.exact.grid import exact_sum
+from batchproof_training.graph.builder import Value, integers
+from batchproof_training.graph.layout import Layout
 from batchproof_training.graph.structure import Node
 
 # onnxruntime repacks a float64 right-hand matrix on every run. From this many weights on, it is
 # quicker to put them on the left. The result is then transposed, and since a Transpose node costs a
 # third of the product, it stays so through a bias and a Relu until the next product.
 _LARGE = 2**15
+# Up to this many multiplications a row, each output's terms get a grid of their own. No value can
+# then take the bits of an output that does not read it.
+_TERM_BY_TERM = 2**10
 
 
 def add_constant(x: Value, constant: Array) -> Value:
@@ -31,42 +36,46 @@ def matmul(context: Context, node: Node) -> Value:
     if context.is_constant(right):
         weights = context.constant(right)
         if weights.ndim > 1:
-            return _times_weights(context, context.value(left), a.rank, weights)
-        product = _times_weights(context, context.value(left), a.rank, weights[:, None])
-        return product.reshape(*context.layouts[node.output].shape)
-    if b.rank < 2:
-        raise NoExactFormError("it multiplies by a vector of rows")
+            return _times_weights(context, node, context.value(left), a, weights)
+        product = _times_weights(context, node, context.value(left), a, weights[:, None])
+        return product.op("Squeeze", integers([-1]))
+    if min(a.rank, b.rank) < 2:
+        raise NoExactFormError("it multiplies by a vector")
     if context.is_constant(left):
-        return exact_product(
+        return weighted_sums(
+            context,
+            node,
             context.value(right),
+            [-2],
             context.constant(left),
-            lambda x, bits: snap(x, [-2], bits),
             lambda x, w: context.builder.op("MatMul", w, x),
-            split=context.split,
+            rows=b,
         )
-    bits = (BUDGET - 1 - bits_for(a.shape[-1])) // 2
-    product = snap(context.value(left), [-1], bits).op(
-        "MatMul", snap(context.value(right), [-2], bits)
-    )
-    return context.watch(product, node)
+    return activation_product(context, node, context.value(left), context.value(right), a.shape[-1])
 
 
 def gemm(context: Context, node: Node) -> Value:
-    x, weights = context.value(node.inputs[0]), context.constant(node.inputs[1])
+    (x, layout), weights = context.first(node), context.constant(node.inputs[1])
     if weights.dtype.kind != "f":
         raise NoExactFormError("it multiplies integers")
     if node.attrs.get("transA"):
-        x = x.op("Transpose")
+        x, layout = x.op("Transpose"), layout.transposed
     weights = (weights.T if node.attrs.get("transB") else weights) * node.attrs.get("alpha", 1.0)
-    product, beta = _times_weights(context, x, 2, weights), float(node.attrs.get("beta", 1.0))
+    product = _times_weights(context, node, x, layout, weights)
+    beta = float(node.attrs.get("beta", 1.0))
     if node.input(2) and not context.is_constant(node.inputs[2]):
         return product + context.value(node.inputs[2]) * beta
     return add_constant(product, context.constant(node.input(2), 0.0) * beta)
 
 
-def _times_weights(context: Context, x: Value, rank: int, weights: Array) -> Value:
+def _times_weights(context: Context, node: Node, x: Value, layout: Layout, weights: Array) -> Value:
     by_output = weights.swapaxes(-1, -2)
-    matrices = rank == weights.ndim == 2
+    work = context.layouts[node.output].row_size * weights.shape[-2]
+    if weights.ndim == 2 and work <= _TERM_BY_TERM and not context.is_bounded(node):
+        terms = x.op("Unsqueeze", integers([-2])) * by_output
+        return exact_sum(terms, [-1], len(weights), keep=False)
+
+    matrices = layout.rank == weights.ndim == 2
     x, axis = (x.transposed, 0) if matrices and x.transposed else (x, -1)
     factors = balance(by_output.reshape(-1, by_output.shape[-1]))
     if factors is not None:
@@ -80,9 +89,8 @@ def _times_weights(context: Context, x: Value, rank: int, weights: Array) -> Val
             return context.builder.op("Gemm", w, x, transB=int(axis != 0))
         return x.op("MatMul", w.swapaxes(-1, -2)) if axis else x.op("Gemm", w.T, transA=1)
 
-    product = exact_product(
-        x, by_output, lambda x, bits: snap(x, [axis], bits), multiply, split=context.split
-    )
+    rows = layout if axis else layout.transposed
+    product = weighted_sums(context, node, x, [axis], by_output, multiply, rows=rows)
     return replace(product.op("Transpose"), transposed=product) if on_the_left else product
 
 

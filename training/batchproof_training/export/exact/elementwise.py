@@ -8,6 +8,7 @@ import onnx
 from batchproof_training.export.exact.context import Context, NoExactFormError, Rule
 from batchproof_training.export.exact.dense import add_constant
 from batchproof_training.graph.builder import Value
+from batchproof_training.graph.layout import Layout
 from batchproof_training.graph.structure import Node
 
 
@@ -24,8 +25,6 @@ def unchanged(context: Context, node: Node) -> list[Value]:
 def arithmetic(context: Context, node: Node) -> Value:
     layout = context.layouts[node.output]
     if layout.dtype.kind != "f":
-        if node.op == "Div":
-            raise NoExactFormError("it divides integers")
         return unchanged(context, node)[0]
     left, right = node.inputs
     if node.op in ("Add", "Mul") and context.is_constant(left):
@@ -36,7 +35,8 @@ def arithmetic(context: Context, node: Node) -> Value:
     result = x.op(node.op, context.value(right))
     if node.op == "Div" and not (constant and context.constant(right).all()):
         return context.watch(result, node)
-    return context.watch(result, node) if node.op == "Mul" and not constant else result
+    may_overflow = node.op == "Mul" and not constant and not context.is_bounded(node)
+    return context.watch(result, node) if may_overflow else result
 
 
 def chain(context: Context, node: Node) -> Value:
@@ -66,6 +66,18 @@ def reciprocal(context: Context, node: Node) -> Value:
     return context.watch(1.0 / context.value(node.inputs[0]), node)
 
 
+def extreme(op: str, values: list[Value], layout: Layout) -> Value:
+    """Max or Min. onnxruntime's own can compare only the low half of an int64."""
+    if layout.dtype != np.int64:
+        return values[0].op(op, *values[1:])
+    beats = "Greater" if op == "Max" else "Less"
+    return reduce(lambda a, b: a.op(beats, b).op("Where", a, b), values)
+
+
+def max_or_min(context: Context, node: Node) -> Value:
+    return extreme(node.op, list(map(context.value, node.inputs)), context.layouts[node.output])
+
+
 def cast(context: Context, node: Node) -> Value:
     x, layout = context.first(node)
     target = context.layouts[node.output].dtype
@@ -76,7 +88,9 @@ def cast(context: Context, node: Node) -> Value:
     if layout.dtype.kind == "f" and target.kind != "b":
         # Processors differ on a float that the integer cannot hold.
         limits = np.iinfo(target)
-        x = x.clip(max(float(limits.min), -(2.0**62)), min(float(limits.max), 2.0**62))
+        x = x.clip(
+            float(limits.min), min(float(limits.max), float(np.nextafter(limits.max + 1.0, 0)))
+        )
     return x.cast(target)
 
 
@@ -87,7 +101,8 @@ RULES: dict[str, Rule] = {
     "Pow": power,
     "Reciprocal": reciprocal,
     "Sqrt": root,
-    **dict.fromkeys(["Abs", "Ceil", "Floor", "Max", "Min", "Neg", "Round"], unchanged),
+    **dict.fromkeys(["Abs", "Ceil", "Floor", "Neg", "Round"], unchanged),
+    **dict.fromkeys(["Max", "Min"], max_or_min),
 }
 COMPARISONS: dict[str, Rule] = dict.fromkeys(
     [

@@ -11,15 +11,16 @@ from batchproof_training.graph.builder import Value
 
 # exp(-128) is far below the smallest float32, and far above the subnormal float64s.
 _LOWEST_EXPONENT = -128.0
-_SQUARINGS = 9
+_SQUARINGS = 10
 _ROOTS = 6
 _ERF_END = 6.0  # erfc(6) is 2e-17
 
 
 def exp_nonpositive(x: Value) -> Value:
-    """exp(x) for x <= 0, as exp(x/n)^n with n = 2^9 and a Padé approximant for exp(x/n).
+    """exp(x) for x <= 0, as exp(x/n)^n with n = 2^10 and a Padé approximant for exp(x/n).
 
-    The relative error is x^5 / (720 n^4): 6e-8 at x = -20. At 0 the result is exactly 1.
+    The relative error is x^5 / (720 n^4): 4e-9 at x = -20, and 6e-6 where float32 ends.
+    At 0 the result is exactly 1.
     """
     n = 2.0**_SQUARINGS
     x = x.op("Max", _LOWEST_EXPONENT)
@@ -49,11 +50,11 @@ def sigmoid(x: Value) -> Value:
 
 def tanh(x: Value) -> Value:
     e = exp_nonpositive(abs(x) * -2.0)
-    return _with_sign_of(x, (1.0 - e) / (e + 1.0))
+    return _odd(x, (1.0 - e) / (e + 1.0), slope=1.0)
 
 
 def erf(x: Value) -> Value:
-    return _with_sign_of(x, 1.0 - erfc_of_magnitude(x))
+    return _odd(x, 1.0 - erfc_of_magnitude(x), slope=2 / math.sqrt(math.pi))
 
 
 def erfc_of_magnitude(x: Value) -> Value:
@@ -81,5 +82,7 @@ def _horner(x: Value, coefficients: Sequence[float]) -> Value:
     return total + coefficients[0]
 
 
-def _with_sign_of(x: Value, magnitude: Value) -> Value:
-    return x.op("Less", 0.0).op("Where", -magnitude, magnitude)
+def _odd(x: Value, magnitude: Value, *, slope: float) -> Value:
+    """An odd function. Near 0 its magnitude is lost in a difference, and its tangent is nearer."""
+    signed = x.op("Less", 0.0).op("Where", -magnitude, magnitude)
+    return abs(x).op("Less", 2.0**-11).op("Where", x if slope == 1 else x * slope, signed)

@@ -1,11 +1,12 @@
-"""Sums that cannot round.
+"""Sums that cannot round. Every rule reaches a sum through this module, and every budget is here.
 
 A float64 holds every whole number up to 2^53. So if all the terms of a sum are whole multiples of
 one power of two, their unit, and their magnitudes add up to at most 2^53 units, then every partial
 sum is held exactly, in any order and with or without fused multiply-add.
 
-Activations of at most about 2^p units, times a column of weights whose magnitudes add up to S
-units, stay within that if p + log2(S) <= 52. The spare bit covers the "about".
+Values of at most about 2^p units, summed with whole weights whose magnitudes add up to S, stay
+within that if p + log2(S) <= 52. The spare bit covers the "about". In a plain sum, S is the number
+of terms.
 """
 
 from collections.abc import Callable, Sequence
@@ -22,6 +23,16 @@ BUDGET = 52
 # where processors differ.
 TINY = 2.0**-200
 _MOST_BITS = 50
+_LONGEST_LIMB = 32
+
+
+def bits_left(total: float) -> int:
+    """p, given S."""
+    return BUDGET - ceil(log2(max(total, 1)))
+
+
+def largest(x: Value, axes: Sequence[int]) -> Value:
+    return abs(x).reduce("ReduceMax", axes).op("Max", TINY)
 
 
 def snap(x: Value, axes: Sequence[int], bits: int) -> Value:
@@ -31,69 +42,80 @@ def snap(x: Value, axes: Sequence[int], bits: int) -> Value:
     spacing of floats near c, and subtracting c again is exact. That spacing is at least
     c * 2^-53 = m * 2^-bits, to within the factor 1 - m/c where x + c falls below a power of two.
     """
-    c = abs(x).reduce("ReduceMax", axes).op("Max", TINY) * 2.0 ** (53 - min(bits, _MOST_BITS))
+    c = largest(x, axes) * 2.0 ** (53 - min(bits, _MOST_BITS))
     return ((x + c) - c).known_nonnegative(x.nonnegative)
 
 
 def exact_sum(x: Value, axes: Sequence[int], terms: int, *, keep: bool = True) -> Value:
-    return snap(x, axes, BUDGET - bits_for(terms)).reduce("ReduceSum", axes, keep=keep)
+    return snap(x, axes, bits_left(terms)).reduce("ReduceSum", axes, keep=keep)
 
 
 def sum_of_fractions(x: Value, axes: Sequence[int], terms: int) -> Value:
     """The sum of values known to lie in [0, 1], whose unit can therefore be a constant."""
-    c = 2.0 ** (bits_for(terms) + 1)
+    c = 2.0 ** (53 - bits_left(terms))
     return ((x + c) - c).reduce("ReduceSum", axes)
 
 
-def snap_weights(weights: Array) -> tuple[Array, int]:
-    """Round each row of weights to a unit of its own. Also returns the bits left for activations.
+def sum_of_integers(x: Value, axes: Sequence[int], terms: int, *, keep: bool = True) -> Value:
+    """The sum of int64 values, which wraps as theirs does. Runtimes reduce integers as floats.
 
-    The budget is shared evenly, since the coarser of the two sides sets the error.
+    So each value is cut into limbs that are short enough to be summed in float64.
     """
-    largest = np.maximum(np.abs(weights).max(axis=-1, keepdims=True), TINY)
-    top = np.ldexp(1.0, np.frexp(largest)[1])  # the next power of two
-    spread = float((np.abs(weights).sum(axis=-1, keepdims=True) / top).max())
-    unit = np.ldexp(top, -((BUDGET - bits_for(spread)) // 2))
-    whole = np.rint(weights / unit)
-    return whole * unit + 0.0, BUDGET - bits_for(float(np.abs(whole).sum(axis=-1).max()))
+    base = np.array(2 ** min(bits_left(terms), _LONGEST_LIMB))
+    limbs = []
+    for _ in range(ceil(64 / log2(base))):
+        rest = x / base
+        limbs.append((x - rest * base).cast(np.float64).reduce("ReduceSum", axes, keep=keep))
+        x = rest
+    total = limbs.pop().cast(np.int64)
+    for limb in reversed(limbs):
+        total = total * base + limb.cast(np.int64)
+    return total
 
 
-def exact_product(
+def product_with_weights(
     x: Value,
+    axes: Sequence[int],
     weights: Array,
-    snap_x: Callable[[Value, int], Value],
     multiply: Callable[[Value, Array], Value],
     *,
     split: bool,
 ) -> Value:
-    """`multiply(x, weights)`, which sums along the last axis of the weights, without rounding.
+    """`multiply(x, weights)`, which sums within `axes` of `x` and along the last of the weights.
 
     With `split`, what rounding takes from each side is multiplied too: three products, and about
     twice the bits.
     """
-    high_weights, bits = snap_weights(weights)
+    high_weights, bits = _snap_weights(weights)
     if not split:
-        return multiply(snap_x(x, bits), high_weights)
-    low_weights, low_bits = snap_weights(weights - high_weights)
-    bits = min(bits, low_bits)
-    high = snap_x(x, bits)
-    low = snap_x(x - high, bits)
+        return multiply(snap(x, axes, bits), high_weights)
+    low_weights, low_bits = _snap_weights(weights - high_weights)
+    high, low = _parts(x, axes, min(bits, low_bits))
     return multiply(high, high_weights) + multiply(low, high_weights) + multiply(high, low_weights)
 
 
-def balance(weights: Array) -> Array | None:
-    """A power of two for each input channel that evens out its weights, or None if they are even.
+def product_of_activations(a: Value, b: Value, terms: int, *, split: bool) -> Value:
+    """`a @ b`. Each side has its own "about", and half of the bits."""
+    bits = (bits_left(terms) - 1) // 2
+    if not split:
+        return snap(a, [-1], bits).op("MatMul", snap(b, [-2], bits))
+    (a, low_a), (b, low_b) = _parts(a, [-1], bits), _parts(b, [-2], bits)
+    return a.op("MatMul", b) + low_a.op("MatMul", b) + a.op("MatMul", low_b)
 
-    `weights` is [outputs, channels]. A channel with tiny weights may carry huge values, which
-    would take all of a row's bits. Multiplying it by its factor and dividing its weights by the
-    same is exact. A channel with no weight at all gets the factor zero.
+
+def _parts(x: Value, axes: Sequence[int], bits: int) -> tuple[Value, Value]:
+    high = snap(x, axes, bits)
+    return high, snap(x - high, axes, bits)
+
+
+def _snap_weights(weights: Array) -> tuple[Array, int]:
+    """Round each row of weights to a unit of its own. Also returns the bits left for activations.
+
+    The budget is shared evenly, since the coarser of the two sides sets the error.
     """
-    largest = np.abs(weights).max(axis=0)
-    if largest.min() * 64 >= largest.max():
-        return None
-    factors: Array = np.ldexp(1.0, np.frexp(largest)[1] - np.frexp(largest.max())[1])
-    return np.where(largest > TINY, factors, 0.0)
-
-
-def bits_for(total: float) -> int:
-    return ceil(log2(max(total, 1)))
+    most = np.maximum(np.abs(weights).max(axis=-1, keepdims=True), TINY)
+    top = np.ldexp(1.0, np.frexp(most)[1])  # the next power of two
+    spread = float((np.abs(weights).sum(axis=-1, keepdims=True) / top).max())
+    unit = np.ldexp(top, -(bits_left(spread) // 2))
+    whole = np.rint(weights / unit)
+    return whole * unit + 0.0, bits_left(float(np.abs(whole).sum(axis=-1).max()))

@@ -7,9 +7,9 @@ import numpy as np
 
 from batchproof_training.export.exact.context import Context, NoExactFormError, Rule
 from batchproof_training.export.exact.functions import exp_nonpositive, log_of_sum
-from batchproof_training.export.exact.grid import exact_sum, sum_of_fractions
+from batchproof_training.export.exact.grid import exact_sum, sum_of_fractions, sum_of_integers
 from batchproof_training.export.fold.affine import epsilon
-from batchproof_training.graph.builder import Value
+from batchproof_training.graph.builder import Value, integers
 from batchproof_training.graph.layout import Layout
 from batchproof_training.graph.structure import Node
 
@@ -21,12 +21,10 @@ def reduction(context: Context, node: Node) -> Value:
     elif node.input(1) and context.constant(node.inputs[1]).size:
         axes, keep = context.constant(node.inputs[1]).tolist(), bool(node.attrs.get("keepdims", 1))
     else:
-        return x  # Reducing every axis would mix rows, so this is `noop_with_empty_axes`.
+        # Reducing every axis would mix rows, so this is `noop_with_empty_axes`.
+        return {"ReduceL2": abs(x), "ReduceSumSquare": x * x}.get(node.op, x)
     if layout.dtype.kind != "f":
-        # CUDA reduces integers in float32. In float64 they are exact up to 2^53.
-        if node.op == "ReduceMean":
-            raise NoExactFormError("it averages integers")
-        return x.cast(np.float64).reduce(node.op, axes, keep=keep).cast(layout.dtype)
+        return _reduce_integers(node, _as_int64(x, layout), axes, keep, layout).cast(layout.dtype)
     if node.op in ("ReduceMax", "ReduceMin", "GlobalMaxPool"):
         return x.reduce(node.op.replace("GlobalMaxPool", "ReduceMax"), axes, keep=keep)
     terms = _terms(layout, axes)
@@ -59,6 +57,8 @@ def softmax(context: Context, node: Node) -> Value:
     x, layout = context.first(node)
     axes = [node.attrs.get("axis", -1)]
     shifted = x - x.reduce("ReduceMax", axes)
+    if context.has_infinity:  # A mask may hide every value, or multiply an infinity by zero.
+        context.watch(shifted.op("IsNaN").op("Where", np.nan, 0.0), node)
     powers = exp_nonpositive(shifted)
     total = sum_of_fractions(powers, axes, _terms(layout, axes))
     if node.op == "LogSoftmax":
@@ -70,14 +70,43 @@ def arg_extreme(context: Context, node: Node) -> Value:
     """Spelled out, since runtimes differ on which of two equal values wins."""
     x, layout = context.first(node)
     axis = node.attrs.get("axis", 0) % layout.rank
-    if layout.dtype.kind != "f":
-        x = x.cast(np.float64)
     length, last = layout.shape[axis], bool(node.attrs.get("select_last_index"))
     places = np.arange(float(length)).reshape(-1, *[1] * (layout.rank - 1 - axis))
-    extreme = x.reduce("ReduceMax" if node.op == "ArgMax" else "ReduceMin", [axis])
+    op = node.op.replace("Arg", "Reduce")
+    if layout.dtype.kind == "f":
+        extreme = x.reduce(op, [axis])
+    else:
+        extreme = _extreme_integer(x := _as_int64(x, layout), op, [axis])
     candidates = x.op("Equal", extreme).op("Where", places, 0.0 if last else length - 1.0)
     keep = bool(node.attrs.get("keepdims", 1))
     return candidates.reduce("ReduceMax" if last else "ReduceMin", [axis], keep=keep).cast(np.int64)
+
+
+def _as_int64(x: Value, layout: Layout) -> Value:
+    if layout.dtype == np.uint64:
+        raise NoExactFormError("it reduces uint64")
+    return x.cast(np.int64)
+
+
+def _reduce_integers(node: Node, x: Value, axes: list[int], keep: bool, layout: Layout) -> Value:
+    if node.op in ("ReduceMax", "ReduceMin"):
+        extreme = _extreme_integer(x, node.op, axes)
+        return extreme if keep else extreme.op("Squeeze", integers(axes))
+    if node.op not in ("ReduceSum", "ReduceSumSquare"):
+        raise NoExactFormError("it averages integers, or takes their root")
+    terms = x if node.op == "ReduceSum" else x * x
+    return sum_of_integers(terms, axes, _terms(layout, axes), keep=keep)
+
+
+def _extreme_integer(x: Value, op: str, axes: Sequence[int]) -> Value:
+    """Runtimes reduce integers as floats, which hold half of an int64. The high half goes first."""
+    base = np.array(2**32)
+    high = x / base
+    low, high = (x - high * base).cast(np.float64), high.cast(np.float64)
+    best = high.reduce(op, axes)
+    beaten = -(2.0**32) if op == "ReduceMax" else 2.0**32
+    low = high.op("Equal", best).op("Where", low, beaten).reduce(op, axes)
+    return best.cast(np.int64) * base + low.cast(np.int64)
 
 
 def _terms(layout: Layout, axes: Sequence[int]) -> int:

@@ -4,12 +4,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from batchproof.tensors import Tensors
 from batchproof_training.export.exact import activations, dense, elementwise, reductions, windows
 from batchproof_training.export.exact.context import Context, NoExactFormError
 from batchproof_training.export.exact.optimiser import dodge_optimiser
 from batchproof_training.graph.builder import Value
-from batchproof_training.graph.layout import Layouts
+from batchproof_training.graph.repeats import merge_repeats
 from batchproof_training.graph.structure import Graph, Node
+from batchproof_training.graph.verdicts import UnknownRowsError, require_zero
 
 FAMILIES = {
     "Products": dense.RULES,
@@ -21,7 +23,11 @@ FAMILIES = {
     "Shapes": elementwise.MOVES,
 }
 RULES = {op: rule for family in FAMILIES.values() for op, rule in family.items()}
+# With those that export has replaced before it comes here.
+OPERATORS = {*RULES, "Dropout", "Flatten", "Squeeze", "Unsqueeze"}
 
+# Sums are made with numbers far larger than their terms, and those must not overflow.
+_LARGEST_INPUT = 1e100
 _SMALLEST_NORMAL = float(np.finfo(np.float32).smallest_normal)
 
 
@@ -33,13 +39,17 @@ class ExactGraph:
     wide_outputs: list[str]
 
 
-def make_exact(source: Graph, layouts: Layouts, *, split: bool = False) -> ExactGraph:
+def make_exact(source: Graph, rows: Tensors, *, split: bool = False) -> ExactGraph:
     """Raises `NoExactFormError`, naming every node that stands in the way."""
-    context = Context(source, layouts, split=split)
+    context = Context(source, rows, split=split)
     for spec in source.inputs:
         value = Value(context.builder, spec.name)
         narrow = spec.dtype in ("float16", "float32")
         context.values[spec.name] = value.cast(np.float64) if narrow else value
+        if spec.dtype == "float64":
+            large = abs(value).op("Greater", _LARGEST_INPUT).op("Where", 1.0, 0.0)
+            message = f"A value of {spec.name!r} is over {_LARGEST_INPUT:.0e}, the limit."
+            require_zero(large, context.layouts[spec.name], message)
 
     obstacles = []
     for node in source.nodes:
@@ -49,18 +59,26 @@ def make_exact(source: Graph, layouts: Layouts, *, split: bool = False) -> Exact
             obstacles.append(f"{node} ({reason})" if str(reason) else str(node))
             results = [Value(context.builder, "")] * len(node.outputs)
         context.values |= zip(node.outputs, results, strict=False)
+        if node.output in source.checks:
+            context.builder.graph.checks[results[0].name] = source.checks[node.output]
     if obstacles:
         more = f", and {len(obstacles) - 5} more" if len(obstacles) > 5 else ""
         raise NoExactFormError(f"there is no exact form for {', '.join(obstacles[:5])}{more}")
     wide_outputs = [_finish(context, name) for name in source.outputs]
     dodge_optimiser(context.builder.graph)
-    return ExactGraph(context.builder.graph.pruned(), wide_outputs)
+    graph = merge_repeats(context.builder.graph, {*wide_outputs, *source.outputs})
+    return ExactGraph(graph, wide_outputs)
 
 
 def _rewrite(context: Context, node: Node) -> list[Value]:
     if node.domain or node.op not in RULES or node.attrs.get("mode") == b"wrap":
         raise NoExactFormError
-    result = RULES[node.op](context, node)
+    try:
+        result = RULES[node.op](context, node)
+    except UnknownRowsError:
+        raise NoExactFormError(
+            "it needs a check, and its values cannot be traced to rows"
+        ) from None
     return [result] if isinstance(result, Value) else list(result)
 
 
@@ -68,16 +86,8 @@ def _finish(context: Context, name: str) -> str:
     """Narrow an output to its declared type, and return the name that it had before."""
     y, layout = context.value(name), context.layouts[name]
     if layout.dtype.kind != "f":
-        if context.faults and all(
-            context.layouts[o].dtype.kind != "f" for o in context.source.outputs
-        ):
-            raise NoExactFormError(
-                "a value can overflow, and no output is a float that can show it"
-            )
         context.builder.name_output(y.op("Identity"), name)
         return name
-    for fault in context.faults:
-        y = y - fault.reshape(-1, *[1] * (layout.rank - 1))
     # Max(-0, 0) is either zero, and a processor may or may not flush subnormals. This settles both.
     y = wide = abs(y).op("Less", _SMALLEST_NORMAL).op("Where", 0.0, y)
     if layout.dtype == np.float16:  # Runtimes differ on whether they round once or twice.

@@ -8,9 +8,9 @@ from math import prod
 import numpy as np
 
 from batchproof.tensors import Array
+from batchproof_training.export.exact.accuracy import balance, weighted_sums
 from batchproof_training.export.exact.context import Context, NoExactFormError, Rule
 from batchproof_training.export.exact.dense import add_constant
-from batchproof_training.export.exact.grid import balance, exact_product, snap
 from batchproof_training.graph.builder import Value, integers
 from batchproof_training.graph.structure import Node
 
@@ -79,13 +79,9 @@ def conv(context: Context, node: Node) -> Value:
         )
         return x.builder.op("MatMul", w, patches.reshape(-1, *lead, w.shape[-1], prod(steps)))
 
-    product = exact_product(
-        x,
-        matrix,
-        lambda x, bits: snap(x, range(channel_axis, 0), bits),
-        multiply,
-        split=context.split,
-    )
+    rows = layout.with_axes(len(lead))
+    axes = range(channel_axis, 0)
+    product = weighted_sums(context, node, x, axes, matrix, multiply, rows=rows, windowed=True)
     bias = context.constant(node.input(2), 0.0).reshape(-1, *[1] * len(kernel))
     return add_constant(product.reshape(-1, outputs, *steps), bias)
 

@@ -1,0 +1,42 @@
+"""Comparing the float64 sums of an exact graph with rational numbers."""
+
+from fractions import Fraction
+
+import numpy as np
+
+from batchproof.graphs.tracing import open_traced
+from batchproof.runtime.session import run_session
+from batchproof_training.export.conversion import PASSES, start
+from batchproof_training.export.exact.rewrite import make_exact
+
+fractions = np.frompyfunc(Fraction, 1, 1)
+
+
+def rewritten(model, **options):
+    """The exact graph, whether or not it would pass export's checks."""
+    draft = start(model)
+    for step in PASSES[:-1]:
+        step(draft)
+    return make_exact(draft.served, draft.sample, **options)
+
+
+def traced(graph, rows):
+    return graph.constants | rows | run_session(open_traced(graph.to_model()), rows)
+
+
+def rounded_sums(graph, rows, *, needed=True):
+    """How many results of the graph's products and sums differ from their rational values."""
+    values, count, sums = traced(graph, rows), 0, 0
+    for node in graph.nodes:
+        if node.op in ("MatMul", "Gemm"):
+            a, b, *bias = (fractions(values[name]) for name in node.inputs)
+            a, b = (m.T if node.attrs.get(t) else m for m, t in ((a, "transA"), (b, "transB")))
+            truth = a @ b + sum(bias)
+        elif node.op == "ReduceSum":
+            truth = fractions(values[node.inputs[0]]).sum(tuple(values[node.inputs[1]]))
+        else:
+            continue
+        count += int((fractions(values[node.output]).ravel() != truth.ravel()).sum())
+        sums += truth.size
+    assert sums or not needed
+    return count

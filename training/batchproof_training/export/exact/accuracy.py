@@ -1,0 +1,97 @@
+"""Keeping a product accurate whatever a row holds, or refusing the row.
+
+The values that one sum reads share a grid. With m the largest of them and w the largest weight, an
+output errs by about 2^-24 * m * w, or 2^-48 * m * w if the product is split. float32 errs by about
+2^-24 * sum(|x_i| * |w_i|). The two part when a huge value meets a weight near zero. So a row is
+answered only if, for each product, one of these holds:
+
+- m * w is within reach of the product's ordinary size, so the error is small beside that.
+- The row has so many large values that every output must give one of them a fair weight, so the
+  error is small beside that sum.
+"""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from batchproof.tensors import Array
+from batchproof_training.export.exact import grid
+from batchproof_training.export.exact.context import Context
+from batchproof_training.graph.builder import Value
+from batchproof_training.graph.layout import Layout
+from batchproof_training.graph.structure import Node
+from batchproof_training.graph.verdicts import require
+
+# How far m * w may exceed the ordinary size, for a plain product and for a split one.
+_REACH = {False: 2.0**6, True: 2.0**27}
+# Up to this many multiplications a row, three products cost less than the nodes around them.
+_CHEAP_TO_SPLIT = 2**15
+
+
+def weighted_sums(
+    context: Context,
+    node: Node,
+    x: Value,
+    axes: Sequence[int],
+    weights: Array,
+    multiply: Callable[[Value, Array], Value],
+    *,
+    rows: Layout,
+    windowed: bool = False,
+) -> Value:
+    """`grid.product_with_weights` for `x`, which is laid out as `rows`.
+
+    `windowed` says that each sum reads only a part of what shares a grid.
+    """
+    bounded, terms = context.is_bounded(node), weights.shape[-1]
+    cheap = context.layouts[node.output].row_size * terms <= _CHEAP_TO_SPLIT
+    split = context.split or (cheap and not bounded)
+    enough = np.inf if bounded or windowed else _enough_large_values(weights, 4 / _REACH[split])
+    if not bounded and enough > 1 and weights.any():
+        most = grid.largest(x, axes)
+        limit = _REACH[split] * context.ordinary[node.output] / np.abs(weights).max()
+        fine = most.op("LessOrEqual", limit)
+        if enough < terms:
+            total = grid.exact_sum(abs(x), axes, terms)
+            fine = fine.op("Or", (most * enough).op("LessOrEqual", total))
+        require(fine, rows, _too_large(node))
+    return grid.product_with_weights(x, axes, weights, multiply, split=split)
+
+
+def activation_product(context: Context, node: Node, a: Value, b: Value, terms: int) -> Value:
+    bounded = context.is_bounded(node)
+    if not bounded:
+        most = grid.largest(a, [-1]) * grid.largest(b, [-2])
+        limit = _REACH[True] * context.ordinary[node.output]
+        require(most.op("LessOrEqual", limit), context.layouts[node.output], _too_large(node))
+    return grid.product_of_activations(a, b, terms, split=context.split or not bounded)
+
+
+def balance(weights: Array) -> Array | None:
+    """A power of two for each input channel that evens out its weights, or None if they are even.
+
+    `weights` is [outputs, channels]. A channel with tiny weights may carry huge values, which
+    would take all of a row's bits. Multiplying it by its factor and dividing its weights by the
+    same is exact. A channel with no weight at all gets the factor zero.
+    """
+    most = np.abs(weights).max(axis=0)
+    if most.min() * 64 >= most.max():
+        return None
+    factors: Array = np.ldexp(1.0, np.frexp(most)[1] - np.frexp(most.max())[1])
+    return np.where(most > grid.TINY, factors, 0.0)
+
+
+def _enough_large_values(weights: Array, share: float) -> float:
+    """The least k for which any k of an output's weights add up to `share` of its largest.
+
+    If sum(|x_i|) >= k * m, then sum(|x_i| * |w_i|) >= share * m * w for every output.
+    """
+    sizes = np.sort(np.abs(weights).reshape(-1, weights.shape[-1]), axis=1)
+    return 1.0 + float((sizes.cumsum(axis=1) < share * sizes[:, -1:]).sum(axis=1).max())
+
+
+def _too_large(node: Node) -> str:
+    return (
+        f"A value is too large beside the row's others for {node} to stay accurate. If such rows "
+        "are ordinary, export the model again with --calibrate DATA."
+    )

@@ -1,0 +1,58 @@
+"""What is known of the size of a graph's values: which are bounded, and what is ordinary."""
+
+import numpy as np
+
+from batchproof.tensors import Tensors, count_rows, take
+from batchproof_training.graph.evaluate import run_rows_apart
+from batchproof_training.graph.layout import Layouts
+from batchproof_training.graph.structure import Graph, Node
+
+_SATURATING = {"Erf", "HardSigmoid", "LayerNormalization", "Sigmoid", "Softmax", "Softsign", "Tanh"}
+# Bounded inputs can give these any size.
+_AMPLIFYING = {"Exp", "Pow", "Reciprocal"}
+_PRODUCTS = ("Conv", "Gemm", "MatMul")
+_WIDEST_CLIP = 64
+_ROWS = 13
+
+
+def bounded_tensors(graph: Graph, layouts: Layouts) -> set[str]:
+    """The tensors that no row can drive far past their ordinary size."""
+    bounded = {name for name, x in layouts.items() if not x.from_rows or x.dtype.kind == "b"}
+    for node in graph.nodes:
+        read = node.inputs[:1] if node.op.startswith("Gather") else filter(None, node.inputs)
+        amplifies = node.op in _AMPLIFYING or (
+            node.op == "Div" and node.inputs[1] not in graph.constants
+        )
+        follows = bounded.issuperset(read) and not amplifies
+        if follows or node.op in _SATURATING or _clips(graph, node):
+            bounded.update(node.outputs)
+    return bounded
+
+
+def ordinary_sizes(graph: Graph, rows: Tensors, bounded: set[str]) -> dict[str, float]:
+    """For each product of unbounded values, the size of its largest output in an ordinary row.
+
+    That is the lower quartile over the rows, so that outliers among them do not count. It is at
+    least 1, the scale on which activations work, since generated rows may be far too small.
+    """
+    names = [n.output for n in graph.nodes if n.op in _PRODUCTS and n.output not in bounded]
+    if not names:
+        return {}
+    rows = take(rows, np.unique(np.linspace(0, count_rows(rows) - 1, _ROWS).astype(int)))
+    sizes = [
+        [np.abs(values[name]).max(initial=1) for name in names]
+        for values in run_rows_apart(graph.pruned(names), rows)
+    ]
+    ordinary = np.sort(np.array(sizes, float), axis=0)[len(sizes) // 4]
+    return dict(zip(names, np.ldexp(0.5, np.frexp(ordinary)[1]).tolist(), strict=True))
+
+
+def _clips(graph: Graph, node: Node) -> bool:
+    """Whether a node is a narrow Clip, or the second half of one that is spelled with Max."""
+    bounds = node.inputs[1:]
+    if node.op == "Min" and (first := graph.producer(node.inputs[0])) and first.op == "Max":
+        bounds = [*first.inputs[1:], *bounds]
+    elif node.op != "Clip":
+        return False
+    sizes = [np.abs(graph.constants.get(name, np.inf)).max() for name in bounds]
+    return len(sizes) == 2 and max(sizes) <= _WIDEST_CLIP
