@@ -68,7 +68,7 @@ def test_a_bad_row_is_named(model, row, message):
 
 def test_a_row_that_fails_inside_the_model_is_named(models):
     rows = [{"item": item, "context": [0, 0, 0, 0]} for item in (1, 2, 10, 3)]
-    with pytest.raises(InputError, match="In row 2: The model fails"):
+    with pytest.raises(InputError, match="In row 2: An index is out of range"):
         load(models / "lookup", device="cpu").predict(rows)
 
 

@@ -1,28 +1,34 @@
 """The whole way from an ONNX model to the graph that is served, as a list of passes."""
 
 from collections.abc import Callable
+from typing import Any
 
 import msgspec
 import onnx
 
-from batchproof.bundle.manifest import TABLE_KEY, Arithmetic, Table
+from batchproof.bundle.manifest import TABLE_KEY, Table
 from batchproof.bundle.stats import STATS_KEY, Stats
 from batchproof.errors import BatchproofError
-from batchproof.graphs.reading import Shapes, input_specs
-from batchproof.tensors import Tensors
+from batchproof.graphs.reading import input_specs
 from batchproof_training.export.arithmetic import choose_arithmetic
-from batchproof_training.export.checks import LIMITS
 from batchproof_training.export.draft import Draft, Options
 from batchproof_training.export.fold.record import fold_and_measure
 from batchproof_training.export.prepare.calibrate import freeze_norms
 from batchproof_training.export.prepare.check_rows import draw_rows, keep_usable_rows
+from batchproof_training.export.prepare.guards import guard_integers
 from batchproof_training.export.prepare.independence import confirm_by_trial, refuse_mixing
-from batchproof_training.export.prepare.shapes import find_layouts, free_batch, settle_shapes
+from batchproof_training.export.prepare.shapes import (
+    find_layouts,
+    free_batch,
+    settle_shapes,
+    spell_out_padding,
+)
 from batchproof_training.export.prepare.tidy import tidy
 
 PASSES: list[Callable[[Draft], None]] = [
     draw_rows,
     free_batch,
+    spell_out_padding,
     freeze_norms,
     find_layouts,
     refuse_mixing,
@@ -30,29 +36,23 @@ PASSES: list[Callable[[Draft], None]] = [
     keep_usable_rows,
     confirm_by_trial,
     fold_and_measure,
+    guard_integers,
     choose_arithmetic,
 ]
 
 
-def convert(
-    model: onnx.ModelProto,
-    *,
-    arithmetic: Arithmetic | None = None,
-    rows: Tensors | None = None,
-    shapes: Shapes | None = None,
-    run_rows: int | None = None,
-) -> Draft:
-    """Convert and check a model. Real `rows` freeze live norms, and measure the error."""
-    if arithmetic not in (None, *LIMITS):
-        raise BatchproofError(f"The arithmetic is exact or float32, not {arithmetic!r}.")
-    if run_rows is not None and not 1 <= run_rows <= 65536:
-        raise BatchproofError(f"A run has between 1 and 65536 rows, not {run_rows}.")
-    specs, baked = input_specs(model, shapes or {})
-    options = Options(arithmetic=arithmetic, run_rows=run_rows, rows=rows)
-    draft = Draft(options, *carried(model), baked, tidy(model, specs))
+def convert(model: onnx.ModelProto, **options: Any) -> Draft:
+    """Convert and check a model. The options are those of `Options`."""
+    draft = start(model, **options)
     for step in PASSES:
         step(draft)
     return draft
+
+
+def start(model: onnx.ModelProto, **options: Any) -> Draft:
+    asked = Options(**options)
+    specs, baked = input_specs(model, asked.shapes or {})
+    return Draft(asked, *carried(model), baked, tidy(model, specs))
 
 
 def carried(model: onnx.ModelProto) -> tuple[Table | None, Stats]:

@@ -1,0 +1,75 @@
+"""Checking the integers on which devices disagree, before they are used.
+
+An index out of range is an error on the CPU, and gives zeros on CUDA. A division by zero is an
+error on one and any number on the other. So the graph refuses such a row itself, and goes on with
+a harmless value in its place.
+"""
+
+import numpy as np
+
+from batchproof.errors import BatchproofError
+from batchproof_training.export.draft import Draft
+from batchproof_training.graph.builder import Builder, Value
+from batchproof_training.graph.layout import Layouts
+from batchproof_training.graph.structure import Graph, Node
+from batchproof_training.graph.verdicts import UnknownRowsError, require
+
+
+def guard_integers(draft: Draft) -> None:
+    graph, layouts = draft.served, draft.layouts
+    builder = Builder(graph, np.float32)
+    nodes, graph.nodes = graph.nodes, []
+    for node in nodes:
+        second = layouts.get(node.input(1))
+        try:
+            if second and second.from_rows and second.dtype.kind in "iu" and node.op in _GUARDS:
+                node.inputs[1] = _GUARDS[node.op](builder, node, layouts).name
+        except UnknownRowsError:
+            raise BatchproofError(
+                f"Cannot export: {node} can fail on a row, and export cannot tell which of its "
+                "values belong to which row. Keep rows on an axis of their own there."
+            ) from None
+        graph.nodes.append(node)
+
+
+def _index(builder: Builder, node: Node, layouts: Layouts) -> Value:
+    data, rows = (layouts[name] for name in node.inputs)
+    index = Value(builder, node.inputs[1])
+    size = data.shape[node.attrs.get("axis", 0)]
+    if _most_positions(builder.graph, index.name, layouts) <= size:
+        return index
+    low, high, zero = (np.array(number, rows.dtype) for number in (-size - 1, size, 0))
+    valid = index.op("Greater", low).op("And", index.op("Less", high))
+    message = f"An index is out of range for {node}, which takes {-size} to {size - 1}."
+    require(valid, rows, message)
+    return valid.op("Where", index, zero)
+
+
+def _most_positions(graph: Graph, name: str, layouts: Layouts) -> float:
+    """How many values an index can have, if it comes from an ArgMax as a label's does."""
+    node = graph.producer(name)
+    while node and node.op in ("Identity", "Reshape"):
+        node = graph.producer(node.inputs[0])
+    if node is None or node.op not in ("ArgMax", "ArgMin") or node.inputs[0] not in layouts:
+        return np.inf
+    return float(layouts[node.inputs[0]].shape[node.attrs.get("axis", 0)])
+
+
+def _divisor(builder: Builder, node: Node, layouts: Layouts) -> Value:
+    dtype = layouts[node.output].dtype
+    x, divisor = (Value(builder, name).cast(np.int64) for name in node.inputs)
+    lowest, minus_one, zero, one = np.array([np.iinfo(dtype).min, -1, 0, 1])
+    bad = divisor.op("Equal", zero)
+    # The lowest integer over -1 does not fit, and stops the process on x86.
+    signed = np.array(dtype.kind == "i")
+    bad = (
+        x.op("Equal", lowest)
+        .op("And", divisor.op("Equal", minus_one))
+        .op("And", signed)
+        .op("Or", bad)
+    )
+    require(bad.op("Not"), layouts[node.output], f"The integers of {node} cannot be divided.")
+    return bad.op("Where", one, divisor).cast(dtype)
+
+
+_GUARDS = {"Div": _divisor, "Gather": _index, "GatherElements": _index, "Mod": _divisor}
