@@ -5,7 +5,7 @@ import hashlib
 import os
 import secrets
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -128,11 +128,17 @@ def check_destination(model: Path) -> None:
         raise BatchproofError(f"Cannot write to {model}: {existing} is not a writable folder.")
 
 
-def write_bundle(model: Path, manifest: Manifest, files: Mapping[str, bytes]) -> Bundle:
-    """Add the next version under `model`. Readers see all of it or none of it."""
+def write_bundle(
+    model: Path,
+    manifest: Manifest,
+    files: Mapping[str, bytes],
+    check: Callable[[Bundle], object] = Bundle.check,
+) -> Bundle:
+    """Add the next version under `model`, unless `check` raises. Readers see all or none of it."""
     hashes = {name: sha256(content) for name, content in sorted(files.items())}
     manifest = msgspec.structs.replace(manifest, files=hashes)
     draft = model / f".draft-{secrets.token_hex(6)}"
+    check(Bundle(draft, manifest, files))
     draft.mkdir(parents=True)
     try:
         for name, content in {**files, MANIFEST: pretty_json(manifest)}.items():

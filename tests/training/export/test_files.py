@@ -6,11 +6,13 @@ import numpy as np
 import onnx
 import pytest
 
-from batchproof import load
+from batchproof import BatchproofError, load
 from batchproof.bundle.folder import open_bundle
 from batchproof_training.export import checks
+from batchproof_training.export.conversion import convert
+from batchproof_training.export.publish import publish
 from tests.batches import changed
-from tests.graphs import dense, error, graph, plain, rows_for, simple
+from tests.graphs import dense, error, export, graph, plain, rows_for, simple
 
 
 @pytest.fixture
@@ -151,3 +153,34 @@ def test_resnet_50_folds_whole_and_matches_pytorch(run, folder_in, tmp_path):
     served = onnx.load(tmp_path / "out/1/model.onnx")
     for threads in (2, 5):
         assert changed(plain(served, threads=threads), rows, [[0], [3, 1, 2]], logits) == 0
+
+
+VALID = {
+    "a Dropout mask with two readers": lambda: simple(
+        4, "d, k = Dropout(x); a = Where(k, d, x); n = Not(k); y = Where(n, x, a)"
+    ),
+    "a bool ReduceMax": lambda: graph(
+        "(float[N,4] x) => (bool[] y)", "p = Greater(x, k); y = ReduceMax(p, a)", k=1.0, a=[1]
+    ),
+    "an integer Div by an input": lambda: graph(
+        "(int64[N,4] x, int64[N,4] d) => (int64[] y)", "y = Div(x, d)"
+    ),
+    "CastLike of a constant": lambda: simple(4, "c = CastLike(k, x); y = Mul(x, c)", k=3),
+}
+
+
+@pytest.mark.parametrize("name", VALID)
+def test_a_valid_graph_is_exact(name, tmp_path):
+    model = VALID[name]()
+    rows = {name: x + 2 * (x.dtype.kind == "i") for name, x in rows_for(model).items()}
+    answers = load(export(model, tmp_path, arithmetic="exact").path).run(rows)
+    assert answers["y"].tolist() == plain(model)(rows)["y"].tolist()
+
+
+def test_what_would_not_load_is_never_published(tmp_path):
+    draft = convert(simple(4, "y = Relu(x)"))
+    draft.served = convert(simple(4, "y = Softmax(x)"), arithmetic="float32").served
+    draft.served.nodes[0].attrs["axis"] = 0
+    with pytest.raises(BatchproofError, match="would not load: the result gives other bits"):
+        publish(draft, tmp_path / "model", {})
+    assert not list(tmp_path.iterdir())

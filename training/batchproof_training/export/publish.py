@@ -11,13 +11,15 @@ from batchproof.bundle.manifest import TABLE_KEY, Arithmetic, Manifest, Probe
 from batchproof.errors import BatchproofError
 from batchproof.graphs.reading import LARGEST_MODEL, Shapes, input_specs, read_onnx
 from batchproof.runtime.binding import BoundRunner
+from batchproof.runtime.engine import Engine
 from batchproof.runtime.session import open_session
 from batchproof.tables.inputs import read_first_inputs
-from batchproof.tensors import first_non_finite_row, join, split
+from batchproof.tensors import Tensors, first_non_finite_row, join, split
 from batchproof_training.export.conversion import carried, convert
 from batchproof_training.export.draft import Draft
 from batchproof_training.export.fold.norms import norms_in
 from batchproof_training.export.prepare.check_rows import probe_rows
+from batchproof_training.graph.evaluate import runtime_errors
 from batchproof_training.graph.structure import Graph, Node
 
 # Drift is measured at each norm with a second, unfolded graph, unless that would be this large.
@@ -55,7 +57,18 @@ def export_file(
 def publish(draft: Draft, out: Path, extra: Mapping[str, bytes]) -> folder.Bundle:
     if _weight_bytes(draft.served) > LARGEST_MODEL - 2**24:
         raise BatchproofError("The exported model is over 2 GB. Try --arithmetic float32.")
-    model = draft.served.to_model(draft.outputs)
+    manifest = Manifest(
+        arithmetic=draft.arithmetic,
+        run_rows=draft.run_rows,
+        error=draft.error,
+        inputs=tuple(draft.served.inputs),
+        outputs=tuple(draft.outputs),
+        table=draft.table,
+        files={},
+        probe=Probe({}, {}),
+        checks=tuple(draft.served.checks.values()),
+    )
+    model = draft.served.to_model(manifest.graph_outputs)
     if draft.table:
         onnx.helper.set_model_props(model, {TABLE_KEY: msgspec.json.encode(draft.table).decode()})
     files = {
@@ -66,23 +79,24 @@ def publish(draft: Draft, out: Path, extra: Mapping[str, bytes]) -> folder.Bundl
     del model
     if taps := norms_graph(draft.source):
         files[folder.NORMS] = taps.to_model().SerializeToString()
+    probe = _probe(files[folder.MODEL], manifest, probe_rows(draft))
+    return folder.write_bundle(out, msgspec.structs.replace(manifest, probe=probe), files, _load)
 
-    manifest = Manifest(
-        arithmetic=draft.arithmetic,
-        run_rows=draft.run_rows,
-        error=draft.error,
-        inputs=tuple(draft.served.inputs),
-        outputs=tuple(draft.outputs),
-        table=draft.table,
-        files={},
-        probe=Probe({}, {}),
-    )
-    rows = probe_rows(draft)
-    size = 1 if draft.arithmetic == "exact" else draft.run_rows
-    run = BoundRunner(open_session(files[folder.MODEL]), manifest, [size])
-    expected = join([run(part) for part in split(rows, size)])
-    probe = Probe(*({n: a.tobytes() for n, a in side.items()} for side in (rows, expected)))
-    return folder.write_bundle(out, msgspec.structs.replace(manifest, probe=probe), files)
+
+def _probe(model: bytes, manifest: Manifest, rows: Tensors) -> Probe:
+    size = 1 if manifest.arithmetic == "exact" else manifest.run_rows
+    with runtime_errors():
+        run = BoundRunner(open_session(model), manifest, [size])
+        expected = join([run(part) for part in split(rows, size)])
+    return Probe(*({n: a.tobytes() for n, a in side.items()} for side in (rows, expected)))
+
+
+def _load(bundle: folder.Bundle) -> None:
+    try:
+        Engine(bundle, device="cpu")
+    except BatchproofError as error:
+        reason = str(error).replace(str(bundle.path), "the result")
+        raise BatchproofError(f"Cannot export, since it would not load: {reason}") from error
 
 
 def norms_graph(source: Graph) -> Graph | None:
