@@ -16,7 +16,11 @@ from batchproof_training.export.fold.record import fold_and_measure
 from batchproof_training.export.prepare.calibrate import freeze_norms
 from batchproof_training.export.prepare.check_rows import draw_rows, keep_usable_rows
 from batchproof_training.export.prepare.guards import guard_integers
-from batchproof_training.export.prepare.independence import confirm_by_trial, refuse_mixing
+from batchproof_training.export.prepare.independence import (
+    confirm_by_trial,
+    refuse_lost_rows,
+    refuse_mixing,
+)
 from batchproof_training.export.prepare.shapes import (
     find_layouts,
     free_batch,
@@ -33,6 +37,7 @@ PASSES: list[Callable[[Draft], None]] = [
     find_layouts,
     refuse_mixing,
     settle_shapes,
+    refuse_lost_rows,
     keep_usable_rows,
     confirm_by_trial,
     fold_and_measure,

@@ -33,16 +33,19 @@ def guard_integers(draft: Draft) -> None:
 
 
 def _index(builder: Builder, node: Node, layouts: Layouts) -> Value:
-    data, rows = (layouts[name] for name in node.inputs)
+    data, rows = (layouts[name] for name in node.inputs[:2])
     index = Value(builder, node.inputs[1])
-    size = data.shape[node.attrs.get("axis", 0)]
-    if _most_positions(builder.graph, index.name, layouts) <= size:
+    if node.op.endswith("ND"):  # The last axis of the indices has one for each of several axes.
+        size = np.array(data.shape[node.attrs.get("batch_dims", 0) :][: rows.shape[-1]])
+    else:
+        size = np.array(data.shape[node.attrs.get("axis", 0)])
+    if _most_positions(builder.graph, index.name, layouts) <= size.min():
         return index
-    low, high, zero = (np.array(number, rows.dtype) for number in (-size - 1, size, 0))
-    valid = index.op("Greater", low).op("And", index.op("Less", high))
-    message = f"An index is out of range for {node}, which takes {-size} to {size - 1}."
-    require(valid, rows, message)
-    return valid.op("Where", index, zero)
+    size = np.where(size < 0, 2**31 - 1, size).astype(rows.dtype)  # Rows count themselves.
+    valid = index.op("GreaterOrEqual", -size).op("And", index.op("Less", size))
+    takes = f", which takes {-size} to {size - 1}" if size.ndim == 0 else ""
+    require(valid, rows, f"An index is out of range for {node}{takes}.")
+    return valid.op("Where", index, np.zeros((), rows.dtype))
 
 
 def _most_positions(graph: Graph, name: str, layouts: Layouts) -> float:
@@ -72,4 +75,9 @@ def _divisor(builder: Builder, node: Node, layouts: Layouts) -> Value:
     return bad.op("Where", one, divisor).cast(dtype)
 
 
-_GUARDS = {"Div": _divisor, "Gather": _index, "GatherElements": _index, "Mod": _divisor}
+_GUARDS = {
+    **dict.fromkeys(["Div", "Mod"], _divisor),
+    **dict.fromkeys(
+        ["Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND"], _index
+    ),
+}

@@ -46,7 +46,6 @@ def refuse_mixing(draft: Draft) -> None:
 
 def confirm_by_trial(draft: Draft) -> None:
     """Catch what the rules do not know: change a row's neighbours, place and batch size."""
-    _refuse_lost_rows(draft)
     model, rows = draft.source.to_model(), take(draft.generated, slice(_TRIAL_ROWS))
     with runtime_errors():
         _, found = run_trials([file_setting(model, "1 thread")], rows)
@@ -119,7 +118,8 @@ def _cuts_rows(graph: Graph, node: Node, x: Layout) -> bool:
     )
 
 
-def _refuse_lost_rows(draft: Draft) -> None:
+def refuse_lost_rows(draft: Draft) -> None:
+    """A limit on the rows that the graph computes shows only in a large batch."""
     for size in (1, _TRIAL_ROWS, max(_TRIAL_ROWS, draft.run_rows)):
         rows = take(draft.generated, np.arange(size) % count_rows(draft.generated))
         outputs = run_graph(draft.source, rows, size)
