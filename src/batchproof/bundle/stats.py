@@ -50,3 +50,7 @@ class Stats(msgspec.Struct, frozen=True):
     columns: tuple[ColumnStats, ...] = ()
     norms: tuple[NormStats, ...] = ()
     scores: tuple[Score, ...] = ()
+    # Why the model is not exact, if that was not asked for, and what the user can do: in lines.
+    fallback: tuple[str, ...] = ()
+    # The operators that ran in float32 in the reference that the error was measured against.
+    float32_reference: tuple[str, ...] = ()

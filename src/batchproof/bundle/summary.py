@@ -23,10 +23,14 @@ def export_lines(manifest: Manifest, stats: Stats) -> list[str]:
             f"Batch norms: {sum(n.folded for n in stats.norms)} of {len(stats.norms)} folded"
         )
         lines += aligned([(n.name, f"error {n.error:.1e}", n.outcome) for n in stats.norms])
+    against = "float64"
+    if stats.float32_reference:
+        against += f", with onnxruntime's own float32 for {', '.join(stats.float32_reference)}"
     return [
         *lines,
         f"Arithmetic: {manifest.arithmetic}, {PROMISES[manifest.arithmetic]}",
-        f"Error against float64: {manifest.error:.1e} of the outputs' RMS",
+        *stats.fallback,
+        f"Error against {against}: {manifest.error:.1e} of the outputs' RMS",
     ]
 
 
