@@ -34,9 +34,11 @@ def _error(outputs: Tensors, truth: Tensors) -> float:
     errors = [0.0]
     for name, ours in outputs.items():
         if ours.dtype.kind == "f":
-            # A float16 output is not blamed for being one.
-            expected = truth[name].astype(np.float16) if ours.dtype == np.float16 else truth[name]
-            errors.append(relative_error(ours.astype(np.float64), expected.astype(np.float64)))
+            wide = ours.astype(np.float64)
+            if ours.dtype == np.float16:  # It is not blamed for being one.
+                half = np.abs(np.spacing(ours)).astype(np.float64) / 2
+                wide = truth[name].clip(wide - half, wide + half)
+            errors.append(relative_error(wide, truth[name]))
         elif (share := float(np.mean(ours != truth[name]))) > _TIES:
             errors.append(share)
     return max(errors)

@@ -1,5 +1,6 @@
 """Graph nodes written as formulas: `(x + c) - c` adds an Add and a Sub."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,6 +9,8 @@ import numpy as np
 
 from batchproof.tensors import Array
 from batchproof_training.graph.structure import Graph, Node, onnx_type
+
+END = 2**63 - 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +50,7 @@ class Value:
     def __abs__(self) -> "Value":
         return self if self.nonnegative else self.op("Abs").known_nonnegative()
 
-    def op(self, op: str, *others: "Operand", **attrs: Any) -> "Value":
+    def op(self, op: str, *others: "Operand | None", **attrs: Any) -> "Value":
         return self.builder.op(op, self, *others, **attrs)
 
     def known_nonnegative(self, known: bool = True) -> "Value":
@@ -63,6 +66,12 @@ class Value:
     def reshape(self, *shape: int) -> "Value":
         return self.op("Reshape", integers(shape)).known_nonnegative(self.nonnegative)
 
+    def cut(self, axis: int, start: int, end: int = END, step: int = 1) -> "Value":
+        return self.op("Slice", *integers([start, end, axis, step])[:, None])
+
+    def unsqueeze(self, *axes: int) -> "Value":
+        return self.op("Unsqueeze", integers(axes))
+
     def reduce(self, op: str, axes: Sequence[int], *, keep: bool = True) -> "Value":
         return self.op(op, integers(axes), keepdims=int(keep))
 
@@ -71,14 +80,15 @@ Operand = Value | Array | float
 
 
 class Builder:
-    """Appends nodes to a graph. Float constants are stored as `dtype`."""
+    """Appends nodes to a graph. Float constants are stored as `dtype`, each once."""
 
     def __init__(self, graph: Graph, dtype: type[np.floating[Any]]) -> None:
         self.graph = graph
         self._dtype = dtype
+        self._constants: dict[object, str] = {}
 
-    def op(self, op: str, *operands: Operand, **attrs: Any) -> Value:
-        inputs = [self.value(operand).name for operand in operands]
+    def op(self, op: str, *operands: Operand | None, **attrs: Any) -> Value:
+        inputs = ["" if operand is None else self.value(operand).name for operand in operands]
         node = Node(op, inputs, [self.graph.fresh(op.lower())], attrs)
         self.graph.nodes.append(node)
         return Value(self, node.output)
@@ -89,7 +99,17 @@ class Builder:
         array = np.asarray(operand)
         if array.dtype.kind == "f" or isinstance(operand, int):
             array = array.astype(self._dtype, copy=False)
-        return Value(self, self.graph.add_constant(array, "constant"))
+        key = array.dtype, array.shape, hashlib.sha256(array.tobytes()).digest()
+        if key not in self._constants:
+            self._constants[key] = self.graph.add_constant(array, "constant")
+        return Value(self, self._constants[key])
+
+    def several(self, count: int, op: str, *operands: Operand, **attrs: Any) -> list[Value]:
+        """A node with `count` outputs."""
+        self.op(op, *operands, **attrs)
+        outputs = self.graph.nodes[-1].outputs
+        outputs += [self.graph.fresh(op.lower()) for _ in range(count - 1)]
+        return [Value(self, name) for name in outputs]
 
     def concat(self, parts: Sequence[Value], axis: int) -> Value:
         return parts[0] if len(parts) == 1 else self.op("Concat", *parts, axis=axis)

@@ -13,11 +13,14 @@ from onnx.reference import ReferenceEvaluator
 from batchproof.errors import BatchproofError, first_line
 from batchproof.runtime.session import open_session, run_session, usable_cores
 from batchproof.tensors import Array, Tensors, join, split
+from batchproof_training.graph.references import REFERENCES
 from batchproof_training.graph.structure import IR_VERSION, Graph, Node, onnx_type
 
-# `onnx.reference` loops over these in Python, for minutes on an image. They run in onnxruntime,
-# which has them in float32 only: one rounding of 6e-8, far below any limit that export applies.
-_TOO_SLOW = {"AveragePool", "ConvTranspose", "LpPool", "LRN", "MaxPool", "Resize"}
+# `onnx.reference` takes minutes over these on an image, or ignores some of their options. They run
+# in onnxruntime, which has them in float32 only, far inside any limit that export applies.
+_IN_FLOAT32 = {
+    "AveragePool", "ConvTranspose", "GRU", "LpPool", "LRN", "LSTM", "MaxPool", "Resize", "RNN",
+}  # fmt: skip
 _FLOATS = {onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16}
 
 
@@ -47,8 +50,13 @@ def run_rows_apart(graph: Graph, inputs: Tensors) -> Iterator[Tensors]:
             yield run_session(session, row)
 
 
-def run_float64(graph: Graph, inputs: Tensors, also: Collection[str] = ()) -> Tensors:
-    """The outputs, and the tensors in `also`, with every float widened to float64."""
+def run_float64(
+    graph: Graph, inputs: Tensors, also: Collection[str] = (), narrowed: set[str] | None = None
+) -> Tensors:
+    """The outputs, and the tensors in `also`, with every float widened to float64.
+
+    The operators that had to run in float32 are added to `narrowed`.
+    """
     wanted = {*graph.outputs, *also}
     last_read = {name: node for node in graph.nodes for name in node.reads()}
     values = {name: _as(np.float64, array) for name, array in inputs.items()}
@@ -60,7 +68,11 @@ def run_float64(graph: Graph, inputs: Tensors, also: Collection[str] = ()) -> Te
             for name in node.reads()
             if name in graph.constants or name in values
         }
-        values |= _run_wide(graph, node, feed)
+        if (results := _run_wide(graph, node, feed)) is None:
+            results = run_in_runtime(graph, node, {n: _as(np.float32, v) for n, v in feed.items()})
+            if narrowed is not None and node.op != "MaxPool":  # It only picks values.
+                narrowed.add(node.op)
+        values |= {name: _as(np.float64, value) for name, value in results.items()}
         for name in feed.keys() - wanted:
             if last_read[name] is node:
                 values.pop(name, None)
@@ -80,23 +92,24 @@ def run_reference(graph: Graph, inputs: Tensors) -> Tensors:
 
 
 def run_node(graph: Graph, node: Node, feed: Tensors) -> Tensors:
+    results: Any
     with np.errstate(all="ignore"):
-        results = ReferenceEvaluator(_one_node(graph, node, feed)).run(None, feed)
+        if reference := REFERENCES.get(node.op):
+            results = reference(node, [feed[name] for name in node.inputs if name])
+        else:
+            results = ReferenceEvaluator(_one_node(graph, node, feed)).run(None, feed)
     values: list[Any] = [r if isinstance(r, list) else np.asarray(r) for r in results]
     return dict(zip(filter(None, node.outputs), values, strict=True))
 
 
 def element_types(graph: Graph) -> dict[str, int]:
     """The ONNX type of each tensor, as far as the operators' schemas tell."""
-    model = replace(graph, constants={}).to_model()
-    model.graph.input.extend(
-        helper.make_tensor_value_info(name, onnx_type(value.dtype), value.shape)
-        for name, value in graph.constants.items()
-    )
+    model = graph.to_model(weightless=True)
     with suppress(onnx.shape_inference.InferenceError):  # onnxruntime will say what is wrong.
         model = onnx.shape_inference.infer_shapes(model)
     values = (*model.graph.input, *model.graph.value_info, *model.graph.output)
-    return {v.name: kind for v in values if (kind := v.type.tensor_type.elem_type)}
+    types = {v.name: kind for v in values if (kind := v.type.tensor_type.elem_type)}
+    return types | {tensor.name: tensor.data_type for tensor in model.graph.initializer}
 
 
 def relative_error(ours: Array, truth: Array) -> float:
@@ -108,20 +121,24 @@ def relative_error(ours: Array, truth: Array) -> float:
     return float(error) if np.isfinite(error) else float("inf")
 
 
-def _run_wide(graph: Graph, node: Node, feed: Tensors) -> Tensors:
-    if node.op not in _TOO_SLOW and not node.domain and not any(node.inner_nodes()):
-        widened = node.op == "Cast" and node.attrs["to"] in _FLOATS
-        wide = replace(node, attrs={"to": onnx.TensorProto.DOUBLE}) if widened else node
-        try:
-            return {n: _as(np.float64, v) for n, v in run_node(graph, wide, feed).items()}
-        except Exception:  # It lacks or mishandles the operator: onnxruntime knows more of them.
-            pass
-    narrow = {name: _as(np.float32, value) for name, value in feed.items()}
+def run_in_runtime(graph: Graph, node: Node, feed: Tensors) -> Tensors:
     with runtime_errors():
-        session = open_session(_one_node(graph, node, narrow).SerializeToString())
-        return {
-            name: _as(np.float64, value) for name, value in run_session(session, narrow).items()
-        }
+        return run_session(open_session(_one_node(graph, node, feed).SerializeToString()), feed)
+
+
+def _run_wide(graph: Graph, node: Node, feed: Tensors) -> Tensors | None:
+    if (
+        node.op in _IN_FLOAT32
+        or (node.domain and node.op not in REFERENCES)
+        or any(node.inner_nodes())
+    ):
+        return None
+    if node.op == "Cast" and node.attrs["to"] in _FLOATS:
+        node = replace(node, attrs={"to": onnx.TensorProto.DOUBLE})
+    try:
+        return run_node(graph, node, feed)
+    except Exception:  # It lacks or mishandles the operator: onnxruntime knows more of them.
+        return None
 
 
 def _one_node(graph: Graph, node: Node, feed: Tensors) -> onnx.ModelProto:

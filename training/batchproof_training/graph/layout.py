@@ -4,15 +4,17 @@ The graph is run at two batch sizes, and an axis whose length changes counts row
 rule for any operator.
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from math import prod
 from typing import Any
 
 import numpy as np
 
-from batchproof.graphs.tracing import open_traced
-from batchproof.runtime.session import run_session
+from batchproof.runtime.session import open_session, run_session, usable_cores
 from batchproof.tensors import Array, Tensors, count_rows, take
+from batchproof_training.graph.builder import Builder, Value
 from batchproof_training.graph.evaluate import runtime_errors
 from batchproof_training.graph.structure import Graph, Node
 
@@ -25,12 +27,20 @@ class Layout:
     dtype: np.dtype[Any]
     shapes: tuple[tuple[int, ...], tuple[int, ...]]  # at each of SIZES
     # Whether the values come from the rows. If not, the tensor is made from shapes and constants,
-    # and `value` is set if the batch size does not change it.
+    # and `values` has it at each of SIZES.
     from_rows: bool
-    value: Array | None = None
+    values: tuple[Array, ...] = ()
     # Where rows share their axis with others, as [outer * rows * inner], the inner length.
     # None if it is not known which values are whose.
     inner: int | None = 1
+
+    @property
+    def value(self) -> Array | None:
+        """The tensor's value, if it is the same in every run."""
+        if not self.values:
+            return None
+        first, *others = self.values
+        return first if all(x is first or np.array_equal(x, first) for x in others) else None
 
     @property
     def row_axes(self) -> list[int]:
@@ -69,6 +79,17 @@ class Layout:
     def transposed(self) -> "Layout":
         return replace(self, shapes=(self.shapes[0][::-1], self.shapes[1][::-1]))
 
+    def terms(self, axes: Sequence[int]) -> int:
+        """The number of values in a sum along `axes`."""
+        return prod(self.shapes[0][axis] for axis in axes)
+
+    def owners(self, run: int) -> Array | None:
+        """For each value in the run with `SIZES[run]` rows, the number of its row."""
+        if not self.grows_with_rows or self.inner is None:
+            return None
+        shape = self.shapes[run]
+        return (np.arange(prod(shape)) // (self.inner * self.row_step) % SIZES[run]).reshape(shape)
+
     def with_axes(self, count: int) -> "Layout":
         """The same rows, in a tensor that has this many more axes at its end."""
         small, large = ((*shape, *[1] * count) for shape in self.shapes)
@@ -91,34 +112,55 @@ def trace(graph: Graph, rows: Tensors, sizes: tuple[int, int] = SIZES, advice: s
         if node.op not in ("Shape", "Size") and from_rows.intersection(node.reads()):
             from_rows.update(node.outputs)
 
-    runs = []
     with runtime_errors(advice):
-        session = open_traced(graph.to_model())
-        for size in sizes:
-            inputs = take(rows, np.arange(size) % count_rows(rows))
-            values = graph.constants | inputs | run_session(session, inputs)
-            runs.append({
-                name: (value.dtype, value.shape, None if name in from_rows else value)
-                for name, value in values.items()
-                if isinstance(value, np.ndarray)
-            })  # fmt: skip
-    layouts = {}
-    for name, (dtype, shape, value) in runs[0].items():
-        _, other_shape, other = runs[1][name]
-        fixed = (
-            value is not None
-            and other is not None
-            and (value is other or np.array_equal(value, other))
+        run = _tracer(graph, from_rows)
+        small, large = (run(take(rows, np.arange(size) % count_rows(rows))) for size in sizes)
+    layouts = {
+        name: Layout(
+            x.dtype,
+            (x.shape, large[name].shape),
+            name in from_rows,
+            () if name in from_rows else (x, large[name]),
         )
-        layouts[name] = Layout(
-            dtype, (shape, other_shape), name in from_rows, value if fixed else None
-        )
+        for name, x in small.items()
+    }
     for node in graph.nodes:
         for name in node.outputs:
             if name in from_rows and name in layouts and layouts[name].grows_with_rows:
                 read = [layouts[n] for n in node.inputs if n in from_rows and n in layouts]
                 layouts[name] = replace(layouts[name], inner=_inner(node, read, layouts[name]))
     return layouts
+
+
+def _tracer(graph: Graph, from_rows: set[str]) -> Callable[[Tensors], Tensors]:
+    """A function that gives every tensor. Those from rows come back hollow, to save memory."""
+    made = [name for node in graph.nodes for name in node.outputs if name]
+    declared = open_session(
+        replace(graph, outputs=made).to_model(weightless=True).SerializeToString()
+    )
+    tensors = [out.name for out in declared.get_outputs() if out.type.startswith("tensor")]
+    traced = graph.copy()
+    builder, hollow = Builder(traced, np.float32), {}
+    for name in from_rows.intersection(tensors):
+        x = Value(builder, name)
+        hollow[name] = x.op("Shape").name, x.reshape(-1).cut(0, 0, 1).name
+    whole = [name for name in tensors if name not in hollow]
+    traced.outputs = [*whole, *chain.from_iterable(hollow.values())]
+    session = open_session(traced.to_model().SerializeToString(), threads=usable_cores())
+
+    def run(inputs: Tensors) -> Tensors:
+        values = run_session(session, inputs)
+        return (
+            graph.constants
+            | inputs
+            | {name: values[name] for name in whole}
+            | {
+                name: np.broadcast_to(np.zeros((), values[first].dtype), values[shape].tolist())
+                for name, (shape, first) in hollow.items()
+            }
+        )
+
+    return run
 
 
 def _inner(node: Node, read: list[Layout], made: Layout) -> int | None:

@@ -1,8 +1,4 @@
-"""Keeping one copy of each constant, and computing each value once."""
-
-import hashlib
-
-import numpy as np
+"""Computing each value once."""
 
 from batchproof_training.graph.structure import Graph
 
@@ -11,9 +7,6 @@ def merge_repeats(graph: Graph, keep: set[str]) -> Graph:
     """The tensors in `keep` stay, under their names."""
     first: dict[object, list[str]] = {}
     same: dict[str, str] = {}
-    for name, value in graph.constants.items():
-        digest = hashlib.sha256(np.ascontiguousarray(value).data).digest()
-        same[name] = first.setdefault((value.dtype, value.shape, digest), [name])[0]
     for node in graph.nodes:
         node.inputs = [same.get(name, name) for name in node.inputs]
         key = node.op, repr(node.attrs), len(node.outputs), *node.inputs

@@ -123,6 +123,13 @@ class Graph:
         readers = [node for node in self.nodes for read in node.reads() if read == name]
         return readers[0] if len(readers) == 1 and name not in self.outputs else None
 
+    def skip_identities(self) -> None:
+        source: dict[str, str] = {}
+        for node in self.nodes:
+            node.inputs = [source.get(name, name) for name in node.inputs]
+            if node.op == "Identity":
+                source[node.output] = node.inputs[0]
+
     def rename(self, name: str) -> str:
         """Give a computed tensor a fresh name, and leave its own free."""
         new = self.fresh(name)
@@ -153,8 +160,13 @@ class Graph:
             precise={name: value for name, value in self.precise.items() if name in needed},
         )
 
-    def to_model(self, outputs: Sequence[TensorSpec] | None = None) -> onnx.ModelProto:
-        """The graph as ONNX. Without `outputs`, their types are left to the runtime."""
+    def to_model(
+        self, outputs: Sequence[TensorSpec] | None = None, *, weightless: bool = False
+    ) -> onnx.ModelProto:
+        """The graph as ONNX. Without `outputs`, their types are left to the runtime.
+
+        `weightless` makes inputs of the large constants, for a model that is only to be typed.
+        """
         model = helper.make_model(
             helper.make_graph(
                 [node.to_proto() for node in self.nodes],
@@ -169,7 +181,11 @@ class Graph:
             producer_name="batchproof",
         )
         for name, value in self.constants.items():
-            model.graph.initializer.append(numpy_helper.from_array(value, name))
+            if weightless and value.size > 64:
+                declared = helper.make_tensor_value_info(name, onnx_type(value.dtype), value.shape)
+                model.graph.input.append(declared)
+            else:
+                model.graph.initializer.append(numpy_helper.from_array(value, name))
         return model
 
 

@@ -15,13 +15,16 @@ def fold_and_measure(draft: Draft) -> None:
     draft.served, folds = fold_norms(draft.source, draft.layouts)
     shared = {name for node in draft.served.nodes for name in node.outputs}
     points = [_first_shared(draft.source, fold, shared) for fold in folds]
-    before = run_float64(draft.source, draft.sample, points)
+    narrowed: set[str] = set()
+    before = run_float64(draft.source, draft.sample, points, narrowed)
     after = run_float64(draft.served, draft.sample, points) if folds else {}
     norms = [
         _norm_stats(draft, fold, relative_error(after[name], before[name]))
         for fold, name in zip(folds, points, strict=True)
     ]
-    draft.stats = msgspec.structs.replace(draft.stats, norms=tuple(norms))
+    draft.stats = msgspec.structs.replace(
+        draft.stats, norms=tuple(norms), float32_reference=tuple(sorted(narrowed))
+    )
     draft.truth = {name: before[name] for name in draft.source.outputs}
 
 
