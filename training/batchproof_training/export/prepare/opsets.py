@@ -7,6 +7,7 @@ from onnx import version_converter
 from batchproof.errors import BatchproofError, first_line
 from batchproof_training.graph.structure import OPSET, Graph, Node
 
+BY_DEFINITION = {"Attention", "Celu", "Mish", "RotaryEmbedding", "Swish", "ThresholdedRelu"}
 # Operators whose meaning changed at an opset above ours, with no change in their signature.
 _CHANGED_AT = {"DFT": 20, "GridSample": 20, "GroupNormalization": 21, "Pad": 19, "Resize": 19}
 
@@ -15,13 +16,26 @@ def upgraded(model: onnx.ModelProto) -> onnx.ModelProto:
     try:
         if model.functions:
             model = onnx.inliner.inline_local_functions(model)
-        version = opsets_of(model).get("", OPSET)
-        return version_converter.convert_version(model, OPSET) if version < OPSET else model
+        if opsets_of(model).get("", OPSET) < OPSET:
+            model = version_converter.convert_version(model, OPSET)
     except Exception as error:  # The converter raises from C++, under several types.
         raise BatchproofError(
             f"Cannot convert the model to opset {OPSET}: {first_line(error)}. "
             f"Export it again with opset {OPSET} or newer."
         ) from error
+    return _spelled_out(model)
+
+
+def _spelled_out(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Replace composite operators with the bodies that ONNX defines them by."""
+    found = [("", op) for op in sorted(BY_DEFINITION & {node.op_type for node in model.graph.node})]
+    if not found:
+        return model
+    try:
+        typed = onnx.shape_inference.infer_shapes(model)
+        return onnx.inliner.inline_selected_functions(typed, found, inline_schema_functions=True)
+    except Exception:  # They stay whole, and have no exact form.
+        return model
 
 
 def opsets_of(model: onnx.ModelProto) -> dict[str, int]:

@@ -5,44 +5,17 @@ import numpy as np
 from batchproof.errors import BatchproofError
 from batchproof.tensors import take
 from batchproof_training.export.draft import Draft
+from batchproof_training.export.prepare.baked import OPEN_THE_BATCH, open_batch, reshape_to
 from batchproof_training.graph.evaluate import run_graph
-from batchproof_training.graph.layout import RESHAPES, largest_row, trace
+from batchproof_training.graph.layout import RESHAPES, Layouts, largest_row, trace
 from batchproof_training.graph.structure import Graph, Node
-
-_OPEN_THE_BATCH = (
-    "If its batch size is fixed somewhere inside, export it with a dynamic batch axis."
-)
 
 
 def find_layouts(draft: Draft) -> None:
     """Also sets the most rows in a run, from the size of the largest tensor."""
-    draft.layouts = trace(draft.source, draft.sample, advice=_OPEN_THE_BATCH)
+    draft.layouts = trace(draft.source, draft.sample, advice=OPEN_THE_BATCH)
     fitting = 2 ** min(10, max(0, 20 - largest_row(draft.layouts).bit_length()))
     draft.run_rows = draft.options.run_rows or fitting
-
-
-def free_batch(draft: Draft) -> None:
-    """Open a batch size that is baked into reshapes and constants.
-
-    At the baked size the graph computes what it did. That it is right at other sizes follows once
-    its rows are shown to be independent.
-    """
-    graph, baked = draft.source, draft.baked
-    if baked is None:
-        return
-    layouts = trace(graph, draft.sample, (baked, baked))
-    for node in graph.nodes:
-        layout = layouts.get(node.output)
-        if layout is None or not layout.from_rows or not layout.rank:
-            continue
-        if node.op == "Reshape" and layout.shape[0] % baked == 0:
-            _reshape_to(graph, node, (-1, *layout.shape[1:]))
-        elif node.op in ("Add", "Sub", "Mul", "Div", "Gemm") and baked > 1:
-            for index in range(2 if node.op == "Gemm" else 0, len(node.inputs)):
-                value = graph.constants.get(node.inputs[index])
-                tiled = value is not None and value.ndim == layout.rank and len(value) == baked
-                if value is not None and tiled and (value == value[:1]).all():
-                    node.inputs[index] = graph.add_constant(value[:1], "row")
 
 
 def spell_out_padding(draft: Draft) -> None:
@@ -76,11 +49,24 @@ def settle_shapes(draft: Draft) -> None:
         if len(values) == len(made) and node.op != "DequantizeLinear":
             graph.constants |= zip(filter(None, node.outputs), values, strict=True)
             graph.nodes.remove(node)
+        elif made[0] and made[0].from_rows and _changes_nothing(graph, node, layouts):
+            node.op, node.inputs, node.attrs = "Identity", node.inputs[:1], {}
         elif node.op in RESHAPES and made[0] and made[0].from_rows and made[0].grows_with_rows:
-            _reshape_to(graph, node, made[0].shape)
+            reshape_to(graph, node, made[0].shape)
+    graph.skip_identities()
     draft.source = graph.pruned()
 
 
-def _reshape_to(graph: Graph, node: Node, shape: tuple[int, ...]) -> None:
-    target = graph.add_constant(np.array(shape, np.int64), "shape")
-    node.op, node.inputs, node.attrs = "Reshape", [node.inputs[0], target], {}
+def _changes_nothing(graph: Graph, node: Node, layouts: Layouts) -> bool:
+    """Such a node would keep a norm from its layer."""
+    x, y = layouts.get(node.input(0)), layouts[node.output]
+    if x is None or (x.shapes, x.dtype) != (y.shapes, y.dtype):
+        return False
+    if node.op == "Slice":
+        return bool(np.all(graph.constants.get(node.input(4), 0) > 0) or not node.input(4))
+    return node.op in ("Cast", "Expand", "Tile") or (node.op, len(node.inputs)) == ("Concat", 1)
+
+
+def free_batch(draft: Draft) -> None:
+    if draft.baked:
+        open_batch(draft.source, draft.sample, draft.baked)
