@@ -5,7 +5,15 @@ import pytest
 from batchproof import BatchproofError, load
 from batchproof_training.export import conversion
 from batchproof_training.export.prepare import independence
-from tests.graphs import error, export, graph, plain, rows_for, simple
+from tests.batches import alone
+from tests.graphs import (
+    error,
+    export,
+    graph,
+    plain,
+    rows_for,
+    simple,
+)
 
 LIVE_NORM = "[bad] y, m2, v2 = BatchNormalization<training_mode=1>(x, g, b, m, v)"
 MIXING = {
@@ -36,7 +44,7 @@ def test_a_graph_that_mixes_rows_is_refused_with_the_node_and_the_reason(
 
 
 def test_the_trial_run_catches_what_the_rules_miss(monkeypatch):
-    monkeypatch.setattr(independence, "_problem", lambda *_: None)
+    monkeypatch.setattr(independence, "suspicion", lambda *_: None)
     with pytest.raises(BatchproofError, match="Softmax node 'bad' mixes rows"):
         conversion.convert(simple(4, "r = Relu(x); [bad] y = Softmax<axis=0>(r)"))
 
@@ -84,11 +92,56 @@ def test_a_slice_of_the_first_rows_is_refused(rows):
 
 @pytest.mark.parametrize("rows", [3, 512])
 def test_a_computed_limit_on_the_rows_is_found_by_trial(rows):
-    body = "n = Shape<end=1>(x); e = Min(n, end); y = Slice(x, zero, e)"
+    body = "n = Shape<end=1>(x); e = Min(n, end); "
+    body += "s = Squeeze(e); r = Range(zero, s, one); y = Gather(x, r)"
     with pytest.raises(BatchproofError, match="does not have one row for each input row"):
-        conversion.convert(simple(4, body, zero=[0], end=[rows]))
+        conversion.convert(simple(4, body, zero=0, one=1, end=[rows]))
 
 
 def test_a_slice_of_every_row_is_kept():
     model = simple(4, "y = Slice(x, zero, end)", zero=[0], end=[2**63 - 1])
     assert conversion.convert(model).arithmetic == "exact"
+
+
+def test_what_only_looks_like_mixing_is_not_called_so():
+    body = "[bad] m = ReduceMax(x, first); z = Mul(m, zero); y = Add(x, z)"
+    with pytest.raises(BatchproofError, match=r"cannot tell .* looks as if ReduceMax node 'bad'"):
+        conversion.convert(simple(4, body, first=[0], zero=0.0))
+
+
+def test_a_lookup_in_a_neighbours_row_is_refused():
+    body = (
+        "n = Shape<end=1>(x); s = Squeeze(n); r = Range(zero, s, one); p = Sub(r, one); "
+        "[bad] y = Gather(x, p)"
+    )
+    with pytest.raises(BatchproofError, match="Cannot export: Gather node 'bad'"):
+        conversion.convert(simple(4, body, zero=0, one=1))
+
+
+BATCH_OF_ONE = {
+    "a class token": ("y = Concat<axis=1>(token, x)", {"token": (1, 1, 4)}),
+    "a recurrent state": (
+        "t = Transpose<perm=[1,0,2]>(x); a = LSTM<hidden_size=2>(t, w, r, , , h, h); "
+        "s = Reshape(a, steps); y = Transpose<perm=[1,0,2]>(s)",
+        {"w": (1, 8, 4), "r": (1, 8, 2), "h": (1, 1, 2), "steps": [3, 1, 2]},
+    ),
+    "sequence-first heads": (
+        "t = Transpose<perm=[1,0,2]>(x); f = Reshape(t, flat); h = Reshape(f, heads); "
+        "q = Transpose<perm=[1,0,2]>(h); s = Softmax<axis=1>(q); y = Reshape(s, row)",
+        {"flat": [3, 4], "heads": [3, 2, 2], "row": [1, 12]},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", BATCH_OF_ONE)
+def test_a_baked_batch_of_one_is_freed(name, tmp_path):
+    body, weights = BATCH_OF_ONE[name]
+    model = graph("(float[1,3,4] x) => (float[] y)", body, **weights)
+    rows, freed = rows_for(model, 7), load(export(model, tmp_path, arithmetic="exact").path)
+    assert error(freed.run(rows)["y"], alone(plain(model), rows)["y"]) < 2e-6
+
+
+def test_a_batch_of_one_that_cannot_be_freed_is_not_called_mixed():
+    model = graph("(float[1,3] x) => (float[] y)", "[all] m = ReduceMean(x); y = Sub(x, m)")
+    with pytest.raises(BatchproofError, match="cannot open it at ReduceMean node 'all'"):
+        conversion.convert(model)
