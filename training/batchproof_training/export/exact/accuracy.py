@@ -16,7 +16,7 @@ import numpy as np
 
 from batchproof.tensors import Array
 from batchproof_training.export.exact import grid
-from batchproof_training.export.exact.context import Context
+from batchproof_training.export.exact.context import Site
 from batchproof_training.graph.builder import Value
 from batchproof_training.graph.layout import Layout
 from batchproof_training.graph.structure import Node
@@ -24,13 +24,15 @@ from batchproof_training.graph.verdicts import require
 
 # How far m * w may exceed the ordinary size, for a plain product and for a split one.
 _REACH = {False: 2.0**6, True: 2.0**27}
-# Up to this many multiplications a row, three products cost less than the nodes around them.
+# Up to this many multiplications a row, each output's terms get a grid of their own. No value can
+# then take the bits of an output that does not read it.
+TERM_BY_TERM = 2**10
+# Up to this many, three products cost less than the nodes around them.
 _CHEAP_TO_SPLIT = 2**15
 
 
 def weighted_sums(
-    context: Context,
-    node: Node,
+    site: Site,
     x: Value,
     axes: Sequence[int],
     weights: Array,
@@ -43,28 +45,29 @@ def weighted_sums(
 
     `windowed` says that each sum reads only a part of what shares a grid.
     """
-    bounded, terms = context.is_bounded(node), weights.shape[-1]
-    cheap = context.layouts[node.output].row_size * terms <= _CHEAP_TO_SPLIT
-    split = context.split or (cheap and not bounded)
-    enough = np.inf if bounded or windowed else _enough_large_values(weights, 4 / _REACH[split])
-    if not bounded and enough > 1 and weights.any():
+    terms = weights.shape[-1]
+    split = site.split or (site.outputs * terms <= _CHEAP_TO_SPLIT and not site.bounded)
+    if not site.bounded and weights.any():
+        enough = np.inf if windowed else _enough_large_values(weights, 4 / _REACH[split])
         most = grid.largest(x, axes)
-        limit = _REACH[split] * context.ordinary[node.output] / np.abs(weights).max()
-        fine = most.op("LessOrEqual", limit)
+        fine = most.op("LessOrEqual", _REACH[split] * site.ordinary / np.abs(weights).max())
         if enough < terms:
             total = grid.exact_sum(abs(x), axes, terms)
             fine = fine.op("Or", (most * enough).op("LessOrEqual", total))
-        require(fine, rows, _too_large(node))
+        if enough > 1:
+            require(fine, rows, _too_large(site.node))
     return grid.product_with_weights(x, axes, weights, multiply, split=split)
 
 
-def activation_product(context: Context, node: Node, a: Value, b: Value, terms: int) -> Value:
-    bounded = context.is_bounded(node)
-    if not bounded:
-        most = grid.largest(a, [-1]) * grid.largest(b, [-2])
-        limit = _REACH[True] * context.ordinary[node.output]
-        require(most.op("LessOrEqual", limit), context.layouts[node.output], _too_large(node))
-    return grid.product_of_activations(a, b, terms, split=context.split or not bounded)
+def activation_product(site: Site, a: Value, b: Value, terms: int, rows: Layout) -> Value:
+    """`a @ b`, whose result is laid out as `rows`."""
+    if site.bounded:
+        return grid.product_of_activations(a, b, terms, split=site.split)
+    if site.outputs * terms <= TERM_BY_TERM:
+        return grid.exact_sum(a.unsqueeze(-1) * b.unsqueeze(-3), [-2], terms, keep=False)
+    most = grid.largest(a, [-1]) * grid.largest(b, [-2])
+    require(most.op("LessOrEqual", _REACH[True] * site.ordinary), rows, _too_large(site.node))
+    return grid.product_of_activations(a, b, terms, split=True)
 
 
 def balance(weights: Array) -> Array | None:

@@ -1,6 +1,7 @@
 """What an operator's exact form is given to work with."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -14,6 +15,17 @@ from batchproof_training.graph.verdicts import require_zero
 
 class NoExactFormError(Exception):
     """This use of an operator cannot be made exact. The message says what about it."""
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where a product is made: what decides how much care it needs."""
+
+    node: Node
+    outputs: int  # a row
+    bounded: bool
+    ordinary: float
+    split: bool
 
 
 class Context:
@@ -55,6 +67,19 @@ class Context:
 
     def is_bounded(self, node: Node) -> bool:
         return node.output in self.bounded
+
+    def site(self, node: Node) -> Site:
+        outputs, ordinary = self.layouts[node.output].row_size, self.ordinary.get(node.output, 1.0)
+        return Site(node, outputs, self.is_bounded(node), ordinary, self.split)
+
+    def is_read(self, name: str) -> bool:
+        return name in self.source.outputs or any(
+            name in n.inputs for n in self.source.nodes if name
+        )
+
+    def require(self, condition: Value, node: Node) -> None:
+        """Refuse the rows for which a node has no value. `condition` has its result's shape."""
+        self.watch(condition.op("Where", 0.0, np.nan), node)
 
     def watch(self, value: Value, node: Node) -> Value:
         """Refuse the rows in which a node's result is not finite.

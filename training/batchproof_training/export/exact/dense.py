@@ -5,8 +5,13 @@ from dataclasses import replace
 import numpy as np
 
 from batchproof.tensors import Array
-from batchproof_training.export.exact.accuracy import activation_product, balance, weighted_sums
-from batchproof_training.export.exact.context import Context, NoExactFormError, Rule
+from batchproof_training.export.exact.accuracy import (
+    TERM_BY_TERM,
+    activation_product,
+    balance,
+    weighted_sums,
+)
+from batchproof_training.export.exact.context import Context, NoExactFormError, Rule, Site
 from batchproof_training.export.exact.grid import exact_sum
 from batchproof_training.graph.builder import Value, integers
 from batchproof_training.graph.layout import Layout
@@ -16,9 +21,6 @@ from batchproof_training.graph.structure import Node
 # quicker to put them on the left. The result is then transposed, and since a Transpose node costs a
 # third of the product, it stays so through a bias and a Relu until the next product.
 _LARGE = 2**15
-# Up to this many multiplications a row, each output's terms get a grid of their own. No value can
-# then take the bits of an output that does not read it.
-_TERM_BY_TERM = 2**10
 
 
 def add_constant(x: Value, constant: Array) -> Value:
@@ -36,22 +38,22 @@ def matmul(context: Context, node: Node) -> Value:
     if context.is_constant(right):
         weights = context.constant(right)
         if weights.ndim > 1:
-            return _times_weights(context, node, context.value(left), a, weights)
-        product = _times_weights(context, node, context.value(left), a, weights[:, None])
+            return times_weights(context.site(node), context.value(left), a, weights)
+        product = times_weights(context.site(node), context.value(left), a, weights[:, None])
         return product.op("Squeeze", integers([-1]))
     if min(a.rank, b.rank) < 2:
         raise NoExactFormError("it multiplies by a vector")
     if context.is_constant(left):
         return weighted_sums(
-            context,
-            node,
+            context.site(node),
             context.value(right),
             [-2],
             context.constant(left),
             lambda x, w: context.builder.op("MatMul", w, x),
             rows=b,
         )
-    return activation_product(context, node, context.value(left), context.value(right), a.shape[-1])
+    x, y, rows = context.value(left), context.value(right), context.layouts[node.output]
+    return activation_product(context.site(node), x, y, a.shape[-1], rows)
 
 
 def gemm(context: Context, node: Node) -> Value:
@@ -61,18 +63,18 @@ def gemm(context: Context, node: Node) -> Value:
     if node.attrs.get("transA"):
         x, layout = x.op("Transpose"), layout.transposed
     weights = (weights.T if node.attrs.get("transB") else weights) * node.attrs.get("alpha", 1.0)
-    product = _times_weights(context, node, x, layout, weights)
+    product = times_weights(context.site(node), x, layout, weights)
     beta = float(node.attrs.get("beta", 1.0))
     if node.input(2) and not context.is_constant(node.inputs[2]):
         return product + context.value(node.inputs[2]) * beta
     return add_constant(product, context.constant(node.input(2), 0.0) * beta)
 
 
-def _times_weights(context: Context, node: Node, x: Value, layout: Layout, weights: Array) -> Value:
+def times_weights(site: Site, x: Value, layout: Layout, weights: Array) -> Value:
     by_output = weights.swapaxes(-1, -2)
-    work = context.layouts[node.output].row_size * weights.shape[-2]
-    if weights.ndim == 2 and work <= _TERM_BY_TERM and not context.is_bounded(node):
-        terms = x.op("Unsqueeze", integers([-2])) * by_output
+    work = site.outputs * weights.shape[-2]
+    if weights.ndim == 2 and work <= TERM_BY_TERM and not site.bounded:
+        terms = x.unsqueeze(-2) * by_output
         return exact_sum(terms, [-1], len(weights), keep=False)
 
     matrices = layout.rank == weights.ndim == 2
@@ -86,11 +88,11 @@ def _times_weights(context: Context, node: Node, x: Value, layout: Layout, weigh
 
     def multiply(x: Value, w: Array) -> Value:
         if on_the_left:
-            return context.builder.op("Gemm", w, x, transB=int(axis != 0))
+            return x.builder.op("Gemm", w, x, transB=int(axis != 0))
         return x.op("MatMul", w.swapaxes(-1, -2)) if axis else x.op("Gemm", w.T, transA=1)
 
     rows = layout if axis else layout.transposed
-    product = weighted_sums(context, node, x, [axis], by_output, multiply, rows=rows)
+    product = weighted_sums(site, x, [axis], by_output, multiply, rows=rows)
     return replace(product.op("Transpose"), transposed=product) if on_the_left else product
 
 

@@ -4,7 +4,9 @@ from functools import reduce
 
 import numpy as np
 import onnx
+from onnx import numpy_helper
 
+from batchproof_training.export.exact import powers
 from batchproof_training.export.exact.context import Context, NoExactFormError, Rule
 from batchproof_training.export.exact.dense import add_constant
 from batchproof_training.graph.builder import Value
@@ -45,27 +47,6 @@ def chain(context: Context, node: Node) -> Value:
     return total / float(len(node.inputs)) if node.op == "Mean" else total
 
 
-def power(context: Context, node: Node) -> Value:
-    x, layout = context.first(node)
-    exponent = context.constant(node.inputs[1])
-    if layout.dtype.kind != "f" or exponent.size != 1 or exponent.item() not in (0.5, 1, 2, 3, 4):
-        raise NoExactFormError("only floats to the power 0.5, 1, 2, 3 or 4 are exact")
-    result = (
-        x.op("Sqrt")
-        if exponent.item() == 0.5
-        else reduce(Value.__mul__, [x] * int(exponent.item()))
-    )
-    return context.watch(result, node)
-
-
-def root(context: Context, node: Node) -> Value:
-    return context.watch(context.value(node.inputs[0]).op("Sqrt"), node)
-
-
-def reciprocal(context: Context, node: Node) -> Value:
-    return context.watch(1.0 / context.value(node.inputs[0]), node)
-
-
 def extreme(op: str, values: list[Value], layout: Layout) -> Value:
     """Max or Min. onnxruntime's own can compare only the low half of an int64."""
     if layout.dtype != np.int64:
@@ -94,44 +75,50 @@ def cast(context: Context, node: Node) -> Value:
     return x.cast(target)
 
 
+def modulo(context: Context, node: Node) -> Value:
+    if context.layouts[node.output].dtype.kind == "f":
+        raise NoExactFormError("it divides floats")
+    return unchanged(context, node)[0]
+
+
+def filled(context: Context, node: Node) -> Value:
+    """ConstantOfShape."""
+    value = numpy_helper.to_array(node.attrs["value"]) if node.attrs else np.float32(0)
+    return context.builder.op("Expand", np.reshape(value, ()), context.value(node.inputs[0]))
+
+
+def counted(context: Context, node: Node) -> Value:
+    """Range. Runtimes add or multiply the step, which is the same only for whole numbers."""
+    ends = [context.layouts[node.inputs[index]].value for index in (0, 2)]
+    if context.layouts[node.output].dtype.kind == "f" and any(x is None or x % 1 for x in ends):
+        raise NoExactFormError("its step is not a fixed whole number")
+    return unchanged(context, node)[0]
+
+
+def pad(context: Context, node: Node) -> Value:
+    if node.attrs.get("mode") == b"wrap":
+        raise NoExactFormError("it wraps round")
+    return unchanged(context, node)[0]
+
+
 RULES: dict[str, Rule] = {
     **dict.fromkeys(["Add", "Div", "Mul", "Sub"], arithmetic),
     **dict.fromkeys(["Cast", "CastLike"], cast),
     **dict.fromkeys(["Mean", "Sum"], chain),
-    "Pow": power,
-    "Reciprocal": reciprocal,
-    "Sqrt": root,
-    **dict.fromkeys(["Abs", "Ceil", "Floor", "Neg", "Round"], unchanged),
+    **dict.fromkeys(["Abs", "Ceil", "Floor", "Neg", "Round", "Sign"], unchanged),
     **dict.fromkeys(["Max", "Min"], max_or_min),
+    "Mod": modulo,
+    **powers.RULES,
 }
-COMPARISONS: dict[str, Rule] = dict.fromkeys(
-    [
-        "And",
-        "Equal",
-        "Greater",
-        "GreaterOrEqual",
-        "IsNaN",
-        "Less",
-        "LessOrEqual",
-        "Not",
-        "Or",
-        "Where",
-    ],
-    unchanged,
+_COMPARISONS = "And Equal Greater GreaterOrEqual IsNaN Less LessOrEqual Not Or Where Xor"
+COMPARISONS: dict[str, Rule] = dict.fromkeys(_COMPARISONS.split(), unchanged)
+_MOVES = (
+    "Concat DepthToSpace Expand Flatten Gather GatherElements GatherND Identity Reshape Shape Size "
+    "Slice SpaceToDepth Split Squeeze Tile Transpose Trilu Unsqueeze"
 )
-# By now Flatten, Squeeze and Unsqueeze are all Reshape, and Shape is gone.
-MOVES: dict[str, Rule] = dict.fromkeys(
-    [
-        "Concat",
-        "Expand",
-        "Gather",
-        "Identity",
-        "Pad",
-        "Reshape",
-        "Slice",
-        "Split",
-        "Tile",
-        "Transpose",
-    ],
-    unchanged,
-)
+MOVES: dict[str, Rule] = {
+    **dict.fromkeys(_MOVES.split(), unchanged),
+    "ConstantOfShape": filled,
+    "Pad": pad,
+    "Range": counted,
+}

@@ -10,9 +10,11 @@ from batchproof.tensors import Array
 from batchproof_training.graph.builder import Value
 
 # exp(-128) is far below the smallest float32, and far above the subnormal float64s.
-_LOWEST_EXPONENT = -128.0
+LARGEST_EXPONENT = 128.0
+# The lower end is above exp(-128), which stands for anything smaller.
+LOG_RANGE = (1e-50, 1e100)
 _SQUARINGS = 10
-_ROOTS = 6
+_ROOTS = 9
 _ERF_END = 6.0  # erfc(6) is 2e-17
 
 
@@ -23,7 +25,7 @@ def exp_nonpositive(x: Value) -> Value:
     At 0 the result is exactly 1.
     """
     n = 2.0**_SQUARINGS
-    x = x.op("Max", _LOWEST_EXPONENT)
+    x = x.op("Max", -LARGEST_EXPONENT)
     even, odd = x * x + 12 * n * n, x * (6 * n)
     power = (even + odd) / (even - odd)
     for _ in range(_SQUARINGS):
@@ -36,11 +38,17 @@ def log1p_fraction(x: Value) -> Value:
     return _atanh(x / (x + 2.0), terms=10, times=2.0)
 
 
-def log_of_sum(x: Value) -> Value:
-    """log(x) for x in [1, 2^24]: square roots bring x near 1, where the series is short."""
+def exp(x: Value) -> Value:
+    """exp(x) for x <= `LARGEST_EXPONENT`."""
+    small = exp_nonpositive(-abs(x))
+    return x.op("Less", 0.0).op("Where", small, 1.0 / small).known_nonnegative()
+
+
+def log(x: Value) -> Value:
+    """log(x) for x in `LOG_RANGE`: square roots bring x near 1, where the series is short."""
     for _ in range(_ROOTS):
         x = x.op("Sqrt")
-    return _atanh((x - 1.0) / (x + 1.0), terms=6, times=2.0 ** (_ROOTS + 1))
+    return _atanh((x - 1.0) / (x + 1.0), terms=7, times=2.0 ** (_ROOTS + 1))
 
 
 def sigmoid(x: Value) -> Value:

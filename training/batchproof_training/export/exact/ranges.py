@@ -7,10 +7,13 @@ from batchproof_training.graph.evaluate import run_rows_apart
 from batchproof_training.graph.layout import Layouts
 from batchproof_training.graph.structure import Graph, Node
 
-_SATURATING = {"Erf", "HardSigmoid", "LayerNormalization", "Sigmoid", "Softmax", "Softsign", "Tanh"}
+_SATURATING = {
+    "Erf", "GroupNormalization", "HardSigmoid", "InstanceNormalization", "LayerNormalization",
+    "LpNormalization", "RMSNormalization", "Sigmoid", "Sign", "Softmax", "Softsign", "Tanh",
+}  # fmt: skip
 # Bounded inputs can give these any size.
 _AMPLIFYING = {"Exp", "Pow", "Reciprocal"}
-_PRODUCTS = ("Conv", "Gemm", "MatMul")
+_PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _WIDEST_CLIP = 64
 _ROWS = 13
 
@@ -24,7 +27,7 @@ def bounded_tensors(graph: Graph, layouts: Layouts) -> set[str]:
             node.op == "Div" and node.inputs[1] not in graph.constants
         )
         follows = bounded.issuperset(read) and not amplifies
-        if follows or node.op in _SATURATING or _clips(graph, node):
+        if follows or node.op in _SATURATING or _clips(graph, node) or _gated(node):
             bounded.update(node.outputs)
     return bounded
 
@@ -45,6 +48,10 @@ def ordinary_sizes(graph: Graph, rows: Tensors, bounded: set[str]) -> dict[str, 
     ]
     ordinary = np.sort(np.array(sizes, float), axis=0)[len(sizes) // 4]
     return dict(zip(names, np.ldexp(0.5, np.frexp(ordinary)[1]).tolist(), strict=True))
+
+
+def _gated(node: Node) -> bool:
+    return node.op in ("GRU", "LSTM", "RNN") and b"Relu" not in node.attrs.get("activations", ())
 
 
 def _clips(graph: Graph, node: Node) -> bool:
