@@ -11,6 +11,7 @@ from batchproof.tensors import Array
 from batchproof_training.export.exact.accuracy import balance, weighted_sums
 from batchproof_training.export.exact.context import Context, NoExactFormError, Rule
 from batchproof_training.export.exact.dense import add_constant
+from batchproof_training.export.exact.resize import resize
 from batchproof_training.graph.builder import Value, integers
 from batchproof_training.graph.structure import Node
 
@@ -37,12 +38,11 @@ class Window:
 
     def taps(self, x: Value, axis: int) -> list[Value]:
         """For each entry of the kernel, the padded values that it meets."""
-        if self.kernel == self.stride == 1:
+        if self.kernel == self.stride == 1 and self.before + self.length <= self.steps:
             return [x]
         span = (self.steps - 1) * self.stride + 1
         starts = (tap * self.dilation for tap in range(self.kernel))
-        bounds = (integers([start, start + span, axis, self.stride]) for start in starts)
-        return [x.op("Slice", *row[:, None]) for row in bounds]
+        return [x.cut(axis, start, start + span, self.stride) for start in starts]
 
     def counts(self, *, with_padding: bool) -> Array:
         """How many values each step averages."""
@@ -57,17 +57,45 @@ class Window:
 
 
 def conv(context: Context, node: Node) -> Value:
-    x, layout = context.first(node)
     weights = context.constant(node.inputs[1])
+    windows = _windows(context, node, weights.shape[2:])
+    return _convolve(context, node, context.value(node.inputs[0]), weights, windows)
+
+
+def conv_transpose(context: Context, node: Node) -> Value:
+    """A convolution, with the kernel turned round, of the input with zeros between its values."""
+    (x, layout), weights = context.first(node), context.constant(node.inputs[1])
+    channels, width, *kernel = weights.shape
+    count, groups = len(kernel), node.attrs.get("group", 1)
+    weights = np.flip(weights, tuple(range(2, weights.ndim)))
+    weights = weights.reshape(groups, -1, width, *kernel).swapaxes(1, 2)
+    strides, dilations = (node.attrs.get(key, [1] * count) for key in ("strides", "dilations"))
+    extra, mode = node.attrs.get("output_padding", [0] * count), node.attrs.get("auto_pad", b"")
+    lengths, windows = layout.shape[2:], []
+    for i, steps in enumerate(context.layouts[node.output].shape[2:]):
+        reach, cut = (kernel[i] - 1) * dilations[i], node.attrs.get("pads", [0] * count)[i]
+        if "output_shape" in node.attrs or mode.startswith(b"SAME"):
+            total = max(0, strides[i] * (lengths[i] - 1) + extra[i] + reach + 1 - steps)
+            cut = total // 2 if mode == b"SAME_UPPER" else total - total // 2
+        length = lengths[i] * strides[i]
+        windows.append(Window(length, kernel[i], 1, dilations[i], reach - cut, 0, steps))
+    if max(strides) > 1:
+        apart = x.reshape(-1, channels, *(size for length in lengths for size in (length, 1)))
+        gaps = [0] * (2 * count + 4) + [gap for stride in strides for gap in (0, stride - 1)]
+        x = apart.op("Pad", integers(gaps)).reshape(-1, channels, *(w.length for w in windows))
+    return _convolve(context, node, x, weights.reshape(groups * width, -1, *kernel), windows)
+
+
+def _convolve(
+    context: Context, node: Node, x: Value, weights: Array, windows: list[Window]
+) -> Value:
     outputs, width, *kernel = weights.shape
-    groups, spatial = node.attrs.get("group", 1), layout.shape[2:]
-    windows = _windows(context, node, kernel)
-    steps = [window.steps for window in windows]
+    groups, steps = node.attrs.get("group", 1), [window.steps for window in windows]
 
     # Each group has its own sums, and so its own units: [rows, groups, channels, ...].
     lead = (groups,) if groups > 1 else ()
     if lead:
-        x = x.reshape(-1, groups, width, *spatial)
+        x = x.reshape(-1, groups, width, *(window.length for window in windows))
     weights = weights.reshape(groups, outputs // groups, width, prod(kernel))
     x, weights = _balanced(x, weights, (*lead, width, *[1] * len(kernel)))
     matrix = weights.swapaxes(2, 3).reshape(*lead, outputs // groups, -1)
@@ -79,9 +107,9 @@ def conv(context: Context, node: Node) -> Value:
         )
         return x.builder.op("MatMul", w, patches.reshape(-1, *lead, w.shape[-1], prod(steps)))
 
-    rows = layout.with_axes(len(lead))
-    axes = range(channel_axis, 0)
-    product = weighted_sums(context, node, x, axes, matrix, multiply, rows=rows, windowed=True)
+    rows, axes = context.layouts[node.inputs[0]].with_axes(len(lead)), range(channel_axis, 0)
+    site = context.site(node)
+    product = weighted_sums(site, x, axes, matrix, multiply, rows=rows, windowed=True)
     bias = context.constant(node.input(2), 0.0).reshape(-1, *[1] * len(kernel))
     return add_constant(product.reshape(-1, outputs, *steps), bias)
 
@@ -156,4 +184,10 @@ def _windows(context: Context, node: Node, kernel: Sequence[int]) -> list[Window
     return windows
 
 
-RULES: dict[str, Rule] = {"AveragePool": average_pool, "Conv": conv, "MaxPool": max_pool}
+RULES: dict[str, Rule] = {
+    "AveragePool": average_pool,
+    "Conv": conv,
+    "ConvTranspose": conv_transpose,
+    "MaxPool": max_pool,
+    "Resize": resize,
+}
