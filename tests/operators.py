@@ -4,6 +4,7 @@ from functools import partial
 
 import numpy as np
 
+from tests import classic
 from tests.graphs import graph, simple
 
 
@@ -18,11 +19,125 @@ def large_layers(**weights):
 
 
 _PLAIN = "Abs Ceil Elu Erf Floor Gelu HardSigmoid HardSwish LeakyRelu Neg Relu Round Selu Sigmoid "
-_PLAIN += "Softplus Softsign Tanh Softmax LogSoftmax"
-_REDUCTIONS = ["L2", "Max", "Mean", "Min", "Sum", "SumSquare"]
+_PLAIN += "Softplus Softsign Sign Tanh Softmax LogSoftmax"
+_REDUCTIONS = ["L1", "L2", "LogSumExp", "Max", "Mean", "Min", "Sum", "SumSquare"]
 _IMAGE = "4,9,8"
 
+
+def recurrent(op, gates, options="", more="", **weights):
+    """Five steps of three values, through a layer of four in each direction."""
+    both = 2 if "bidirectional" in options else 1
+    body = (
+        "t = Transpose<perm=[1,0,2]>(x); "
+        f"all, last = {op}<hidden_size=4{options}>(t, w, r, c{more}); "
+        "a = Add(all, last); y = Transpose<perm=[2,0,1,3]>(a)"
+    )
+    shapes = {"w": (both, 4 * gates, 3), "r": (both, 4 * gates, 4), "c": (both, 8 * gates)}
+    return case("5,3", body, **shapes, **weights)
+
+
+def resized(options, scales):
+    return case(_IMAGE, f"y = Resize<{options}>(x, , scales)", scales=[1.0, 1, *scales])
+
+
+_BOTH_WAYS = ', direction="bidirectional"'
+
 CASES = {
+    **classic.CASES,
+    "RNN": recurrent("RNN", 1, ', direction="reverse", activations=["Relu"]'),
+    "GRU": recurrent("GRU", 3, _BOTH_WAYS),
+    "GRU as PyTorch has it": recurrent("GRU", 3, ", linear_before_reset=1"),
+    "LSTM": recurrent("LSTM", 4, _BOTH_WAYS),
+    "LSTM with lengths": case(
+        "5,3",
+        "p = ReduceMax<keepdims=0>(x, axes); q = Clip(p, low, high); s = Mul(q, two); "
+        "n = Cast<to=6>(s); t = Transpose<perm=[1,0,2]>(x); "
+        f"all, h, c = LSTM<hidden_size=4{_BOTH_WAYS}>(t, w, r, , n); a = Sum(all, h, c); "
+        "y = Transpose<perm=[2,0,1,3]>(a)",
+        w=(2, 16, 3),
+        r=(2, 16, 4),
+        axes=[1, 2],
+        low=0.5,
+        high=2.5,
+        two=2.0,
+    ),
+    "Resize nearest": resized('coordinate_transformation_mode="asymmetric"', [2, 1.5]),
+    "Resize linear": resized('mode="linear"', [2, 0.5]),
+    "Resize cubic": resized('mode="cubic", coordinate_transformation_mode="align_corners"', [2, 3]),
+    "Resize antialiased": resized('mode="linear", antialias=1', [0.4, 0.5]),
+    "ConvTranspose": case(
+        _IMAGE, "y = ConvTranspose<strides=[2,2]>(x, w, c)", w=(4, 3, 2, 2), c=(3,)
+    ),
+    "ConvTranspose grouped padded": case(
+        "4,6",
+        "y = ConvTranspose<strides=[3], pads=[4,1], group=2, output_padding=[1]>(x, w)",
+        w=(4, 3, 3),
+    ),
+    "RMSNormalization": case("3,7", "y = RMSNormalization(x, s)", s=(7,), opset=23),
+    "GroupNormalization": case(
+        _IMAGE, "y = GroupNormalization<num_groups=2>(x, s, c)", s=(4,), c=(4,), opset=21
+    ),
+    "InstanceNormalization": case("4,6", "y = InstanceNormalization(x, s, c)", s=(4,), c=(4,)),
+    "LpNormalization": case(7, "a = LpNormalization(x); y = LpNormalization<p=1>(a)"),
+    "Attention": case("2,5,4", "y = Attention<is_causal=1>(x, x, x)", opset=23),
+    "sequence first": case(
+        "5,8",
+        "t = Transpose<perm=[1,0,2]>(x); f = Reshape(t, flat); p = MatMul(f, w); "
+        "h = Reshape(p, heads); q = Transpose<perm=[1,0,2]>(h); k = Transpose<perm=[1,2,0]>(h); "
+        "s = MatMul(q, k); a = Softmax(s); v = MatMul(a, q); y = Reshape(v, rows)",
+        flat=[-1, 8],
+        w=(8, 8),
+        heads=[5, -1, 4],
+        rows=[-1, 2, 5, 4],
+    ),
+    "Exp and Log": case(9, "e = Exp(x); a = Add(e, k); l = Log(a); y = Add(l, e)", k=0.01),
+    "Pow": case(
+        4,
+        "a = Abs(x); p = Pow(a, k); q = Pow(x, whole); r = Pow(base, x); y = Sum(p, q, r)",
+        k=1.7,
+        whole=[0.0, 1, 2, 3],
+        base=2.5,
+    ),
+    "TopK with ties": partial(
+        graph,
+        "(float[N,9,2] x) => (float[] y, int64[] places, float[] picked)",
+        "r = Round(x); y, places = TopK<axis=1>(r, k); picked = GatherElements<axis=1>(x, places)",
+        k=[6],
+    ),
+    "CumSum": case("7,3", "a = CumSum(x, k); y = CumSum<exclusive=1, reverse=1>(a, k)", k=1),
+    "a class token": case(
+        "3,4",
+        "n = Shape<end=1>(x); s = Concat<axis=0>(n, rest); t = Expand(token, s); "
+        "z = ConstantOfShape(s); y = Concat<axis=1>(t, x, z)",
+        token=(1, 1, 4),
+        rest=[1, 4],
+    ),
+    "each row's own token": case(
+        "5,3",
+        "z = Size(x); n = Div(z, size); r = Range(zero, n, one); u = Unsqueeze(r, axes); "
+        "m = ReduceMax<keepdims=0>(x, last); p = ArgMax<axis=1>(m); i = Concat<axis=1>(u, p); "
+        "y = GatherND(x, i)",
+        size=15,
+        zero=0,
+        one=1,
+        axes=[1],
+        last=[2],
+    ),
+    "more moves": case(
+        "4,4,4",
+        "d = DepthToSpace<blocksize=2>(x); t = Trilu(d); s = SpaceToDepth<blocksize=4>(t); "
+        "u = Unsqueeze(s, axes); y = Squeeze(u, axes)",
+        axes=[1],
+    ),
+    "whole numbers": partial(
+        graph,
+        "(float[N,6] x) => (int64[] y, bool[] odd)",
+        "s = Mul(x, k); i = Cast<to=7>(s); m = Mod(i, two); c = CumSum(i, one); y = Pow(c, two); "
+        "a = Cast<to=9>(m); b = Less(x, k); odd = Xor(a, b)",
+        k=4.0,
+        one=1,
+        two=2,
+    ),
     **{op: case(13, f"s = Mul(x, k); y = {op}(s)", k=4.0) for op in _PLAIN.split()},
     **{
         f"Reduce{op}": case("5,7", f"y = Reduce{op}<keepdims=0>(x, axes)", axes=[1])

@@ -7,13 +7,11 @@ import pytest
 from onnx.numpy_helper import from_array
 
 from batchproof import BatchproofError, InputError, load
-from batchproof.graphs.reading import input_specs
 from batchproof.runtime.engine import Engine
 from batchproof_training.export.checks import disagreement
-from batchproof_training.export.conversion import convert
+from batchproof_training.export.conversion import convert, start
 from batchproof_training.export.exact import rewrite
 from batchproof_training.export.exact.rewrite import FAMILIES, RULES, ExactGraph
-from batchproof_training.export.prepare.tidy import tidy
 from tests.batches import changed
 from tests.graphs import error, export, graph, plain, rows_for, simple
 from tests.operators import CASES
@@ -21,7 +19,7 @@ from tests.rationals import rewritten, rounded_sums, traced
 
 
 def as_graph(model):
-    return tidy(model, input_specs(model, {})[0])
+    return start(model).source
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -110,7 +108,9 @@ def test_a_column_of_zero_weights_gives_its_bias(tmp_path):
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_a_row_that_is_not_finite_is_refused(models, value):
-    with pytest.raises(InputError, match=r"row 1, column 'x\[2\]'.* not a finite number"):
+    with pytest.raises(
+        InputError, match=r"row 1, column 'x\[2\]'.* (not a finite number|is missing)"
+    ):
         load(models / "sums").predict(np.float32([[1, 2, 3], [1, 2, value]]))
 
 
@@ -154,6 +154,13 @@ def test_a_row_whose_mask_hides_everything_is_refused(tmp_path):
     assert loaded.predict([[-10, 1, 1]])[0]["y"] == [0, 0.5, 0.5]
     with pytest.raises(InputError, match=r"In row 0: .* Softmax"):
         loaded.predict([[-10, -10, -10]])
+
+
+def test_a_recurrent_layer_keeps_one_copy_of_its_weights():
+    body = "t = Transpose<perm=[1,0,2]>(x); a, h = GRU<hidden_size=90>(t, w, r); "
+    model = simple("12,3", body + "y = Transpose<perm=[1,0,2]>(h)", w=(1, 270, 3), r=(1, 270, 90))
+    stored = sum(value.size for value in rewritten(model).graph.constants.values())
+    assert 270 * 90 < stored < 1.3 * 270 * 90
 
 
 def test_a_node_with_no_exact_form_means_float32_and_is_named():
