@@ -11,7 +11,7 @@ from batchproof_training.graph.builder import Builder, Value
 from batchproof_training.graph.structure import Graph
 from tests.graphs import rows_for, simple
 from tests.operators import CASES
-from tests.rationals import rewritten, rounded_sums
+from tests.rationals import fractions, rewritten, rounded_sums
 
 SIZES = [100, 768, 4096]
 
@@ -96,6 +96,26 @@ def test_no_sum_of_integers_rounds(terms):
 def test_control_longer_limbs_make_a_sum_of_integers_round(monkeypatch):
     monkeypatch.setattr(grid, "_LONGEST_LIMB", 62)
     assert rounded_integers(claimed=1) > 0
+
+
+def rounded_totals_of_leaves(trees, weights_a_leaf):
+    """Each tree has one leaf, and their sum is just under a power of two."""
+    owners = np.repeat(np.arange(trees), weights_a_leaf)
+    weights = near(1 / len(owners), len(owners))
+    leaves = grid.snap_leaves(weights, owners, owners, np.zeros_like(owners))
+    assert np.abs(leaves - weights).max() < 2.0**-50
+    return int((fractions(leaves.cumsum()) != fractions(leaves).cumsum()).sum())
+
+
+@pytest.mark.parametrize("weights_a_leaf", [1, 8])
+@pytest.mark.parametrize("trees", SIZES)
+def test_no_sum_of_leaves_rounds(trees, weights_a_leaf):
+    assert rounded_totals_of_leaves(trees, weights_a_leaf) == 0
+
+
+def test_control_leaves_with_two_more_bits_round(monkeypatch):
+    monkeypatch.setattr(grid, "BUDGET", grid.BUDGET + 2)
+    assert rounded_totals_of_leaves(768, 1) > 0
 
 
 def test_every_primitive_has_a_worst_case():

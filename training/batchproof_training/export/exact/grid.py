@@ -10,7 +10,7 @@ of terms.
 """
 
 from collections.abc import Callable, Sequence
-from math import ceil, log2
+from math import ceil, fsum, log2
 
 import numpy as np
 
@@ -24,6 +24,7 @@ BUDGET = 52
 TINY = 2.0**-200
 _MOST_BITS = 50
 _LONGEST_LIMB = 32
+_SMALLEST_FLOAT32 = 2.0**-126  # that is not subnormal
 
 
 def bits_left(total: float) -> int:
@@ -101,6 +102,23 @@ def product_of_activations(a: Value, b: Value, terms: int, *, split: bool) -> Va
         return snap(a, [-1], bits).op("MatMul", snap(b, [-2], bits))
     (a, low_a), (b, low_b) = _parts(a, [-1], bits), _parts(b, [-2], bits)
     return a.op("MatMul", b) + low_a.op("MatMul", b) + a.op("MatMul", low_b)
+
+
+def snap_leaves(weights: Array, leaves: Array, trees: Array, targets: Array) -> Array:
+    """Round the weights of an ensemble's leaves, given each one's leaf, tree and target.
+
+    A row reaches one leaf of each tree, so a target's terms add up to at most the sum over the
+    trees of their heaviest leaf. The target's unit is 2^-52 of that, and the spare bit covers the
+    half unit that each term may gain. No sum is subnormal once it is narrowed to float32.
+    """
+    snapped = np.zeros_like(weights)
+    for target in np.unique(targets):
+        own = targets == target
+        sizes, heaviest = np.bincount(leaves[own], abs(weights[own])), np.zeros(trees.max() + 1)
+        np.maximum.at(heaviest, trees[own], sizes[leaves[own]])
+        unit = max(np.ldexp(1.0, np.frexp(fsum(heaviest))[1] - BUDGET), _SMALLEST_FLOAT32)
+        snapped[own] = np.rint(weights[own] / unit) * unit + 0.0
+    return snapped
 
 
 def _parts(x: Value, axes: Sequence[int], bits: int) -> tuple[Value, Value]:

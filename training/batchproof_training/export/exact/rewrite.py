@@ -5,12 +5,20 @@ from dataclasses import dataclass
 import numpy as np
 
 from batchproof.tensors import Tensors
-from batchproof_training.export.exact import activations, dense, elementwise, reductions, windows
+from batchproof_training.export.exact import (
+    activations,
+    dense,
+    elementwise,
+    reductions,
+    trees,
+    windows,
+)
 from batchproof_training.export.exact.context import Context, NoExactFormError
 from batchproof_training.export.exact.optimiser import dodge_optimiser
 from batchproof_training.graph.builder import Value
 from batchproof_training.graph.repeats import merge_repeats
 from batchproof_training.graph.structure import Graph, Node
+from batchproof_training.graph.tree_reference import ML
 from batchproof_training.graph.verdicts import UnknownRowsError, require_zero
 
 FAMILIES = {
@@ -21,6 +29,7 @@ FAMILIES = {
     "Arithmetic": elementwise.RULES,
     "Comparisons": elementwise.COMPARISONS,
     "Shapes": elementwise.MOVES,
+    "Trees": trees.RULES,
 }
 RULES = {op: rule for family in FAMILIES.values() for op, rule in family.items()}
 # With those that export has replaced before it comes here.
@@ -71,7 +80,8 @@ def make_exact(source: Graph, rows: Tensors, *, split: bool = False) -> ExactGra
 
 
 def _rewrite(context: Context, node: Node) -> list[Value]:
-    if node.domain or node.op not in RULES or node.attrs.get("mode") == b"wrap":
+    domain = ML if node.op in trees.RULES else ""
+    if node.domain != domain or node.op not in RULES or node.attrs.get("mode") == b"wrap":
         raise NoExactFormError
     try:
         result = RULES[node.op](context, node)
