@@ -1,6 +1,7 @@
 """A loaded model: rows in, answers out."""
 
 import os
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,8 +10,7 @@ import numpy as np
 
 from batchproof.bundle.folder import Bundle, open_bundle
 from batchproof.bundle.manifest import Arithmetic
-from batchproof.columns.table_codec import TableCodec
-from batchproof.columns.tensor_codec import to_tensor
+from batchproof.columns.names import BY_POSITION
 from batchproof.errors import InputError
 from batchproof.runtime.engine import Engine
 from batchproof.scoring.scorer import Scorer
@@ -48,32 +48,42 @@ class Model:
         the model's order.
         """
         inputs = self._encode(rows)
-        return self._scorer.codec.answers(inputs, self._scorer.run(inputs))
+        return self._scorer.answers(inputs, self._scorer.run(inputs))
 
     def run(self, inputs: Mapping[str, Any]) -> Tensors:
         """The graph's output tensors for its input tensors, both by name."""
-        specs = self._scorer.manifest.inputs
-        if not isinstance(inputs, Mapping) or set(inputs) != {spec.name for spec in specs}:
-            raise InputError(f"Expected a dict with the inputs {[spec.name for spec in specs]}.")
-        tensors = {spec.name: to_tensor(inputs[spec.name], spec) for spec in specs}
+        codec = self._scorer.codec
+        names = [spec.name for spec in codec.inputs]
+        if not (
+            isinstance(inputs, Mapping)
+            and all(name in inputs for name in names)
+            # Export drops an input that has no values, and a caller may still send it.
+            and all(name in names or not np.asarray(inputs[name], object).size for name in inputs)
+        ):
+            raise InputError(f"Expected a dict with the inputs {names}.")
+        tensors = {spec.name: codec.encode_tensor(inputs[spec.name], spec) for spec in codec.inputs}
         return self._scorer.run(self._scorer.check(tensors))
 
     def _encode(self, rows: Any) -> Tensors:
-        scorer, (first, *others) = self._scorer, self._scorer.manifest.inputs
+        scorer, codec = self._scorer, self._scorer.codec
         if hasattr(rows, "columns"):
             rows = {name: np.asarray(rows[name]) for name in rows.columns}
         if isinstance(rows, Mapping):
             if all(isinstance(cells, list | tuple | np.ndarray) for cells in rows.values()):
-                return scorer.check(scorer.codec.encode_columns(rows))
+                inputs = scorer.check(codec.encode_columns(rows))
+                if codec.reads_by_position(rows) and any(isinstance(name, str) for name in rows):
+                    warnings.warn(BY_POSITION, stacklevel=3)
+                return inputs
             rows = [rows]
         if isinstance(rows, str | bytes | os.PathLike) or not hasattr(rows, "__iter__"):
             raise InputError(f"Expected a DataFrame, dicts or an array, not {type(rows).__name__}.")
-        if isinstance(rows, np.ndarray) and not others:
-            if not isinstance(scorer.codec, TableCodec):
-                return scorer.check({first.name: to_tensor(rows, first)})
-            if rows.shape[1:] == first.shape:
-                return scorer.codec.encode_columns(
-                    dict(zip(scorer.codec.names, rows.T, strict=True))
+        if isinstance(rows, np.ndarray):
+            first, *others = codec.inputs
+            if codec.imported and not others and not (codec.table and rows.dtype.kind == "O"):
+                return scorer.check({first.name: codec.encode_tensor(rows, first)})
+            if rows.shape[1:] == (codec.width,):
+                return scorer.check(
+                    codec.encode_columns(dict(zip(codec.names, rows.T, strict=True)))
                 )
         return scorer.encode(list(rows))
 

@@ -11,7 +11,7 @@ import batchproof
 import batchproof_service
 import batchproof_training
 from batchproof import InputError, load
-from batchproof.columns.table_codec import match_names
+from batchproof.columns.names import match_names
 from tests.loans import loans, records
 
 ROW = {"income": 30_000, "age": 40, "rate": 3, "région": "south", "children": 2}
@@ -68,7 +68,7 @@ def test_a_bad_row_is_named(model, row, message):
 
 def test_a_row_that_fails_inside_the_model_is_named(models):
     rows = [{"item": item, "context": [0, 0, 0, 0]} for item in (1, 2, 10, 3)]
-    with pytest.raises(InputError, match="In row 2: An index is out of range"):
+    with pytest.raises(InputError, match="In row 2, column 'item': An index is out of range"):
         load(models / "lookup", device="cpu").predict(rows)
 
 

@@ -1,12 +1,17 @@
 import json
 import os
+import re
 import shutil
 
+import onnx
 import pytest
 from playwright.sync_api import expect, sync_playwright
+from sklearn.preprocessing import OneHotEncoder
 
 from batchproof_training import train
+from batchproof_training.export.publish import export_file
 from tests.loans import OUTCOME, loans, records
+from tests.pipelines import people, pipeline
 from tests.wire import predict, serving
 
 TAG = "<img src=x onerror=alert(1)>"
@@ -62,3 +67,19 @@ def test_a_locked_server_shows_nothing_until_it_has_the_key(page, models):
         assert "sums" not in page.content()
         page.get_by_role("button", name="Unlock").click()
         expect(page.locator("h2")).to_have_text("sums")
+
+
+@pytest.mark.parametrize("calibrated", [False, True])
+def test_an_imported_pipeline_gets_a_form(page, tmp_path, calibrated):
+    onnx.save(pipeline(OneHotEncoder)[1], tmp_path / "in.onnx")
+    people().to_csv(data := tmp_path / "rows.csv")
+    export_file(tmp_path / "in.onnx", tmp_path / "m", calibrate=data if calibrated else None)
+    with serving(tmp_path / "m") as (server, _):
+        page.goto(server.url)
+        page.get_by_label("job").select_option("cook")
+        for typed, shown in (("", "'net_pay': The value is missing"), ("30", re.compile("^[01]$"))):
+            page.get_by_label("net_pay").fill(typed)
+            page.get_by_role("button", name="Predict").click()
+            expect(page.locator(".answer")).to_contain_text(shown)
+        page.locator(".prove").click()
+        expect(page.locator(".proof")).to_contain_text("All 24 rows have the same bits")

@@ -13,7 +13,7 @@ import onnx
 
 from batchproof.bundle.folder import SOURCE, open_bundle
 from batchproof.bundle.summary import export_lines, score_lines
-from batchproof.columns.table_codec import FEATURES
+from batchproof.columns.codec import FEATURES
 from batchproof.runtime.session import open_session
 from batchproof.serving.launch import launch
 from batchproof.tensors import Array, changed_rows

@@ -15,10 +15,11 @@ from threadpoolctl import threadpool_limits
 from batchproof.bundle import folder
 from batchproof.bundle.manifest import Arithmetic, Table
 from batchproof.bundle.stats import Score, Stats
-from batchproof.columns.table_codec import FEATURES
+from batchproof.columns.codec import FEATURES
+from batchproof.columns.statistics import column_stats
 from batchproof.errors import BatchproofError
 from batchproof.tensors import Array
-from batchproof_training.data.dataset import Dataset, column_stats, encode, hold_out, read_columns
+from batchproof_training.data.dataset import Dataset, encode, hold_out, read_columns
 from batchproof_training.data.sources import as_chunk
 from batchproof_training.data.target import Task
 from batchproof_training.export.conversion import convert

@@ -5,7 +5,7 @@ from pathlib import Path
 from batchproof.bundle.folder import open_bundle
 from batchproof.runtime.engine import Engine
 from batchproof.scoring.scorer import Scorer
-from batchproof.serving.datatypes import DATATYPES
+from batchproof.serving.datatypes import DATATYPES, TEXT
 from batchproof.serving.settings import Settings
 from batchproof.tensors import count_rows
 from batchproof_service.metrics import Metrics
@@ -24,6 +24,10 @@ class ServedModel:
         self.device = self.scorer.engine.device
         self.datatypes = {spec.name: DATATYPES[spec.dtype] for spec in self.manifest.outputs}
         self.inputs = {spec.name: spec for spec in self.manifest.inputs}
+        self.input_datatypes = {
+            name: TEXT if name in self.scorer.codec.text_inputs else DATATYPES[spec.dtype]
+            for name, spec in self.inputs.items()
+        }
         self.output_size = sum(spec.size for spec in self.manifest.outputs)
         self.monitor = Monitor(bundle)
         recorder = _Recorder(self.name, self.scorer, self.monitor, metrics)
@@ -36,7 +40,7 @@ class _Recorder:
     """The bookkeeping that follows each run. It is done once a run, not once a request."""
 
     def __init__(self, name: str, scorer: Scorer, monitor: Monitor, metrics: Metrics) -> None:
-        self._name, self._codec, self._monitor = name, scorer.codec, monitor
+        self._name, self._rules, self._monitor = name, scorer.rules, monitor
         self._unseen = metrics.unseen
         self._rows = metrics.batch_rows.labels(name)
         self._waited = metrics.queue_seconds.labels(name)
@@ -47,5 +51,5 @@ class _Recorder:
         self._waited.observe(run.waited)
         self._took.observe(run.took)
         self._monitor.observe(run.inputs)
-        for _, column in self._codec.unseen(run.inputs):
+        for _, column in self._rules.unseen(run.inputs):
             self._unseen.labels(self._name, column).inc()

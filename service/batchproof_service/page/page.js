@@ -35,15 +35,23 @@ async function show(output, work) {
   }
 }
 
-// A row like those that training saw or, for an imported model, a tensor of the right shape.
+// A row like those that the model has seen or, if it has no columns, tensors of the right shapes.
 function generateRow(model, stats) {
   const normal = () => Math.sqrt(-2 * Math.log(1 - Math.random())) * Math.cos(2 * Math.PI * Math.random());
   if (model.table) {
-    return Object.fromEntries(model.table.columns.map((column, index) => {
-      const { mean = 0, std = 0, low = 0, high = 0, shares } = stats.columns[index];
-      if (!column.categories) return [column.name, round(Math.min(high, Math.max(low, mean + std * normal())))];
+    const datatypes = model.inputs.flatMap(({ shape, datatype }) => Array(shape.slice(1).reduce((a, b) => a * b, 1)).fill(datatype));
+    const draw = ({ categories, index_into: entries }, seen, datatype) => {
       let left = Math.random();
-      return [column.name, column.categories[shares.findIndex((share) => (left -= share) < 0)] ?? null];
+      if (categories) return seen ? categories[seen.shares.findIndex((share) => (left -= share) < 0)] ?? null : pick(categories);
+      if (entries) return Math.floor(left * entries);
+      const float = datatype.startsWith("FP");
+      if (!seen) return float ? round(normal()) : pick([0, 1]);
+      const { mean = 0, std = 0, low = 0, high = 0 } = seen;
+      return (float ? round : Math.round)(Math.min(high, Math.max(low, mean + std * normal())));
+    };
+    return Object.fromEntries(model.table.columns.map((column, index) => {
+      const value = draw(column, stats.columns[index], datatypes[index]);
+      return [column.name, value ?? (model.table.imported ? column.categories[0] : null)];
     }));
   }
   const fill = ([size, ...rest], datatype) => {
@@ -63,9 +71,9 @@ function addFields(parent, model, example) {
     const area = labelled("One row, as JSON", element("textarea", "", { rows: 5, value: JSON.stringify(example) }));
     return () => JSON.parse(area.value);
   }
-  const fields = model.table.columns.map(({ name, categories }) => {
-    const field = labelled(name, categories ? element("select") : element("input", "", { placeholder: "missing" }));
-    if (categories) field.append(...categories.map((text) => new Option(text, text)), new Option("(missing)", ""));
+  const fields = model.table.columns.map(({ name, categories, missing = true }) => {
+    const field = labelled(name, categories ? element("select") : element("input", "", { placeholder: missing ? "missing" : "required" }));
+    if (categories) field.append(...categories.map((text) => new Option(text, text)), ...(missing ? [new Option("(missing)", "")] : []));
     field.value = example[name] ?? "";
     return [name, field];
   });
@@ -73,7 +81,7 @@ function addFields(parent, model, example) {
 }
 
 function describeAnswer(model, answer) {
-  if (!model.table) return JSON.stringify(answer.prediction);
+  if (!model.table || model.table.imported) return JSON.stringify(answer.prediction);
   const lines = Object.entries(answer.probabilities ?? {}).map(([label, p]) => `  ${label}: ${p}`);
   return [`${model.table.target}: ${answer.prediction}`, ...lines].join("\n");
 }

@@ -111,6 +111,8 @@ def open_bundle(path: Path) -> Bundle:
         raise BatchproofError(f"Cannot read {path / MANIFEST}: {first_line(error)}.") from error
     if not {MODEL, STATS} <= manifest.files.keys() <= {MODEL, STATS, SOURCE, NORMS, REPORT}:
         raise BatchproofError(f"{path / MANIFEST} does not list the files of a bundle.")
+    if manifest.table and len(manifest.table.columns) != sum(s.size for s in manifest.inputs):
+        raise BatchproofError(f"{path / MANIFEST} does not have a column for each input value.")
     if manifest.run_rows < 1:
         raise BatchproofError(f"{path / MANIFEST} has a run_rows below 1.")
     return Bundle(Path(os.path.abspath(path)), manifest)  # noqa: PTH100 (keeps a link's name)

@@ -1,6 +1,8 @@
 """The contents of a bundle's `manifest.json`."""
 
 import math
+from collections.abc import Sequence
+from itertools import accumulate
 from typing import Literal
 
 import msgspec
@@ -18,28 +20,42 @@ PROMISES: dict[Arithmetic, str] = {
     "float32": "the same bits in any batch, on one machine and runtime build",
 }
 
-# The ONNX metadata key under which a trained graph carries its `Table`.
+# The ONNX metadata key under which a graph carries its `Table`.
 TABLE_KEY = "batchproof.table"
 # The output that counts how many of the manifest's `checks` a row passed before it failed one.
 PASSED = "batchproof.passed"
 
 
 class Column(msgspec.Struct, frozen=True, omit_defaults=True):
-    """One input column of a trained model."""
+    """One input column. Its `kind` says what the input tensor holds for it.
+
+    number: the value. category: the index of a trained model's category, however it is spelled.
+    text: the index of an imported model's category, spelled exactly. code: the value, where an
+    imported model's categories are numbers.
+    """
 
     name: str
-    kind: Literal["number", "category"]
+    kind: Literal["number", "category", "text", "code"]
     categories: tuple[str, ...] = ()
+    missing: bool = True  # whether NaN may stand for a missing value
+    closed: bool = False  # whether a value outside `categories` is an error
+    index_into: int = 0  # the number of entries that the value picks from, as in an embedding
 
 
-class Table(msgspec.Struct, frozen=True):
-    """How a trained model reads rows. A regression has no classes."""
+class Table(msgspec.Struct, frozen=True, omit_defaults=True):
+    """How a model reads rows. The columns fill its inputs in order, each input's row flattened.
+
+    A regression has no classes, and an imported model has no target either.
+    """
 
     columns: tuple[Column, ...]
     target: str
     classes: tuple[Label, ...]
-    # Every column of the training file, in order: how a file with no header is understood.
+    # Every column of the training or calibration file: how a file with no header is understood.
     layout: tuple[str, ...]
+    imported: bool = False
+    # If not, the columns are called after their places, as `X[3]`, and files are read by position.
+    named: bool = True
 
 
 class TensorSpec(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -61,6 +77,12 @@ class TensorSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     def rows_from(self, data: bytes | memoryview) -> Array:
         """Rows of this tensor from their little-endian bytes."""
         return np.frombuffer(data, self.dtype).reshape(-1, *self.shape)
+
+
+def text_inputs(inputs: Sequence[TensorSpec], table: Table | None) -> set[str]:
+    """The inputs that users fill with text, and that the graph takes as indices."""
+    starts = zip(inputs, accumulate((spec.size for spec in inputs), initial=0), strict=False)
+    return {spec.name for spec, at in starts if table and table.columns[at].kind == "text"}
 
 
 class Probe(msgspec.Struct, frozen=True):

@@ -1,7 +1,7 @@
 """A bundle in a few lines of text."""
 
-from batchproof.bundle.manifest import PROMISES, Manifest
-from batchproof.bundle.stats import Stats
+from batchproof.bundle.manifest import PROMISES, Column, Manifest, text_inputs
+from batchproof.bundle.stats import ColumnStats, Stats
 from batchproof.terminal import aligned
 
 _MOST_COLUMNS = 40
@@ -34,26 +34,55 @@ def export_lines(manifest: Manifest, stats: Stats) -> list[str]:
     ]
 
 
+def column_lines(manifest: Manifest) -> list[str]:
+    """How an imported model finds its columns. A wrong order shows nowhere else."""
+    table = manifest.table
+    if table is None or not table.imported:
+        return []
+    if not table.named:
+        return ["Columns: read by position. Name them with --columns or --calibrate."]
+    names = [column.name for column in table.columns]
+    shown = ", ".join(names if len(names) <= 6 else [*names[:4], "...", names[-1]])
+    return [f"Columns: {len(names)}, matched by name. In the model's order: {shown}"]
+
+
 def signature_lines(manifest: Manifest, stats: Stats) -> list[str]:
     """What goes in and what comes out."""
+    texts = text_inputs(manifest.inputs, manifest.table)
     tensors = [
-        (role, spec.name, spec.dtype, f"[{', '.join(map(str, ('batch', *spec.shape)))}]")
+        (
+            role,
+            spec.name,
+            "text" if spec.name in texts else spec.dtype,
+            f"[{', '.join(map(str, ('batch', *spec.shape)))}]",
+        )
         for role, specs in (("input", manifest.inputs), ("output", manifest.outputs))
         for spec in specs
     ]
     lines = ["Tensors:", *aligned(tensors)]
     if (table := manifest.table) is None:
         return lines
+    seen = {column.name: column for column in stats.columns}
     columns = [
-        (
-            column.name,
-            column.kind,
-            ", ".join(column.categories[:6]) + ", ..." * (len(column.categories) > 6)
-            or f"mean {seen.mean:.4g}, spread {seen.std:.4g}",
-        )
-        for column, seen in zip(table.columns[:_MOST_COLUMNS], stats.columns, strict=False)
+        (c.name, c.kind, _column_detail(c, seen.get(c.name), imported=table.imported))
+        for c in table.columns[:_MOST_COLUMNS]
     ]
-    lines += [f"Columns ({len(table.columns)}):", *aligned(columns)]
+    unnamed = "" if table.named else ", read by position"
+    lines += [f"Columns ({len(table.columns)}{unnamed}):", *aligned(columns)]
     lines += ["  ..."] * (len(table.columns) > _MOST_COLUMNS)
+    if table.imported:
+        return lines
     answer = f"one of {', '.join(map(str, table.classes))}" if table.classes else "a number"
     return [*lines, f"Predicts {table.target}: {answer}"]
+
+
+def _column_detail(column: Column, seen: ColumnStats | None, *, imported: bool) -> str:
+    facts = []
+    if column.categories:
+        facts.append(", ".join(column.categories[:6]) + ", ..." * (len(column.categories) > 6))
+    elif seen and column.kind == "number":
+        facts.append(f"mean {seen.mean:.4g}, spread {seen.std:.4g}")
+    facts += ["others are refused"] * column.closed
+    facts += [f"an index below {column.index_into}"] * bool(column.index_into)
+    facts += ["may be missing"] * (imported and column.missing and column.kind != "text")
+    return "; ".join(facts)

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from batchproof.bundle.manifest import Table, TensorSpec
+from batchproof.bundle.manifest import Column, TensorSpec
 from batchproof.bundle.stats import ColumnStats
-from batchproof.columns.table_codec import FEATURES, UNSEEN
+from batchproof.columns.cells import UNSEEN
+from batchproof.columns.codec import Codec
 from batchproof.tensors import Array, Tensors
 
 
@@ -22,14 +23,44 @@ def tensor_rows(specs: Sequence[TensorSpec], count: int, seed: int = 0) -> Tenso
     return {spec.name: draw(spec).astype(spec.dtype) for spec in specs}
 
 
-def table_rows(table: Table, stats: Sequence[ColumnStats], count: int, seed: int = 0) -> Tensors:
-    """Rows like those that training saw, with some values missing and some unseen."""
-    rng = np.random.default_rng(seed)
-    features = np.empty((count, len(table.columns)), np.float32)
-    for index, (column, seen) in enumerate(zip(table.columns, stats, strict=True)):
-        if column.kind == "category":
-            features[:, index] = rng.integers(int(UNSEEN), len(column.categories), count)
-        else:
-            features[:, index] = rng.normal(seen.mean, seen.std, count).clip(seen.low, seen.high)
-    features[rng.random(features.shape) < 0.03] = np.nan
-    return {FEATURES: features}
+def model_rows(codec: Codec, stats: Sequence[ColumnStats], count: int, seed: int = 0) -> Tensors:
+    """Rows that a model takes, as like real ones as its columns and their statistics allow."""
+    return fit_to_columns(tensor_rows(codec.inputs, count, seed), codec, stats, seed)
+
+
+def fit_to_columns(
+    rows: Tensors, codec: Codec, stats: Sequence[ColumnStats], seed: int = 0
+) -> Tensors:
+    """Redraw the columns of which something is known, with some values missing and some unseen."""
+    if codec.table is None:
+        return rows
+    rng, fitted = np.random.default_rng(seed), {}
+    by_name = {seen.name: seen for seen in stats}
+    for spec in codec.inputs:
+        values, columns = rows[spec.name].reshape(-1, spec.size).copy(), codec.columns_of(spec)
+        for place, column in enumerate(columns):
+            values[:, place] = _draw(rng, column, by_name.get(column.name), values[:, place])
+        if values.dtype.kind == "f":
+            takes_missing = np.array([column.missing for column in columns])
+            values[(rng.random(values.shape) < 0.03) & takes_missing] = np.nan
+        fitted[spec.name] = values.reshape(-1, *spec.shape)
+    return fitted
+
+
+def _draw(
+    rng: np.random.Generator, column: Column, seen: ColumnStats | None, plain: Array
+) -> Array:
+    count = len(plain)
+    if column.kind == "code":
+        return np.array(column.categories)[rng.integers(0, len(column.categories), count)]
+    if column.kind != "number":
+        # An imported model may refuse an unseen text, also in a step after the one that reads it.
+        known = column.kind == "text" and column.categories
+        return rng.integers(0 if known else UNSEEN, len(column.categories), count)
+    if column.index_into:
+        return rng.integers(0, column.index_into, count)
+    if seen is None:
+        return plain
+    values = rng.normal(seen.mean, seen.std, count).clip(seen.low, seen.high)
+    # The largest int64 rounds up in float64, to a number that does not fit.
+    return values if plain.dtype.kind == "f" else np.rint(values).clip(-(2.0**62), 2.0**62)

@@ -29,6 +29,7 @@ MISSING = frozenset({"", "?", "-", "na", "n/a", "#n/a", "<na>", "nan", "nat", "n
 
 # The smallest magnitude that rounds to infinity in float32.
 FLOAT32_LIMIT = 2.0**128 - 2.0**103
+_LIMITS = {"float16": 2.0**16 - 2.0**4, "float32": FLOAT32_LIMIT, "float64": math.inf}
 
 _PLAIN = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 _WHOLE = re.compile(r"\s*[+-]?\d{1,20}\s*", re.ASCII)
@@ -56,10 +57,10 @@ def is_missing(value: object) -> bool:
     return value is None or str(value).strip().casefold() in MISSING
 
 
-def to_number(value: object, notation: Notation = PLAIN) -> float:
-    """A cell as a number that fits float32, or NaN if it is missing."""
+def to_number(value: object, notation: Notation = PLAIN, dtype: str = "float32") -> float:
+    """A cell as a number that fits `dtype`, or NaN if it is missing."""
     if isinstance(value, float | int | Real) and not isinstance(value, bool):
-        number = float(value) if not isinstance(value, int) or abs(value) < 2**200 else math.inf
+        number = float(value) if not isinstance(value, int) or abs(value) < 2**1023 else math.inf
     elif is_missing(value):
         return math.nan
     elif (parsed := parse_number(str(value), notation)) is not None:
@@ -71,8 +72,8 @@ def to_number(value: object, notation: Notation = PLAIN) -> float:
         )
     else:
         raise InputError(f"{brief(value)} is not a number.")
-    if abs(number) >= FLOAT32_LIMIT:
-        raise InputError(f"{brief(value)} is outside the range of float32.")
+    if abs(number) >= _LIMITS[dtype]:
+        raise InputError(f"{brief(value)} is outside the range of {dtype}.")
     return number
 
 
@@ -127,27 +128,25 @@ def decimal_marks(cells: Iterable[object]) -> set[DecimalMark]:
     return marks - {None}
 
 
-def to_numbers(cells: Cells, notation: Notation = PLAIN) -> Array:
+def to_numbers(cells: Cells, notation: Notation = PLAIN, dtype: str = "float32") -> Array:
     """`to_number` for a whole column, as float64."""
     numbers = _plain_numbers(cells, notation)
-    if numbers is None or (np.abs(numbers) >= FLOAT32_LIMIT).any():
-        numbers = np.array(convert_each(cells, lambda cell: to_number(cell, notation)), np.float64)
+    if numbers is None or (np.abs(numbers) >= _LIMITS[dtype]).any():
+        numbers = np.array(
+            convert_each(cells, lambda cell: to_number(cell, notation, dtype)), float
+        )
     return numbers
 
 
-def to_integers(cells: Cells, notation: Notation = PLAIN) -> Array:
-    """A column as Python's integers, since float64 holds only those up to 2^53."""
-
-    def read(cell: Any) -> int:
-        if isinstance(cell, Integral) or (isinstance(cell, str) and _WHOLE.fullmatch(cell)):
-            return int(cell)
-        if not (number := to_number(cell, notation)).is_integer():
-            raise InputError(f"{brief(cell)} is not a whole number.")
-        if abs(number) >= 2**53:
-            raise InputError(f"{brief(cell)} may have lost digits. Write it as digits alone.")
-        return int(number)
-
-    return np.array(convert_each(cells, read), object)
+def to_integer(cell: Any, notation: Notation = PLAIN) -> int:
+    """A cell as Python's integer, since float64 holds only those up to 2^53."""
+    if isinstance(cell, Integral) or (isinstance(cell, str) and _WHOLE.fullmatch(cell)):
+        return int(cell)
+    if not (number := to_number(cell, notation)).is_integer():
+        raise InputError(f"{brief(cell)} is not a whole number.")
+    if abs(number) >= 2**53:
+        raise InputError(f"{brief(cell)} may have lost digits. Write it as digits alone.")
+    return int(number)
 
 
 def convert_each(cells: Cells, convert: Callable[[Any], Any]) -> list[Any]:

@@ -20,7 +20,7 @@ def add_shape(parser: argparse.ArgumentParser) -> None:
         name, equals, rest = text.rpartition("=")
         if not equals:
             raise argparse.ArgumentTypeError(f"expected INPUT=3,224,224, not {text!r}")
-        return name, sizes(rest)
+        return name, (0,) if rest == "0" else sizes(rest)
 
     parser.add_argument(
         "--shape",

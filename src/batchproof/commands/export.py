@@ -1,4 +1,5 @@
 import argparse
+import csv
 from pathlib import Path
 
 from batchproof.commands.arguments import add_shape, positive
@@ -14,15 +15,35 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--out", type=Path, metavar="models/NAME", help="default for a source.onnx: its own model")
     add("--arithmetic", choices=["exact", "float32"], help="default: exact where it is possible")
     add("--calibrate", type=Path, metavar="DATA", help="real rows, as a table, .npy or .npz")
+    add(
+        "--columns",
+        type=_names,
+        default=[],
+        metavar="a,b,c",
+        help="a name for each input value, in the model's order (default: the header of DATA)",
+    )
+    add(
+        "--ignore",
+        action="append",
+        default=[],
+        metavar="COLUMN",
+        help="a column of DATA that the model does not take, such as the target",
+    )
     add_shape(parser)
     add(
         "--run-rows", type=positive, metavar="N", help="rows in a run; float32 pads every run to it"
     )
 
 
+def _names(text: str) -> list[str]:
+    """The names as a header has them, so that one can be pasted."""
+    lines = csv.reader(text.lstrip("\N{BYTE ORDER MARK}").splitlines(), skipinitialspace=True)
+    return [name.strip() for line in lines for name in line] or [""]
+
+
 def run(args: argparse.Namespace) -> None:
     from batchproof.bundle.folder import MANIFEST
-    from batchproof.bundle.summary import export_lines
+    from batchproof.bundle.summary import column_lines, export_lines
     from batchproof_training.export.publish import export_file
 
     out = args.out
@@ -35,7 +56,10 @@ def run(args: argparse.Namespace) -> None:
         out,
         arithmetic=args.arithmetic,
         calibrate=args.calibrate,
+        columns=args.columns,
+        ignore=args.ignore,
         shapes=dict(args.shape),
         run_rows=args.run_rows,
     )
+    say(*column_lines(bundle.manifest))
     say(*export_lines(bundle.manifest, bundle.stats()), *notes, f"Wrote {out / bundle.version}")

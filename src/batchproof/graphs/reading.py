@@ -15,6 +15,7 @@ Shapes = Mapping[str, tuple[int, ...]]
 # What one protobuf message can hold, and so one `model.onnx`.
 LARGEST_MODEL = 2**31 - 1
 _NEWEST_IR = 10
+_TEXT = onnx.TensorProto.STRING
 
 
 def read_onnx(path: Path) -> onnx.ModelProto:
@@ -56,6 +57,10 @@ def input_specs(model: onnx.ModelProto, shapes: Shapes) -> tuple[list[TensorSpec
     if unknown := shapes.keys() - {value.name for value in inputs}:
         raise BatchproofError(f"The model has no input named {unknown.pop()!r}.")
     specs = [_input_spec(value, shapes.get(value.name)) for value in inputs]
+    if not any(spec.size for spec in specs):
+        raise BatchproofError(
+            f"The model's inputs are empty. Give the shape of a row: --shape {specs[0].name}=N"
+        )
     baked = {dim.dim_value for value in inputs for dim in value.type.tensor_type.shape.dim[:1]}
     sizes = {size for size in baked if size > 0}
     if len(sizes) > 1:
@@ -63,15 +68,21 @@ def input_specs(model: onnx.ModelProto, shapes: Shapes) -> tuple[list[TensorSpec
     return specs, sizes.pop() if sizes else None
 
 
+def text_inputs(model: onnx.ModelProto) -> set[str]:
+    """The inputs that take text. Their specs are those of indices, which stand in for it."""
+    return {v.name for v in model.graph.input if v.type.tensor_type.elem_type == _TEXT}
+
+
 def _input_spec(value: onnx.ValueInfoProto, given: tuple[int, ...] | None) -> TensorSpec:
     tensor = value.type.tensor_type
-    dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type) if tensor.elem_type else None
+    kind = onnx.TensorProto.INT64 if tensor.elem_type == _TEXT else tensor.elem_type
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(kind) if kind else None
     if dtype is None or dtype.kind not in "fiub" or not tensor.shape.dim:
         raise BatchproofError(
-            f"Input {value.name!r} must be a tensor of numbers with rows on its first axis."
+            f"Input {value.name!r} must hold numbers or text, with rows on its first axis."
         )
-    declared = [dim.dim_value for dim in tensor.shape.dim[1:]]
-    if given is None and min(declared, default=1) < 1:
+    declared = [dim.dim_value if dim.HasField("dim_value") else -1 for dim in tensor.shape.dim[1:]]
+    if given is None and min(declared, default=1) < 0:
         example = ",".join(str(size) if size > 0 else "N" for size in declared)
         raise BatchproofError(
             f"Input {value.name!r} has an open size besides the batch, and only rows of one shape "

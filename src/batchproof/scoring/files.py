@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from batchproof.columns.table_codec import PROBABILITIES, match_names
+from batchproof.columns.answers import PROBABILITIES
+from batchproof.columns.names import match_names
 from batchproof.errors import BatchproofError, InputError
 from batchproof.scoring.scorer import Scorer
 from batchproof.tables.inputs import read_inputs
@@ -35,12 +36,12 @@ def score_file(
     tally = Tally()
 
     def scored() -> Iterator[Columns]:
-        for chunk, inputs in read_inputs(data, scorer.manifest.table, scorer.manifest.inputs, keep):
+        for chunk, inputs in read_inputs(data, scorer.codec, keep):
             try:
-                answers = scorer.codec.answers(inputs, scorer.run(scorer.check(inputs)))
+                answers = scorer.answers(inputs, scorer.run(scorer.check(inputs)))
             except InputError as error:
                 raise chunk.locate(error) from None
-            columns = _answer_columns(answers, trained=scorer.manifest.table is not None)
+            columns = _answer_columns(answers, trained=not scorer.codec.imported)
             kept = {name: chunk.columns[name] for name in match_names(keep, chunk.columns)}
             if clash := kept.keys() & columns.keys():
                 raise BatchproofError(f"Cannot keep {clash.pop()!r}: the answers use that name.")
@@ -64,7 +65,7 @@ def _answer_columns(answers: list[dict[str, Any]], *, trained: bool) -> Columns:
             for label in answers[0].get(PROBABILITIES, ())
         }
     columns: Columns = {}
-    for position, name in enumerate(answers[0]):
+    for position, name in enumerate(name for name in answers[0] if name != "unseen"):
         if position == 1 and answers[0][name] is answers[0]["prediction"]:
             continue  # the first output, which `prediction` already holds
         values = np.array([answer[name] for answer in answers]).reshape(len(answers), -1).T.tolist()

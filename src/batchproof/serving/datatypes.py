@@ -1,5 +1,6 @@
 """The Open Inference Protocol's names for numpy's types."""
 
+TEXT = "BYTES"
 DTYPES = {
     "BOOL": "bool",
     **{f"FP{bits}": f"float{bits}" for bits in (16, 32, 64)},

@@ -23,6 +23,9 @@ class Chunk:
     marks: Sequence[set[DecimalMark]] = ()  # of each column, in the file's first rows
     semicolons: bool = False
     notices: list[str] = field(default_factory=list)
+    trimmed: bool = False  # whether the cells have lost their leading spaces
+    # What the file calls the columns of a model that reads it by position.
+    own_names: dict[str, str] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values()), ()))
@@ -52,7 +55,7 @@ class Chunk:
             line = f" (line {self.lines[error.row]})" if self.lines else ""
             place.append(f"row {self.start + error.row + 1}{line}")
         if error.column is not None:
-            place.append(f"column {error.column!r}")
+            place.append(f"column {self.own_names.get(error.column, error.column)!r}")
         return BatchproofError(f"In {', '.join(place)}: {error.problem}")
 
 

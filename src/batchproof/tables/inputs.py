@@ -1,12 +1,13 @@
 """A file's rows as a model's input tensors."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from batchproof.bundle.manifest import Table, TensorSpec
-from batchproof.columns.table_codec import TableCodec, match_names
-from batchproof.columns.tensor_codec import TensorCodec, to_tensor
+from batchproof.bundle.manifest import Table
+from batchproof.columns.codec import Codec
+from batchproof.columns.names import BY_POSITION, match_names
+from batchproof.columns.values import name_key
 from batchproof.errors import BatchproofError, InputError
 from batchproof.tables.chunk import Chunk
 from batchproof.tables.readers import read_arrays, read_table
@@ -14,61 +15,74 @@ from batchproof.tensors import Tensors, count_rows, join, take
 
 
 def read_inputs(
-    path: Path, table: Table | None, specs: Sequence[TensorSpec], keep: Collection[str] = ()
+    path: Path, codec: Codec, keep: Collection[str] = ()
 ) -> Iterator[tuple[Chunk, Tensors]]:
-    """Each chunk of a file with its tensors. An imported model does not read `keep`'s columns."""
-    if table is None and path.suffix.lower() in (".npy", ".npz") and not keep:
-        yield _read_tensors(path, specs)
+    """Each chunk of a file with its tensors. A model with no names does not read `keep`."""
+    arrays = holds_arrays(path)
+    if codec.imported and arrays and not keep and (whole := _read_tensors(path, codec)):
+        yield whole
         return
-    codec = TableCodec(table) if table else TensorCodec(specs)
-    names = [column.name for column in table.columns] if table else []
+    names = codec.names if codec.named else []
     for chunk in read_table(path, names or keep):
-        if table and (not chunk.has_header or path.suffix.lower() == ".npy"):
-            chunk = name_by_position(chunk, table)
+        if codec.table and names and (not chunk.has_header or path.suffix.lower() == ".npy"):
+            chunk = name_by_position(chunk, codec.table)
         try:
             kept = match_names(list(keep), chunk.columns)
-            columns = {n: cells for n, cells in chunk.columns.items() if table or n not in kept}
-            inputs = codec.encode_columns(columns, chunk.notation(names or columns))
+            columns = {n: cells for n, cells in chunk.columns.items() if names or n not in kept}
+            numbers = [c.name for c in codec.columns if c.kind != "text"] if names else columns
+            notation = chunk.notation(numbers)
+            inputs = codec.encode_columns(columns, notation, trimmed=chunk.trimmed)
         except InputError as error:
             raise chunk.locate(error) from None
+        if chunk.has_header and not arrays and codec.reads_by_position(columns):
+            own_names = dict(zip(codec.names, columns, strict=True))
+            chunk = replace(chunk, notices=[*chunk.notices, BY_POSITION], own_names=own_names)
         yield chunk, inputs
 
 
-def read_first_inputs(
-    path: Path, table: Table | None, specs: Sequence[TensorSpec], limit: int
-) -> Tensors:
+def read_first_inputs(path: Path, codec: Codec, limit: int) -> Tensors:
     """Up to `limit` rows from the top of a file."""
     parts = []
-    for chunk, inputs in read_inputs(path, table, specs):
+    for chunk, inputs in read_inputs(path, codec):
         parts.append(inputs)
         if chunk.start + count_rows(inputs) >= limit:
             break
     return take(join(parts), slice(limit))
 
 
+def holds_arrays(path: Path) -> bool:
+    return path.suffix.lower() in (".npy", ".npz")
+
+
 def name_by_position(chunk: Chunk, table: Table) -> Chunk:
     """Name the columns of a file with no header, by the layout that has as many."""
-    layouts = [
-        table.layout,
-        [name for name in table.layout if name != table.target],
-        [column.name for column in table.columns],
-    ]
-    for names in layouts:
+    own = [column.name for column in table.columns]
+    layouts = [table.layout, [name for name in table.layout if name != table.target], own]
+    # An imported model's own order is the one that it had before it was given names.
+    for names in [own, table.layout] if table.imported else layouts:
         if len(names) == len(chunk.columns):
             return replace(chunk, columns=dict(zip(names, chunk.columns.values(), strict=True)))
+    expected = f"was trained on a file of {len(table.layout)}, target included"
     raise BatchproofError(
-        f"{chunk.source} has no header and {len(chunk.columns)} columns, while the model was "
-        f"trained on a file of {len(table.layout)}, target included. Add a header."
+        f"{chunk.source} has no header and {len(chunk.columns)} columns, while the model "
+        f"{f'takes {len(own)}' if table.imported else expected}. Add a header."
     )
 
 
-def _read_tensors(path: Path, specs: Sequence[TensorSpec]) -> tuple[Chunk, Tensors]:
-    arrays, chunk = read_arrays(path), Chunk(path.name, {})
+def _read_tensors(path: Path, codec: Codec) -> tuple[Chunk, Tensors] | None:
+    """A file that has an array for each input. Any other is a table."""
+    arrays, chunk, specs = read_arrays(path), Chunk(path.name, {}), codec.inputs
     if len(arrays) == len(specs) == 1:
         arrays = {specs[0].name: next(iter(arrays.values()))}
+    whole = {name_key(name) for name, array in arrays.items() if array.ndim != 1}
+    flat = any(spec.shape and name_key(spec.name) not in whole for spec in specs)
+    if flat and (len(arrays) == 1 < len(specs) or codec.named):
+        return None
     try:
         keys = match_names([spec.name for spec in specs], arrays)
-        inputs = {s.name: to_tensor(arrays[key], s) for s, key in zip(specs, keys, strict=True)}
+        inputs = {
+            s.name: codec.encode_tensor(arrays[k], s) for s, k in zip(specs, keys, strict=True)
+        }
     except InputError as error:
         raise chunk.locate(error) from None
     if {len(array) for array in inputs.values()} != {count_rows(inputs) or None}:

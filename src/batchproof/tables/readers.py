@@ -6,6 +6,7 @@ import zipfile
 import zlib
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any
@@ -40,7 +41,8 @@ def read_table(path: Path, expect: Collection[str] = ()) -> Iterator[Chunk]:
         else:
             separator = _find_separator(path)
             lines = _text_lines(path, separator)
-            chunks = read_grid(path.name, lines, expect, semicolons=separator == ";")
+            grid = read_grid(path.name, lines, expect, semicolons=separator == ";")
+            chunks = (replace(chunk, trimmed=True) for chunk in grid)
         first = next(chunks, None)
         if first is None or not len(first):
             raise BatchproofError(f"{path.name} has no rows.")

@@ -8,8 +8,10 @@ import numpy as np
 import onnx
 
 from batchproof.bundle.folder import open_bundle
-from batchproof.columns.samples import table_rows, tensor_rows
+from batchproof.columns.codec import Codec
+from batchproof.columns.samples import model_rows
 from batchproof.errors import BatchproofError, first_line
+from batchproof.graphs.columns import find_table
 from batchproof.graphs.reading import Shapes, input_specs, read_onnx
 from batchproof.runtime.engine import Engine
 from batchproof.runtime.session import Session, open_session, run_session
@@ -23,12 +25,12 @@ from batchproof.verify.trials import Report, Setting, run_trials
 def verify_bundle(path: Path, data: Path | None, device: str) -> Report:
     bundle = open_bundle(path)
     manifest = bundle.manifest
-    if data:
-        inputs = trial_rows(data, manifest.table, manifest.inputs)
-    elif manifest.table:
-        inputs = table_rows(manifest.table, bundle.stats().columns, trial_count(manifest.inputs), 1)
-    else:
-        inputs = tensor_rows(manifest.inputs, trial_count(manifest.inputs), 1)
+    codec, count = Codec(manifest.inputs, manifest.table), trial_count(manifest.inputs)
+    inputs = (
+        trial_rows(data, codec, count)
+        if data
+        else model_rows(codec, bundle.stats().columns, count, 1)
+    )
     engine = Engine(bundle, device=device, threads=4)
     notes = [f"{manifest.arithmetic} arithmetic on {engine.device}.", *engine.notes]
     if engine.threads == 1:
@@ -47,8 +49,14 @@ def verify_file(path: Path, data: Path | None, shapes: Shapes) -> Report:
     model = read_onnx(path)
     specs, baked = input_specs(model, shapes)
     count = max(trial_count(specs), baked or 0)
-    inputs = trial_rows(data, None, specs, count) if data else tensor_rows(specs, count, 1)
-    if count_rows(inputs) < (baked or 0):
+    filled = [spec for spec in specs if spec.size]
+    codec = Codec(filled, find_table(model, filled, baked))
+    inputs = codec.with_text(
+        trial_rows(data, codec, count) if data else model_rows(codec, (), count, 1)
+    )
+    rows = count_rows(inputs)
+    inputs |= {s.name: np.empty((rows, *s.shape), s.dtype) for s in specs if not s.size}
+    if rows < (baked or 0):
         raise BatchproofError(f"The model takes batches of {baked}, and {data} has fewer rows.")
     try:
         settings = [file_setting(model, name) for name in FILE_SETTINGS]

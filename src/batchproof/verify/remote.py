@@ -12,10 +12,11 @@ import numpy as np
 
 from batchproof.bundle.manifest import Table, TensorSpec
 from batchproof.bundle.stats import ColumnStats
-from batchproof.columns.samples import table_rows, tensor_rows
+from batchproof.columns.codec import Codec
+from batchproof.columns.samples import model_rows
 from batchproof.errors import BatchproofError, first_line
 from batchproof.graphs.reading import Shapes
-from batchproof.serving.datatypes import DATATYPES, DTYPES
+from batchproof.serving.datatypes import DATATYPES, DTYPES, TEXT
 from batchproof.tensors import Tensors, count_rows
 from batchproof.verify.sample import trial_count, trial_rows
 from batchproof.verify.trials import Report, Setting, run_trials
@@ -54,13 +55,12 @@ def verify_server(url: str, data: Path | None, shapes: Shapes) -> Report:
         metadata = _call(client, url, None, _Metadata)
         specs, baked = _specs(metadata, shapes)
         count = max(trial_count(specs), baked or 0)
-        if data:
-            inputs = trial_rows(data, metadata.table, specs, count)
-        elif metadata.table:
+        codec, stats = Codec(specs, metadata.table), _Stats([])
+        if metadata.table and not data:
             stats = _call(client, url.replace("/v2/", "/v1/", 1) + "/stats", None, _Stats)
-            inputs = table_rows(metadata.table, stats.columns, count, 1)
-        else:
-            inputs = tensor_rows(specs, count, 1)
+        inputs = codec.with_text(
+            trial_rows(data, codec, count) if data else model_rows(codec, stats.columns, count, 1)
+        )
         if count_rows(inputs) < (baked or 0):
             raise BatchproofError(f"The model takes batches of {baked}, and {data} has fewer rows.")
         infer = partial(_infer, client, f"{url}/infer")
@@ -77,22 +77,26 @@ def _specs(metadata: _Metadata, shapes: Shapes) -> tuple[list[TensorSpec], int |
     if not metadata.inputs:
         raise BatchproofError("The server's metadata for this model lists no inputs.")
     specs = []
+    # Only our own metadata says which texts a model takes.
+    dtypes = DTYPES | ({TEXT: "int64"} if metadata.table else {})
     for tensor in metadata.inputs:
         shape = shapes.get(tensor.name, tuple(tensor.shape[1:]))
-        if tensor.datatype not in DTYPES or not tensor.shape:
+        if tensor.datatype not in dtypes or not tensor.shape:
             raise BatchproofError(f"Input {tensor.name!r} is not rows of numbers.")
         if min(shape, default=1) < 1:
             raise BatchproofError(
                 f"Input {tensor.name!r} has an open size. Give a row's: --shape {tensor.name}=N,..."
             )
-        specs.append(TensorSpec(tensor.name, DTYPES[tensor.datatype], shape))
+        specs.append(TensorSpec(tensor.name, dtypes[tensor.datatype], shape))
     size = metadata.inputs[0].shape[0]
     return specs, size if size > 0 else None
 
 
 def _infer(client: httpx.Client, url: str, inputs: Tensors) -> Tensors:
     tensors = [  # msgspec writes NaN, a missing value, as null
-        _Tensor(name, DATATYPES[array.dtype.name], list(array.shape), array.ravel().tolist())
+        _Tensor(
+            name, DATATYPES.get(array.dtype.name, TEXT), list(array.shape), array.ravel().tolist()
+        )
         for name, array in inputs.items()
     ]
     answer = _call(client, url, msgspec.json.encode({"inputs": tensors}), _Answer)

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from batchproof.bundle.manifest import Table, TensorSpec
+from batchproof.bundle.manifest import TensorSpec
+from batchproof.columns.codec import Codec
 from batchproof.errors import BatchproofError
 from batchproof.tables.inputs import read_first_inputs
 from batchproof.tensors import Tensors, count_rows
@@ -14,10 +15,8 @@ def trial_count(specs: Sequence[TensorSpec]) -> int:
     return max(4, min(64, 2**19 // sum(spec.size for spec in specs)))
 
 
-def trial_rows(
-    data: Path, table: Table | None, specs: Sequence[TensorSpec], count: int | None = None
-) -> Tensors:
-    inputs = read_first_inputs(data, table, specs, count or trial_count(specs))
+def trial_rows(data: Path, codec: Codec, count: int) -> Tensors:
+    inputs = read_first_inputs(data, codec, count)
     if count_rows(inputs) < 2:
         raise BatchproofError(f"{data} has one row, and a batch needs at least two.")
     return inputs

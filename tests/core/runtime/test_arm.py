@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from batchproof.bundle.folder import open_bundle, write_bundle
-from batchproof.columns.samples import table_rows, tensor_rows
+from batchproof.columns.codec import Codec
+from batchproof.columns.samples import model_rows
 from batchproof.runtime.engine import Engine
 from batchproof.tensors import changed_rows
 from benchmarks.float64 import widened
@@ -45,10 +46,7 @@ def stage(bundle, folder):
     """Write the bundle and rows for it, and give this machine's outputs."""
     manifest = bundle.manifest
     write_bundle(folder, manifest, {name: bundle.read(name) for name in manifest.files})
-    if manifest.table:
-        rows = table_rows(manifest.table, bundle.stats().columns, ROWS, 3)
-    else:
-        rows = tensor_rows(manifest.inputs, ROWS, 3)
+    rows = model_rows(Codec(manifest.inputs, manifest.table), bundle.stats().columns, ROWS, 3)
     np.savez(folder / "rows.npz", **rows)
     return Engine(bundle, device="cpu", threads=1).run(rows)
 

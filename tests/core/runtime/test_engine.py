@@ -7,7 +7,8 @@ import pytest
 
 from batchproof import BatchproofError, load
 from batchproof.bundle.folder import MODEL, open_bundle
-from batchproof.columns.samples import table_rows
+from batchproof.columns.codec import Codec
+from batchproof.columns.samples import model_rows
 from batchproof.runtime.binding import BoundRunner
 from batchproof.runtime.diagnosis import cuda_problem
 from batchproof.runtime.engine import Engine, padded_sizes
@@ -56,7 +57,7 @@ def test_the_binding_and_padding_of_the_gpu_path_keep_the_bytes_on_the_cpu(ready
     bundle = open_bundle(ready)
     sizes = padded_sizes(bundle.manifest.run_rows)
     runner = BoundRunner(open_session(bundle.read(MODEL)), bundle.manifest, sizes)
-    rows = table_rows(bundle.manifest.table, bundle.stats().columns, 1024)
+    rows = model_rows(Codec.trained(bundle.manifest.table), bundle.stats().columns, 1024)
     batches = [np.arange(count)[::-1] for count in (1024, 1, 2, 4, 5, 17, 257, 3)]
     assert sizes == [1, 4, 16, 64, 256, 1024]
     assert changed(runner, rows, batches, Engine(bundle, device="cpu").run(rows)) == 0

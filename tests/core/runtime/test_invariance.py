@@ -12,7 +12,8 @@ import pytest
 from hypothesis import given
 
 from batchproof.bundle.folder import open_bundle
-from batchproof.columns.samples import table_rows
+from batchproof.columns.codec import Codec
+from batchproof.columns.samples import model_rows
 from batchproof.runtime.engine import Engine
 from batchproof.tensors import changed_rows, join
 from batchproof_training.demo import in_training_mode
@@ -35,7 +36,9 @@ def with_extremes(rows, huge):
 @cache
 def trained(path, device):
     bundle = open_bundle(path)
-    rows = with_extremes(table_rows(bundle.manifest.table, bundle.stats().columns, 56), 1e30)
+    rows = with_extremes(
+        model_rows(Codec.trained(bundle.manifest.table), bundle.stats().columns, 56), 1e30
+    )
     engine = Engine(bundle, device=device)
     return engine, rows, alone(engine.run, rows)
 

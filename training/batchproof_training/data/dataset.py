@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from batchproof.bundle.manifest import Table
-from batchproof.bundle.stats import ColumnStats
-from batchproof.columns.table_codec import FEATURES, TableCodec, match_names
+from batchproof.columns.codec import FEATURES, Codec
+from batchproof.columns.names import match_names
 from batchproof.errors import BatchproofError, InputError
 from batchproof.tables.chunk import Chunk
 from batchproof.tables.inputs import name_by_position
@@ -57,7 +57,7 @@ def encode(chunk: Chunk, table: Table) -> Dataset:
     """The rows that have a target."""
     if not chunk.has_header:
         chunk = name_by_position(chunk, table)
-    codec = TableCodec(table)
+    codec = Codec.trained(table)
     notation = chunk.notation([*codec.names, table.target])
     try:
         features = codec.encode_columns(chunk.columns, notation)[FEATURES]
@@ -97,25 +97,3 @@ def hold_out(dataset: Dataset, table: Table, rng: np.random.Generator) -> tuple[
     held = np.zeros(rows, bool)
     held[candidates[::every]] = True
     return dataset.take(~held), dataset.take(held)
-
-
-def column_stats(table: Table, features: Array) -> tuple[ColumnStats, ...]:
-    stats = []
-    for column, values in zip(table.columns, features.T, strict=True):
-        present = values[~np.isnan(values)].astype(np.float64)
-        missing = 1 - len(present) / len(values)
-        if column.kind == "category":
-            counts = np.bincount(
-                present[present >= 0].astype(int), minlength=len(column.categories)
-            )
-            stats.append(
-                ColumnStats(column.name, missing, shares=tuple((counts / len(values)).tolist()))
-            )
-        elif not len(present):
-            stats.append(ColumnStats(column.name, missing))
-        else:
-            low, high = float(present.min()), float(present.max())
-            mean, std = float(present.mean()), float(present.std()) if low < high else 0.0
-            kurtosis = float(np.mean(np.square(np.square((present - mean) / std)))) if std else 0.0
-            stats.append(ColumnStats(column.name, missing, mean, std, low, high, kurtosis))
-    return tuple(stats)

@@ -8,7 +8,11 @@ import onnx
 
 from batchproof.bundle.manifest import TABLE_KEY, Table
 from batchproof.bundle.stats import STATS_KEY, Stats
+from batchproof.columns.codec import Codec
+from batchproof.columns.rules import Rules
+from batchproof.columns.statistics import column_stats
 from batchproof.errors import BatchproofError
+from batchproof.graphs.columns import find_table
 from batchproof.graphs.reading import input_specs
 from batchproof_training.export.arithmetic import choose_arithmetic
 from batchproof_training.export.draft import Draft, Options
@@ -21,6 +25,7 @@ from batchproof_training.export.prepare.independence import (
     refuse_lost_rows,
     refuse_mixing,
 )
+from batchproof_training.export.prepare.odd_inputs import leaked_constant_notes
 from batchproof_training.export.prepare.shapes import (
     find_layouts,
     free_batch,
@@ -57,7 +62,15 @@ def convert(model: onnx.ModelProto, **options: Any) -> Draft:
 def start(model: onnx.ModelProto, **options: Any) -> Draft:
     asked = Options(**options)
     specs, baked = input_specs(model, asked.shapes or {})
-    return Draft(asked, *carried(model), baked, tidy(model, specs))
+    filled = [spec for spec in specs if spec.size]
+    table, stats = carried(model)
+    table = table or asked.table or find_table(model, filled, baked)
+    if table and table.imported and asked.rows:
+        features = Rules(Codec(filled, table)).features(asked.rows)
+        stats = Stats(columns=column_stats(table, features))
+    return Draft(
+        asked, table, stats, baked, tidy(model, specs, table), leaked_constant_notes(model)
+    )
 
 
 def carried(model: onnx.ModelProto) -> tuple[Table | None, Stats]:
@@ -69,8 +82,8 @@ def carried(model: onnx.ModelProto) -> tuple[Table | None, Stats]:
     except msgspec.DecodeError as error:
         raise BatchproofError(f"The model's batchproof metadata is damaged: {error}.") from None
     if table and len(table.columns) != len(stats.columns):
+        source = "the file that it came from" if table.imported else "the source.onnx beside it"
         raise BatchproofError(
-            "This is a bundle's model.onnx, which is already exported. Export the source.onnx "
-            "beside it."
+            f"This is a bundle's model.onnx, which is already exported. Export {source}."
         )
     return table, stats

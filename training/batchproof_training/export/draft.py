@@ -20,6 +20,7 @@ class Options:
     run_rows: int | None = None
     rows: Tensors | None = None  # real ones, which freeze live norms and measure the error
     shapes: Shapes | None = None
+    table: Table | None = None  # the columns, where more is known of them than the graph tells
 
     def __post_init__(self) -> None:
         if self.arithmetic not in (None, *get_args(Arithmetic)):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from batchproof.bundle.manifest import Table, TensorSpec
-from batchproof.columns.table_codec import FEATURES
+from batchproof.columns.codec import FEATURES
 from batchproof.tensors import Array
 from batchproof_training.graph.builder import Builder, Value, integers
 from batchproof_training.graph.evaluate import run_graph

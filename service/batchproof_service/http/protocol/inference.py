@@ -3,7 +3,6 @@
 A binary body is a JSON header, whose length an HTTP header gives, and then each tensor's bytes.
 """
 
-import math
 from functools import partial
 from typing import Any
 
@@ -11,9 +10,9 @@ import msgspec
 import numpy as np
 
 from batchproof.bundle.manifest import TensorSpec
-from batchproof.columns.tensor_codec import flatten, from_flat
+from batchproof.columns.nested import flatten
 from batchproof.errors import InputError, brief
-from batchproof.serving.datatypes import DATATYPES
+from batchproof.serving.datatypes import TEXT
 from batchproof.serving.settings import Settings
 from batchproof.tensors import Array, Tensors
 from batchproof_service.http.body import Headers, check_row_count, decode_json
@@ -69,22 +68,28 @@ def parse(body: bytes, headers: Headers, model: ServedModel, settings: Settings)
     request = decode_json(body[:length], _DECODER, settings)
     inputs: Tensors = {}
     binary = memoryview(body)[length:]
-    for tensor in request.inputs:
+    # Export drops an input that has no values, and a client may still send it.
+    tensors = [t for t in request.inputs if t.name in model.inputs or 0 not in t.shape[1:]]
+    for tensor in tensors:
         spec = model.inputs.get(tensor.name)
         if spec is None or tensor.name in inputs:
             break
-        rows = _count_rows(tensor, spec)
+        rows = _count_rows(tensor, spec, model.input_datatypes[spec.name])
         check_row_count(rows, settings)
         size = (tensor.parameters or _NONE).binary_data_size
         if (size is None) == (tensor.data is None):
             raise InputError(f"Input {spec.name!r} needs either data or a binary_data_size.")
-        if size is None:
-            inputs[spec.name] = _from_json(
-                tensor.data or [], rows, spec, nullable=bool(model.manifest.table)
-            )
+        if size is not None and tensor.datatype != TEXT:
+            inputs[spec.name] = _from_bytes(binary, size, rows, spec)
         else:
-            inputs[spec.name], binary = _from_bytes(binary, size, rows, spec), binary[size:]
-    if not len(inputs) == len(request.inputs) == len(model.inputs):
+            values = (
+                _from_json(tensor.data or [], rows, spec)
+                if size is None
+                else _texts_from_bytes(binary, size, rows, spec)
+            )
+            inputs[spec.name] = model.scorer.codec.encode_flat(values, spec)
+        binary = binary[size or 0 :]
+    if not len(inputs) == len(tensors) == len(model.inputs):
         raise InputError(f"The model takes the inputs {list(model.inputs)}, each once.")
     if binary:
         raise InputError(f"The body has {len(binary)} bytes that belong to no input.")
@@ -102,11 +107,9 @@ def _header_length(headers: Headers, body: bytes) -> int:
     return int(text)
 
 
-def _count_rows(tensor: _Tensor, spec: TensorSpec) -> int:
-    if tensor.datatype != DATATYPES[spec.dtype]:
-        raise InputError(
-            f"Input {spec.name!r} is {DATATYPES[spec.dtype]}, not {brief(tensor.datatype)}."
-        )
+def _count_rows(tensor: _Tensor, spec: TensorSpec, datatype: str) -> int:
+    if tensor.datatype != datatype:
+        raise InputError(f"Input {spec.name!r} is {datatype}, not {brief(tensor.datatype)}.")
     if not tensor.shape or tuple(tensor.shape[1:]) != spec.shape:
         raise InputError(
             f"Input {spec.name!r} has the shape {[-1, *spec.shape]}, not {brief(tensor.shape)}."
@@ -114,7 +117,7 @@ def _count_rows(tensor: _Tensor, spec: TensorSpec) -> int:
     return tensor.shape[0]
 
 
-def _from_json(data: list[Any], rows: int, spec: TensorSpec, *, nullable: bool) -> Array:
+def _from_json(data: list[Any], rows: int, spec: TensorSpec) -> list[Any]:
     if data and type(data[0]) is list:
         data = flatten(data, spec)
     if len(data) != rows * spec.size:
@@ -122,13 +125,23 @@ def _from_json(data: list[Any], rows: int, spec: TensorSpec, *, nullable: bool) 
             f"The shape of {spec.name!r} says {rows * spec.size} values, "
             f"and its data has {len(data)}."
         )
-    try:
-        return from_flat(data, spec)
-    except InputError:
-        if not nullable:
-            raise
-    # JSON has no NaN, so a trained model's missing value is null.
-    return from_flat([math.nan if value is None else value for value in data], spec)
+    return data
+
+
+def _texts_from_bytes(binary: memoryview, size: int, rows: int, spec: TensorSpec) -> list[bytes]:
+    """Each text follows its length, which takes four bytes."""
+    texts: list[bytes] = []
+    end, count = 0, rows * spec.size
+    while len(texts) < count and end + 4 <= min(size, len(binary)):
+        start = end + 4
+        end = start + int.from_bytes(binary[end:start], "little")
+        texts.append(bytes(binary[start:end]))
+    if len(texts) < count or not end == size <= len(binary):
+        raise InputError(
+            f"The shape of {spec.name!r} says {count} texts, and its {size} bytes do not hold "
+            "that many, each after its length in four bytes."
+        )
+    return texts
 
 
 def _from_bytes(binary: memoryview, size: int, rows: int, spec: TensorSpec) -> Array:

@@ -31,7 +31,7 @@ def parse(body: bytes, headers: Headers, model: ServedModel, settings: Settings)
     inputs = model.scorer.encode(rows)
 
     def reply(outputs: Tensors) -> Reply:
-        answers = model.scorer.codec.answers(inputs, outputs)
+        answers = model.scorer.answers(inputs, outputs)
         response = _Response(answers, model.name, model.version, model.model_hash)
         return msgspec.json.encode(response), [JSON]
 

@@ -8,7 +8,7 @@ import msgspec
 from fastapi import Depends, FastAPI
 
 from batchproof.bundle.manifest import PROMISES, TensorSpec
-from batchproof.serving.datatypes import DATATYPES
+from batchproof.serving.datatypes import TEXT
 from batchproof_service.errors import HttpError
 from batchproof_service.http.routes.schemas import (
     ListedModel,
@@ -72,8 +72,8 @@ def _add_model_routes(
             "platform": _PLATFORM,
             "backend": "onnxruntime",
             "max_batch_size": state.settings.max_rows,
-            "input": [_configured(spec) for spec in model.manifest.inputs],
-            "output": [_configured(spec) for spec in model.manifest.outputs],
+            "input": [_configured(s, model.input_datatypes[s.name]) for s in model.manifest.inputs],
+            "output": [_configured(s, model.datatypes[s.name]) for s in model.manifest.outputs],
             "dynamic_batching": {},
         }
 
@@ -96,8 +96,8 @@ def _metadata(model: ServedModel, state: State) -> ModelMetadata:
         name=model.name,
         versions=[number for number, v in entry.versions.items() if not v.problem] if entry else [],
         platform=_PLATFORM,
-        inputs=[_tensor(spec) for spec in manifest.inputs],
-        outputs=[_tensor(spec) for spec in manifest.outputs],
+        inputs=[_tensor(spec, model.input_datatypes[spec.name]) for spec in manifest.inputs],
+        outputs=[_tensor(spec, model.datatypes[spec.name]) for spec in manifest.outputs],
         model_version=model.version,
         model_hash=model.model_hash,
         arithmetic=manifest.arithmetic,
@@ -108,9 +108,10 @@ def _metadata(model: ServedModel, state: State) -> ModelMetadata:
     )
 
 
-def _tensor(spec: TensorSpec) -> TensorMetadata:
-    return TensorMetadata(name=spec.name, datatype=DATATYPES[spec.dtype], shape=[-1, *spec.shape])
+def _tensor(spec: TensorSpec, datatype: str) -> TensorMetadata:
+    return TensorMetadata(name=spec.name, datatype=datatype, shape=[-1, *spec.shape])
 
 
-def _configured(spec: TensorSpec) -> dict[str, Any]:
-    return {"name": spec.name, "data_type": f"TYPE_{DATATYPES[spec.dtype]}", "dims": spec.shape}
+def _configured(spec: TensorSpec, datatype: str) -> dict[str, Any]:
+    kind = "STRING" if datatype == TEXT else datatype
+    return {"name": spec.name, "data_type": f"TYPE_{kind}", "dims": spec.shape}

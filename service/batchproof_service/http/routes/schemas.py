@@ -89,7 +89,7 @@ class ModelMetadata(Schema):
     promise: str
     device: str
     notes: list[str]
-    table: dict[str, Any] | None = Field(description="The columns and classes of a trained model.")
+    table: dict[str, Any] | None = Field(description="The columns, and a trained model's classes.")
 
 
 class ListedModel(Schema):

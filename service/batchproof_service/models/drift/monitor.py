@@ -11,7 +11,8 @@ import msgspec
 import numpy as np
 
 from batchproof.bundle.folder import NORMS, Bundle, sha256
-from batchproof.columns.table_codec import FEATURES
+from batchproof.columns.codec import Codec
+from batchproof.columns.rules import Rules
 from batchproof.runtime.session import Session, open_session
 from batchproof.tensors import Tensors, count_rows, join, split, take
 from batchproof_service.metrics import SHARED_FOLDER
@@ -30,7 +31,8 @@ _STALE_SECONDS = 600
 class Monitor:
     def __init__(self, bundle: Bundle) -> None:
         self.stats = bundle.stats()
-        self._table = bundle.manifest.table
+        self._table = bundle.manifest.table if self.stats.columns else None
+        self._rules = Rules(Codec(bundle.manifest.inputs, self._table))
         self._norms: Session | None = None
         if NORMS in bundle.manifest.files:
             self._norms = open_session(bundle.read(NORMS))
@@ -80,7 +82,7 @@ class Monitor:
         rows = count_rows(inputs)
         parts = [{"rows": np.array(rows)}]
         if self._table:
-            parts.append(column_sums(inputs[FEATURES], self._table, self.stats.columns))
+            parts.append(column_sums(self._rules.features(inputs), self._table, self.stats.columns))
         if self._norms:
             # Shuffled, so that what fits in the time allowed is a fair sample.
             shuffled = take(inputs, np.random.default_rng(rows).permutation(rows))

@@ -4,7 +4,8 @@ import numpy as np
 
 from batchproof.bundle.manifest import Table
 from batchproof.bundle.stats import Stats
-from batchproof.columns.samples import table_rows, tensor_rows
+from batchproof.columns.codec import Codec
+from batchproof.columns.samples import fit_to_columns, tensor_rows
 from batchproof.errors import BatchproofError
 from batchproof.tensors import Tensors, count_rows, take
 from batchproof_training.export.draft import Draft
@@ -42,8 +43,6 @@ def _row_size(graph: Graph) -> int:
 
 def _generate(graph: Graph, table: Table | None, stats: Stats, count: int) -> Tensors:
     """Rows like those the model was made for, as far as its graph and statistics tell."""
-    if table:
-        return table_rows(table, stats.columns, count)
     rows = tensor_rows(graph.inputs, count)
     rng = np.random.default_rng(0)
     norms = norms_in(graph)
@@ -67,7 +66,7 @@ def _generate(graph: Graph, table: Table | None, stats: Stats, count: int) -> Te
             elif node.op == "Gather" and node.inputs[1] == spec.name and known[0] is not None:
                 size = known[0].shape[node.attrs.get("axis", 0)]
                 rows[spec.name] = rng.integers(0, size, value.shape).astype(spec.dtype)
-    return rows
+    return fit_to_columns(rows, Codec(graph.inputs, table), stats.columns)
 
 
 def _finite_rows(draft: Draft, rows: Tensors, *, generated: bool) -> Tensors:

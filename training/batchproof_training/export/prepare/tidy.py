@@ -3,11 +3,15 @@
 import numpy as np
 import onnx
 import onnx.inliner
+from msgspec.structs import replace
 from onnx import numpy_helper
 
-from batchproof.bundle.manifest import TensorSpec
+from batchproof.bundle.manifest import Table, TensorSpec
+from batchproof.columns.codec import Codec
 from batchproof.errors import BatchproofError, first_line
 from batchproof_training.export.prepare.classic import index_text_outputs, replace_classic
+from batchproof_training.export.prepare.encoders import replace_encoders
+from batchproof_training.export.prepare.odd_inputs import drop_empty_inputs
 from batchproof_training.export.prepare.opsets import lower_opsets, opsets_of, upgraded
 from batchproof_training.graph.evaluate import element_types, run_node
 from batchproof_training.graph.structure import OPSET, Graph, Node
@@ -23,8 +27,12 @@ _RANDOM = {
 _LARGEST_COMPUTED = 2**29
 
 
-def tidy(model: onnx.ModelProto, inputs: list[TensorSpec]) -> Graph:
+def tidy(model: onnx.ModelProto, inputs: list[TensorSpec], table: Table | None = None) -> Graph:
+    codec = Codec([spec for spec in inputs if spec.size], table)
+    # Text stays text until the encoders are replaced, so that every tensor's type can be inferred.
+    inputs = [replace(s, dtype="object") if s.name in codec.text_inputs else s for s in inputs]
     graph = _to_graph(upgraded(model), inputs)
+    drop_empty_inputs(graph)
     replace_classic(graph)
     graph = graph.pruned()
     types = element_types(graph)
@@ -37,6 +45,7 @@ def tidy(model: onnx.ModelProto, inputs: list[TensorSpec]) -> Graph:
         if all(name in graph.constants for name in node.reads()):
             _precompute(graph, node)
     _skip_identities(graph)
+    replace_encoders(graph, codec, types)
     index_text_outputs(graph)
     graph = graph.pruned()
     lower_opsets(graph, types)

@@ -1,0 +1,46 @@
+"""A model's output tensors as an answer for each row."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from batchproof.bundle.manifest import Label, Manifest, TensorSpec
+from batchproof.tensors import Tensors
+
+Answer = dict[str, Any]
+
+# A trained model's only output is one of these.
+PROBABILITIES = "probabilities"
+VALUE = "value"
+
+
+def to_answers(manifest: Manifest, outputs: Tensors) -> list[Answer]:
+    table = manifest.table
+    if table is None or table.imported:
+        return _every_output(manifest.outputs, outputs)
+    if table.classes:
+        return _classes(table.classes, outputs)
+    return [{"prediction": value} for (value,) in outputs[VALUE].tolist()]
+
+
+def _classes(classes: Sequence[Label], outputs: Tensors) -> list[Answer]:
+    names = list(map(str, classes))
+    return [
+        {
+            "prediction": classes[row.index(max(row))],
+            PROBABILITIES: dict(zip(names, row, strict=True)),
+        }
+        for row in outputs[PROBABILITIES].tolist()
+    ]
+
+
+def _every_output(specs: Sequence[TensorSpec], outputs: Tensors) -> list[Answer]:
+    """Every output under its own name, and the first one as `prediction` too."""
+    columns = {
+        spec.name: (np.array(spec.labels)[array] if spec.labels else array).tolist()
+        for spec in specs
+        for array in [outputs[spec.name]]
+    }
+    columns = {"prediction": columns[specs[0].name], **columns}
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]

@@ -1,0 +1,111 @@
+"""A cell of one column as the number that the graph takes for it."""
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from batchproof.bundle.manifest import Column
+from batchproof.columns.values import (
+    PLAIN,
+    Cells,
+    Notation,
+    convert_each,
+    is_missing,
+    to_category,
+    to_integer,
+    to_number,
+    to_numbers,
+)
+from batchproof.errors import InputError, brief
+from batchproof.tensors import Array
+
+Reader = Callable[..., Any]  # (cell, notation=PLAIN)
+
+# The index of a category that training never saw. It matches no one-hot column.
+UNSEEN = -1
+NO_VALUE = "The value is missing, and the model has no rule for a missing value here."
+
+# What a missing text was called when scikit-learn's imputer or encoder was converted.
+_BLANKS = ("", "nan", "None")
+_TRUTHS = {"true": 1, "false": 0}
+
+
+def reader(column: Column, dtype: str, *, imported: bool, trimmed: bool = False) -> Reader:
+    """`trimmed` is for cells that have lost their leading spaces, as those of a CSV file have."""
+    if column.kind == "category":
+        return _category_reader(column)
+    if column.kind == "text":
+        return _text_reader(column, trimmed)
+    return partial(_typed_number, np.dtype(dtype)) if imported else to_number
+
+
+def read_column(
+    cells: Cells, column: Column, dtype: str, read: Reader, notation: Notation
+) -> Array:
+    """A whole column, at numpy's speed where its cells allow."""
+    if column.kind in ("number", "code"):
+        if np.dtype(dtype).kind == "f":
+            with suppress(InputError):  # `read` takes more, and says what is wrong with the rest.
+                return to_numbers(cells, notation, dtype)
+        elif isinstance(cells, np.ndarray) and np.can_cast(cells.dtype, dtype):
+            return cells
+    return np.array(convert_each(cells, partial(read, notation=notation)), dtype)
+
+
+def unknown_category(value: object, column: Column) -> str:
+    known = ", ".join(map(brief, column.categories[:5])) + ", ..." * (len(column.categories) > 5)
+    return f"{brief(value)} is not a category that the model knows. It takes only {known}."
+
+
+def _category_reader(column: Column) -> Reader:
+    indices = {name.casefold(): index for index, name in enumerate(column.categories)}
+    as_spelled = {name: indices[name.casefold()] for name in column.categories}
+
+    def read(value: object, notation: Notation = PLAIN) -> float:
+        if type(value) is str and notation == PLAIN and value in as_spelled:
+            return as_spelled[value]
+        category = to_category(value, notation)
+        return math.nan if category is None else indices.get(category.casefold(), UNSEEN)
+
+    return read
+
+
+def _text_reader(column: Column, trimmed: bool) -> Reader:
+    indices = {text: index for index, text in enumerate(column.categories)}
+    blank = next((indices[text] for text in _BLANKS if text in indices), UNSEEN)
+    if trimmed:
+        indices = {text.lstrip(" "): index for text, index in indices.items()} | indices
+
+    def read(value: object, notation: Notation = PLAIN) -> int:
+        if isinstance(value, list | tuple | dict | np.ndarray):
+            raise InputError(f"{brief(value)} is not a single value.")
+        text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+        if isinstance(value, float) and text not in indices:  # A spreadsheet has no integers.
+            text = text.removesuffix(".0")
+        if text in indices:
+            return indices[text]
+        missing = value is None or is_missing(text)
+        if column.closed and not (missing and blank != UNSEEN):
+            raise InputError(NO_VALUE if missing else unknown_category(text, column))
+        return blank if missing else UNSEEN
+
+    return read
+
+
+def _typed_number(dtype: np.dtype[Any], value: object, notation: Notation = PLAIN) -> float:
+    """pandas' dummy columns are True and False, and their models were fitted on 1 and 0."""
+    if isinstance(value, bool | np.bool_ | str):
+        value = _TRUTHS.get(str(value).strip().casefold(), value)
+    if dtype.kind == "f":
+        return to_number(value, notation, dtype.name)
+    if is_missing(value):
+        raise InputError(NO_VALUE)
+    number = to_integer(value, notation)
+    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    if not low <= number <= high:
+        raise InputError(f"{brief(value)} is outside the range of {dtype}.")
+    return number

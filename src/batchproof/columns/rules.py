@@ -1,0 +1,98 @@
+"""What a model makes of the values in its input tensors: which it refuses, and which are unseen."""
+
+import numpy as np
+
+from batchproof.bundle.manifest import Column, TensorSpec
+from batchproof.columns.cells import NO_VALUE, UNSEEN, unknown_category
+from batchproof.columns.codec import Codec
+from batchproof.columns.nested import value_error
+from batchproof.errors import InputError
+from batchproof.tensors import Array, Tensors
+
+_NOT_FINITE = "The value is missing or not a finite number, and the model has no rule for that."
+
+
+class Rules:
+    def __init__(self, codec: Codec) -> None:
+        self._codec = codec
+        self._columns = columns = codec.table.columns if codec.table else ()
+        self._categorical = [i for i, column in enumerate(columns) if column.categories]
+        self._limited = [
+            i for i, c in enumerate(columns) if c.index_into or (c.closed and c.kind == "code")
+        ]
+        self._codes = {
+            i: _codes(column, codec.places[i][0])
+            for i, column in enumerate(columns)
+            if column.kind == "code"
+        }
+        self._takes_missing = {
+            spec.name: np.array([column.missing for column in codec.columns_of(spec)])
+            for spec in (codec.inputs if columns else ())
+        }
+
+    def check(self, inputs: Tensors) -> Tensors:
+        """Refuse values that the graph has no meaning for. NaN is a missing value."""
+        if len(inputs) > 1 and len({len(array) for array in inputs.values()}) > 1:
+            raise InputError("The inputs have different numbers of rows.")
+        for spec in self._codec.inputs:
+            finite = np.isfinite(inputs[spec.name])
+            if np.count_nonzero(finite) < finite.size:
+                self._check_missing(inputs[spec.name].reshape(-1, spec.size), spec)
+        for index in self._limited:
+            column, values = self._columns[index], self._codec.values(inputs, index)
+            size = column.index_into
+            if size and (bad := (values < -size) | (values >= size)).any():
+                problem = (
+                    f"An index is out of range: {values[bad][0]}, where the model has "
+                    f"{size} entries."
+                )
+                raise InputError(problem, int(bad.argmax()), column.name)
+            if column.closed and (bad := self._feature(inputs, index) == UNSEEN).any():
+                problem = unknown_category(values[bad][0].item(), column)
+                raise InputError(problem, int(bad.argmax()), column.name)
+        return inputs
+
+    def unseen(self, inputs: Tensors) -> list[tuple[int, str]]:
+        """The row and column of every category that the model does not know."""
+        if not self._categorical:
+            return []
+        rows, places = (self.features(inputs)[:, self._categorical] == UNSEEN).nonzero()
+        names = (self._columns[self._categorical[place]].name for place in places)
+        return list(zip(rows.tolist(), names, strict=True))
+
+    def features(self, inputs: Tensors) -> Array:
+        """The table as one matrix: numbers as they are, and every kind of category as its index."""
+        parts = [inputs[spec.name].reshape(-1, spec.size) for spec in self._codec.inputs]
+        if len(parts) == 1 and not self._codes:
+            return parts[0]
+        features = np.concatenate(parts, axis=1, dtype=np.float64)
+        for index in self._codes:
+            features[:, index] = self._feature(inputs, index)
+        return features
+
+    def _feature(self, inputs: Tensors, index: int) -> Array:
+        (codes, order), values = self._codes[index], self._codec.values(inputs, index)
+        with np.errstate(over="ignore"):
+            values = values.astype(codes.dtype)
+        place = np.searchsorted(codes, values).clip(max=len(codes) - 1)
+        found = np.where(codes[place] == values, order[place], UNSEEN)
+        return np.where(np.isnan(values), np.nan, found)
+
+    def _check_missing(self, rows: Array, spec: TensorSpec) -> None:
+        bad = np.isinf(rows) | (np.isnan(rows) & ~self._takes_missing.get(spec.name, np.False_))
+        if bad.any():
+            index = int(bad.argmax())
+            value = rows.flat[index]
+            problem = NO_VALUE if np.isnan(value) else f"{value} is not a finite number."
+            row, place = divmod(index, spec.size)
+            if not self._columns:
+                raise value_error(_NOT_FINITE if np.isnan(value) else problem, index, spec)
+            raise InputError(problem, row, self._codec.columns_of(spec)[place].name)
+
+
+def _codes(column: Column, spec: TensorSpec) -> tuple[Array, Array]:
+    """A column's codes in ascending order, and the index of each among its categories."""
+    # ONNX's encoders hold their float keys in float32.
+    codes = np.array(column.categories).astype("f4" if np.dtype(spec.dtype).kind == "f" else "i8")
+    order = np.argsort(codes)
+    return codes[order], order

@@ -1,0 +1,73 @@
+"""An imported pipeline over HTTP."""
+
+import json
+from functools import partial
+
+import onnx
+import pytest
+from sklearn.preprocessing import OneHotEncoder
+
+from batchproof import load
+from batchproof_training.export.publish import export_file
+from tests.pipelines import people, pipeline
+from tests.wire import metric, predict, serving
+
+ROW = {"age": None, "net_pay": 30.5, "job": "élève", "town": "Bergen", "zone": 2**60 + 1}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("imported")
+    onnx.save(pipeline(partial(OneHotEncoder, handle_unknown="ignore"))[1], folder / "in.onnx")
+    people().to_csv(folder / "rows.csv", index=False)
+    export_file(folder / "in.onnx", folder / "models" / "m", calibrate=folder / "rows.csv")
+    return folder / "models"
+
+
+@pytest.fixture(scope="module")
+def client(folder):
+    with serving(folder) as (_, client):
+        yield client
+
+
+def tensors(client):
+    return [
+        tensor | {"shape": [1, 1], "data": [ROW[tensor["name"]]]}
+        for tensor in client.get("/v2/models/m").json()["inputs"]
+    ]
+
+
+def infer_binary(client, blob):
+    inputs = tensors(client)
+    inputs[2] |= {"data": None, "parameters": {"binary_data_size": len(blob)}}
+    header = json.dumps({"inputs": inputs}).encode()
+    headers = {"inference-header-content-length": str(len(header))}
+    return client.post("/v2/models/m/infer", content=header + blob, headers=headers)
+
+
+def test_text_and_missing_values_give_one_answer_on_every_route(client, folder):
+    (answer,) = load(folder / "m").predict(ROW)
+    assert predict(client, "m", [ROW]).json()["predictions"] == [answer]
+    assert [t["datatype"] for t in tensors(client)] == ["FP32", "FP32", "BYTES", "BYTES", "INT64"]
+    plain = client.post("/v2/models/m/infer", json={"inputs": tensors(client)})
+    for response in (plain, infer_binary(client, b"\7\0\0\0" + ROW["job"].encode())):
+        assert response.json()["outputs"][1]["data"] == answer["output_probability"]
+
+
+@pytest.mark.parametrize("blob", [b"", b"\1\0", b"\5\0\0\0cook", b"\3\0\0\0cook"])
+def test_texts_of_the_wrong_length_are_refused(client, blob):
+    assert "says 1 texts" in infer_binary(client, blob).json()["error"]
+
+
+def test_drift_covers_numbers_texts_and_codes(client):
+    rows = json.loads(
+        people(500, 3).assign(job="spy", zone=2**60, age=79).to_json(orient="records")
+    )
+    predict(client, "m", rows)
+    findings = client.get("/v1/models/m/stats").json()["drift"]["columns"]
+    assert [finding["name"] for finding in findings if finding["flagged"]] == ["age", "job", "zone"]
+    assert metric(client, "batchproof_unseen_categories_total", column="job") == 500
+
+
+def test_verify_sends_text(client, cli):
+    assert cli("verify", client.base_url.join("/v2/models/m")).status == 0
