@@ -1,5 +1,6 @@
 """Choosing the arithmetic: exact where it is possible and accurate, and otherwise float32."""
 
+import msgspec
 import numpy as np
 
 from batchproof.errors import BatchproofError
@@ -19,11 +20,13 @@ def choose_arithmetic(draft: Draft) -> None:
         _use_exact(draft)
     except NoExactFormError as reason:
         if draft.options.arithmetic == "exact":
+            details = "".join(f" {line.strip()}" for line in reason.args[1:])
             raise BatchproofError(
-                f"Cannot export in exact arithmetic: {reason}. Use --arithmetic float32, whose "
-                "bits hold on one machine only."
+                f"Cannot export in exact arithmetic: {reason}.{details} Or use --arithmetic "
+                "float32, whose bits hold on one machine only."
             ) from None
-        draft.notes.append(f"Using float32, because {reason}.")
+        fallback = (f"Using float32, because {reason}.", *reason.args[1:])
+        draft.stats = msgspec.structs.replace(draft.stats, fallback=fallback)
         _use_float32(draft)
 
 
@@ -47,7 +50,8 @@ def _use_exact(draft: Draft) -> None:
         report_checks(draft.served, draft.outputs, np.float64)
         return
     raise NoExactFormError(
-        f"the exact graph is {error:.1e} from float64, over the limit of {LIMITS['exact']:.0e}"
+        f"the exact graph is {error:.1e} from float64, over the limit of {LIMITS['exact']:.0e}",
+        "  Pass --calibrate DATA, so that it is judged on real rows.",
     )
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from batchproof_training.export.exact import functions, norms, order, recurrent
+from batchproof_training.export.exact import functions
 from batchproof_training.export.exact.context import Context, Rule
 from batchproof_training.export.exact.elementwise import extreme
 from batchproof_training.graph.builder import Operand, Value
@@ -82,4 +82,3 @@ RULES: dict[str, Rule] = {
     "Softsign": _plain(lambda x: x / (abs(x) + 1.0)),
     "Tanh": _plain(functions.tanh),
 }
-RULES |= norms.RULES | order.RULES | recurrent.RULES

@@ -14,7 +14,13 @@ from batchproof_training.graph.verdicts import require_zero
 
 
 class NoExactFormError(Exception):
-    """This use of an operator cannot be made exact. The message says what about it."""
+    """This use of an operator cannot be made exact. The message says what about it.
+
+    Any further arguments are lines of detail.
+    """
+
+    def __str__(self) -> str:
+        return str(self.args[0]) if self.args else ""
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,14 @@ from batchproof_training.export.exact import (
     activations,
     dense,
     elementwise,
+    norms,
+    order,
+    recurrent,
     reductions,
     trees,
     windows,
 )
+from batchproof_training.export.exact.blame import blame
 from batchproof_training.export.exact.context import Context, NoExactFormError
 from batchproof_training.export.exact.optimiser import dodge_optimiser
 from batchproof_training.graph.builder import Value
@@ -24,7 +28,10 @@ from batchproof_training.graph.verdicts import UnknownRowsError, require_zero
 FAMILIES = {
     "Products": dense.RULES,
     "Convolution and pooling": windows.RULES,
-    "Within a row": reductions.RULES,
+    "Recurrent": recurrent.RULES,
+    "Reductions": reductions.RULES,
+    "Norms": norms.RULES,
+    "Along an axis": order.RULES,
     "Activations": activations.RULES,
     "Arithmetic": elementwise.RULES,
     "Comparisons": elementwise.COMPARISONS,
@@ -32,8 +39,6 @@ FAMILIES = {
     "Trees": trees.RULES,
 }
 RULES = {op: rule for family in FAMILIES.values() for op, rule in family.items()}
-# With those that export has replaced before it comes here.
-OPERATORS = {*RULES, "Dropout", "Flatten", "Squeeze", "Unsqueeze"}
 
 # Sums are made with numbers far larger than their terms, and those must not overflow.
 _LARGEST_INPUT = 1e100
@@ -60,28 +65,27 @@ def make_exact(source: Graph, rows: Tensors, *, split: bool = False) -> ExactGra
             message = f"A value of {spec.name!r} is over {_LARGEST_INPUT:.0e}, the limit."
             require_zero(large, context.layouts[spec.name], message)
 
-    obstacles = []
+    obstacles: list[tuple[Node, str]] = []
     for node in source.nodes:
         try:
             results = _rewrite(context, node)
         except NoExactFormError as reason:
-            obstacles.append(f"{node} ({reason})" if str(reason) else str(node))
+            obstacles.append((node, str(reason)))
             results = [Value(context.builder, "")] * len(node.outputs)
         context.values |= zip(node.outputs, results, strict=False)
         if node.output in source.checks:
             context.builder.graph.checks[results[0].name] = source.checks[node.output]
     if obstacles:
-        more = f", and {len(obstacles) - 5} more" if len(obstacles) > 5 else ""
-        raise NoExactFormError(f"there is no exact form for {', '.join(obstacles[:5])}{more}")
+        raise NoExactFormError(*blame(obstacles))
     wide_outputs = [_finish(context, name) for name in source.outputs]
-    dodge_optimiser(context.builder.graph)
     graph = merge_repeats(context.builder.graph, {*wide_outputs, *source.outputs})
-    return ExactGraph(graph, wide_outputs)
+    dodge_optimiser(graph)
+    return ExactGraph(graph.pruned(), wide_outputs)
 
 
 def _rewrite(context: Context, node: Node) -> list[Value]:
     domain = ML if node.op in trees.RULES else ""
-    if node.domain != domain or node.op not in RULES or node.attrs.get("mode") == b"wrap":
+    if node.domain != domain or node.op not in RULES:
         raise NoExactFormError
     try:
         result = RULES[node.op](context, node)
