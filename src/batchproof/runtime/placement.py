@@ -18,6 +18,7 @@ def place(manifest: Manifest, model: bytes, device: str) -> tuple[int | None, li
     if card is not None:
         problem = (
             _unchecked_indices(manifest, model)
+            or (_has_trees(model) if device == "auto" else None)
             or _cannot_compute(card)
             or _rounding_problem(manifest, card)
         )
@@ -37,6 +38,10 @@ def _unchecked_indices(manifest: Manifest, model: bytes) -> str | None:
         "This model is in bundle format 1 and looks values up by index, so a GPU could answer a "
         "row whose index is out of range. Export it again to run it on one."
     )
+
+
+def _has_trees(model: bytes) -> str | None:
+    return "CUDA has no kernel for trees." if may_hold(model, "TreeEnsembleRegressor") else None
 
 
 @cache
