@@ -60,9 +60,19 @@ class Node:
         return cls(node.op_type, list(node.input), list(node.output), kept, node.name, domain)
 
     def to_proto(self) -> onnx.NodeProto:
-        return helper.make_node(
-            self.op, self.inputs, self.outputs, self.name, domain=self.domain or None, **self.attrs
+        node = helper.make_node(
+            self.op, self.inputs, self.outputs, self.name, domain=self.domain or None
         )
+        for key, value in sorted(self.attrs.items()):
+            # `make_attribute` asks the type of every item, which takes seconds for a forest.
+            many = isinstance(value, list) and len(value) > 64
+            node.attribute.append(helper.make_attribute(key, value[:64] if many else value))
+            if many:
+                made = node.attribute[-1]
+                next(f for f in (made.ints, made.floats, made.strings, made.tensors) if f).extend(
+                    value[64:]
+                )
+        return node
 
 
 @dataclass

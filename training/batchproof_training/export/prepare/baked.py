@@ -76,7 +76,8 @@ class _Opener:
     def _mend(self, node: Node) -> int:
         """Returns how many places a row has side by side in the result."""
         source = next((name for name in node.inputs if name in self.rows), None)
-        if source is None or node.output not in self.layouts:
+        sized_by_rows = node.op in RESHAPES and node.input(1) in self.rows
+        if source is None or node.output not in self.layouts or sized_by_rows:
             return 1
         (axis, inner), before = self.rows[source], self.layouts[source].shape
         shape = self.layouts[node.output].shape
@@ -86,7 +87,7 @@ class _Opener:
             target = np.array(shape)
             target[axis - len(before)] = 1
             node.inputs[1] = self.builder.value(target).name
-        elif node.op == "Resize" and node.input(3):
+        elif node.op == "Resize" and node.input(3) and "axes" not in node.attrs:
             node.inputs[3] = self.builder.value(integers(shape[2:])).name
             node.attrs["axes"] = list(range(2, len(shape)))
         for index, name in enumerate(node.inputs):
