@@ -2,14 +2,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint bench gpu-check
+.PHONY: demo test test-slow lint bench gpu-check
 
 demo: .venv/installed iris.csv
 	@PATH="$(CURDIR)/$(BIN):$$PATH" batchproof demo
 	@echo "First run: source $(BIN)/activate"
 
 test: .venv/installed-dev
-	$(BIN)/pytest -q -n auto --maxprocesses 4
+	$(BIN)/pytest -q -n auto --maxprocesses 4 -m 'not slow'
+
+test-slow: .venv/installed-dev
+	$(BIN)/pytest -q -n auto --maxprocesses 2 -m slow
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

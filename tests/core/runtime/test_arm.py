@@ -16,6 +16,8 @@ from benchmarks.float64 import widened
 from tests.graphs import UNSTABLE, export
 from tests.operators import CASES
 
+pytestmark = pytest.mark.slow
+
 ROWS = 16
 
 ON_ARM = """

@@ -8,8 +8,11 @@ import onnx
 from onnx import numpy_helper
 
 from batchproof import BatchproofError, load
-from batchproof_training.export.exact.rewrite import OPERATORS
+from batchproof_training.export.exact.rewrite import RULES
+from batchproof_training.export.prepare.opsets import BY_DEFINITION
 from batchproof_training.export.publish import export_file
+
+OPERATORS = {*RULES, *BY_DEFINITION, "Dropout"}
 
 
 def cases():
@@ -59,6 +62,7 @@ def outcome(model, inputs, outputs, out):
     return loaded.arithmetic
 
 
+@pytest.mark.slow
 def test_a_case_is_right_or_refused(tmp_path):
     outcomes = {}
     for case in cases():

@@ -1,0 +1,21 @@
+"""A vision transformer from Hugging Face, through both of PyTorch's exporters."""
+
+import numpy as np
+import pytest
+
+from batchproof import load
+from tests.graphs import error
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("exporter", ["torchscript", "dynamo"])
+def test_dinov2_is_exact_and_agrees_with_pytorch(exporter, cli, folder_in, tmp_path):
+    folder = folder_in("BATCHPROOF_HUB") / "dinov2"
+    result = cli("export", folder / f"{exporter}.onnx", "--out", tmp_path, "--arithmetic=exact")
+    assert result.status == 0, result.err
+    model, rows = load(tmp_path, device="cpu"), np.load(folder / "rows.npz")
+    with rows:
+        (together,) = model.run({"pixel_values": rows["pixel_values"]}).values()
+        (alone,) = model.run({"pixel_values": rows["pixel_values"][1:]}).values()
+        assert error(together, rows["expected"]) < 1e-5
+    assert alone.tobytes() == together[1:].tobytes()
