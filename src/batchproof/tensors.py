@@ -1,6 +1,9 @@
-"""Named arrays whose first axis counts rows."""
+"""Named arrays whose first axis counts rows.
 
-from collections.abc import Iterator, Sequence
+Rows with an open length are ragged: a one-dimensional array of objects, each a row's own array.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,6 +11,14 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 Tensors = dict[str, Array]
+
+
+def ragged(rows: Iterable[Array]) -> Array:
+    return np.fromiter(rows, object)
+
+
+def is_ragged(array: Array) -> bool:
+    return array.dtype.kind == "O" and all(isinstance(row, np.ndarray) for row in array[:1])
 
 
 def count_rows(tensors: Tensors) -> int:

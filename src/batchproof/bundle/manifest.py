@@ -85,6 +85,20 @@ def text_inputs(inputs: Sequence[TensorSpec], table: Table | None) -> set[str]:
     return {spec.name for spec, at in starts if table and table.columns[at].kind == "text"}
 
 
+class Length(msgspec.Struct, frozen=True):
+    """The axis that inputs leave open. It is -1 in their shapes, and in those of outputs."""
+
+    shortest: int
+    longest: int
+    # Whether zeros after a row leave its answer alone. If not, only rows of one length share a run.
+    padding: bool
+    # The inputs that tell a row from its padding. A row needs a value above zero in each, or other
+    # than zero if it holds floats.
+    masks: tuple[str, ...]
+    # How many places, over all its rows, a run should have.
+    run_places: int
+
+
 class Probe(msgspec.Struct, frozen=True):
     """Generated rows and the outputs that they gave at export, as raw bytes by tensor name."""
 
@@ -106,6 +120,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     probe: Probe
     # What the graph checks of each row, as the message for a row that fails.
     checks: tuple[str, ...] = ()
+    length: Length | None = None
 
     @property
     def graph_outputs(self) -> tuple[TensorSpec, ...]:

@@ -48,15 +48,20 @@ def read_onnx(path: Path) -> onnx.ModelProto:
     return model
 
 
-def input_specs(model: onnx.ModelProto, shapes: Shapes) -> tuple[list[TensorSpec], int | None]:
-    """The model's inputs, and the batch size if one is baked in. `shapes` fills open sizes."""
+def input_specs(
+    model: onnx.ModelProto, shapes: Shapes, *, open_length: bool = False
+) -> tuple[list[TensorSpec], int | None]:
+    """The model's inputs, and the batch size if one is baked in. `shapes` fills open sizes.
+
+    With `open_length`, each input may keep one, as -1.
+    """
     constants = {tensor.name for tensor in model.graph.initializer}
     inputs = [value for value in model.graph.input if value.name not in constants]
     if not inputs:
         raise BatchproofError("The model has no input.")
     if unknown := shapes.keys() - {value.name for value in inputs}:
         raise BatchproofError(f"The model has no input named {unknown.pop()!r}.")
-    specs = [_input_spec(value, shapes.get(value.name)) for value in inputs]
+    specs = [_input_spec(value, shapes.get(value.name), open_length) for value in inputs]
     if not any(spec.size for spec in specs):
         raise BatchproofError(
             f"The model's inputs are empty. Give the shape of a row: --shape {specs[0].name}=N"
@@ -73,7 +78,9 @@ def text_inputs(model: onnx.ModelProto) -> set[str]:
     return {v.name for v in model.graph.input if v.type.tensor_type.elem_type == _TEXT}
 
 
-def _input_spec(value: onnx.ValueInfoProto, given: tuple[int, ...] | None) -> TensorSpec:
+def _input_spec(
+    value: onnx.ValueInfoProto, given: tuple[int, ...] | None, open_length: bool
+) -> TensorSpec:
     tensor = value.type.tensor_type
     kind = onnx.TensorProto.INT64 if tensor.elem_type == _TEXT else tensor.elem_type
     dtype = onnx.helper.tensor_dtype_to_np_dtype(kind) if kind else None
@@ -82,11 +89,11 @@ def _input_spec(value: onnx.ValueInfoProto, given: tuple[int, ...] | None) -> Te
             f"Input {value.name!r} must hold numbers or text, with rows on its first axis."
         )
     declared = [dim.dim_value if dim.HasField("dim_value") else -1 for dim in tensor.shape.dim[1:]]
-    if given is None and min(declared, default=1) < 0:
+    if given is None and declared.count(-1) > open_length:
         example = ",".join(str(size) if size > 0 else "N" for size in declared)
         raise BatchproofError(
-            f"Input {value.name!r} has an open size besides the batch, and only rows of one shape "
-            f"can share a batch. Give the shape of a row: --shape {value.name}={example}"
+            f"Input {value.name!r} has an open size besides the batch. One such size may stay open, "
+            f"with --max-length N. Or give the shape of a row: --shape {value.name}={example}"
         )
     if given is not None and (
         len(given) != len(declared) or any(0 < a != b for a, b in zip(declared, given, strict=True))

@@ -1,9 +1,10 @@
 """A model on its way to a bundle: what export's passes read and write."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import get_args
+from typing import Literal, get_args
 
-from batchproof.bundle.manifest import Arithmetic, Table, TensorSpec
+from batchproof.bundle.manifest import Arithmetic, Length, Table, TensorSpec
 from batchproof.bundle.stats import Stats
 from batchproof.errors import BatchproofError
 from batchproof.graphs.reading import Shapes
@@ -21,6 +22,10 @@ class Options:
     rows: Tensors | None = None  # real ones, which freeze live norms and measure the error
     shapes: Shapes | None = None
     table: Table | None = None  # the columns, where more is known of them than the graph tells
+    max_length: int | None = None  # of the one axis that inputs may leave open
+    pooling: Literal["mean", "cls"] | None = None
+    normalize: bool = False
+    progress: Callable[[str], object] = str  # is told of each pass as it starts
 
     def __post_init__(self) -> None:
         if self.arithmetic not in (None, *get_args(Arithmetic)):
@@ -38,6 +43,7 @@ class Draft:
     source: Graph  # the user's model: tidied and frozen, but never folded
     notes: list[str] = field(default_factory=list)
     norm_counts: dict[str, int] = field(default_factory=dict)
+    length: Length | None = None
 
     # Set by `prepare`.
     generated: Tensors = field(init=False)
