@@ -12,7 +12,7 @@ from batchproof.bundle.folder import SOURCE, Bundle
 from batchproof.runtime.session import open_session
 from batchproof.tensors import Array
 from batchproof_training.demo import breast_cancer
-from batchproof_training.export.publish import export_file
+from batchproof_training.export.files import export_file
 
 READY = Path(__file__).parents[1] / "models" / "breast-cancer" / "1"
 SMALL, LARGE = "30-64-64-2", "784-1024-1024-10"

@@ -9,7 +9,7 @@ from playwright.sync_api import expect, sync_playwright
 from sklearn.preprocessing import OneHotEncoder
 
 from batchproof_training import train
-from batchproof_training.export.publish import export_file
+from batchproof_training.export.files import export_file
 from tests.loans import OUTCOME, loans, records
 from tests.pipelines import people, pipeline
 from tests.wire import predict, serving

@@ -44,7 +44,7 @@ def _names(text: str) -> list[str]:
 def run(args: argparse.Namespace) -> None:
     from batchproof.bundle.folder import MANIFEST
     from batchproof.bundle.summary import column_lines, export_lines
-    from batchproof_training.export.publish import export_file
+    from batchproof_training.export.files import export_file
 
     out = args.out
     if out is None:

@@ -9,8 +9,8 @@ from onnx import numpy_helper
 
 from batchproof import BatchproofError, load
 from batchproof_training.export.exact.rewrite import RULES
+from batchproof_training.export.files import export_file
 from batchproof_training.export.prepare.opsets import BY_DEFINITION
-from batchproof_training.export.publish import export_file
 
 OPERATORS = {*RULES, *BY_DEFINITION, "Dropout"}
 

@@ -1,63 +1,27 @@
 """A finished draft as the files of a bundle."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 import msgspec
 import onnx
 
 from batchproof.bundle import folder
-from batchproof.bundle.manifest import TABLE_KEY, Arithmetic, Manifest, Probe
-from batchproof.columns.codec import Codec
+from batchproof.bundle.manifest import TABLE_KEY, Manifest, Probe
 from batchproof.errors import BatchproofError
-from batchproof.graphs.reading import LARGEST_MODEL, Shapes, input_specs, read_onnx
+from batchproof.graphs.reading import LARGEST_MODEL
 from batchproof.runtime.binding import BoundRunner
 from batchproof.runtime.engine import Engine
 from batchproof.runtime.session import open_session
-from batchproof.tensors import Tensors, count_rows, join, split
-from batchproof_training.export.conversion import carried, convert
+from batchproof.tensors import Tensors, join, split
 from batchproof_training.export.draft import Draft
 from batchproof_training.export.fold.norms import norms_in
 from batchproof_training.export.prepare.check_rows import probe_rows
-from batchproof_training.export.prepare.naming import calibration_rows, name_columns
 from batchproof_training.graph.evaluate import runtime_errors
 from batchproof_training.graph.structure import Graph, Node
 
 # Drift is measured at each norm with a second, unfolded graph, unless that would be this large.
 _LARGEST_NORMS_GRAPH = 2**25
-
-
-def export_file(
-    path: Path,
-    out: Path,
-    *,
-    arithmetic: Arithmetic | None = None,
-    calibrate: Path | None = None,
-    columns: Sequence[str] = (),
-    ignore: Sequence[str] = (),
-    shapes: Shapes | None = None,
-    run_rows: int | None = None,
-) -> tuple[folder.Bundle, list[str]]:
-    """Export an ONNX file as the next version under `out`. Also returns notes for the user."""
-    folder.check_destination(out)
-    model = read_onnx(path)
-    trained, _ = carried(model)
-    if trained and (columns or ignore):
-        raise BatchproofError("A model that was trained here already has its columns' names.")
-    if ignore and not calibrate:
-        raise BatchproofError("--ignore names a column of the file that --calibrate gives.")
-    specs, baked = input_specs(model, shapes or {})
-    specs = [spec for spec in specs if spec.size]
-    table = trained or name_columns(model, specs, baked, columns, calibrate, ignore)
-    rows = calibration_rows(calibrate, Codec(specs, table)) if calibrate else None
-    draft = convert(
-        model, arithmetic=arithmetic, rows=rows, shapes=shapes, run_rows=run_rows, table=table
-    )
-    if rows and table and not trained:
-        # Only now, since these rows are behind the columns' statistics and not the norms'.
-        draft.stats = msgspec.structs.replace(draft.stats, rows=count_rows(rows))
-    extra = {folder.SOURCE: model.SerializeToString()} if trained else {}
-    return publish(draft, out, extra), draft.notes
 
 
 def publish(draft: Draft, out: Path, extra: Mapping[str, bytes]) -> folder.Bundle:
