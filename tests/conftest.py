@@ -11,6 +11,8 @@ from batchproof.commands import main
 from batchproof.runtime.diagnosis import cuda_problem
 from batchproof.serving.launch import launch
 from batchproof_training import train
+from batchproof_training.export.files import export_file
+from tests.bert import POSITIONS, texts, write_bert
 from tests.graphs import export, graph, simple
 from tests.loans import OUTCOME, QUICK, loans
 
@@ -97,6 +99,20 @@ def models(tmp_path_factory, ready):
     )
     export(lookup, models / "lookup")
     return models
+
+
+@pytest.fixture(scope="session")
+def text_models(tmp_path_factory, ready):
+    """A repository with `bert`, which embeds texts, and a model that does not."""
+    folder = tmp_path_factory.mktemp("text")
+    source, tokenizer = write_bert(folder)
+    (folder / "texts.txt").write_text("\n".join(texts(32)))
+    options = {"pooling": "mean", "normalize": True, "calibrate": folder / "texts.txt"}
+    export_file(
+        source, folder / "models/bert", tokenizer=tokenizer, max_length=POSITIONS, **options
+    )
+    shutil.copytree(ready.parent, folder / "models/breast-cancer")
+    return folder / "models"
 
 
 @pytest.fixture(scope="session")

@@ -14,7 +14,7 @@ from batchproof.columns.names import BY_POSITION
 from batchproof.errors import InputError
 from batchproof.runtime.engine import Engine
 from batchproof.scoring.scorer import Scorer
-from batchproof.tensors import Tensors
+from batchproof.tensors import Array, Tensors, is_ragged
 
 
 class Model:
@@ -45,13 +45,16 @@ class Model:
         """One answer for each row, as the `:predict` route gives them.
 
         `rows` is a DataFrame, a list of dicts, a dict of columns, or an array whose columns are in
-        the model's order.
+        the model's order. A model with a tokenizer also takes a list of texts, or of pairs.
         """
         inputs = self._encode(rows)
         return self._scorer.answers(inputs, self._scorer.run(inputs))
 
     def run(self, inputs: Mapping[str, Any]) -> Tensors:
-        """The graph's output tensors for its input tensors, both by name."""
+        """The graph's output tensors for its input tensors, both by name.
+
+        An output whose rows differ in length is an array of objects, each a row's own array.
+        """
         codec = self._scorer.codec
         names = [spec.name for spec in codec.inputs]
         if not (
@@ -62,7 +65,8 @@ class Model:
         ):
             raise InputError(f"Expected a dict with the inputs {names}.")
         tensors = {spec.name: codec.encode_tensor(inputs[spec.name], spec) for spec in codec.inputs}
-        return self._scorer.run(self._scorer.check(tensors))
+        outputs = self._scorer.run(self._scorer.check(tensors))
+        return {name: _stacked(array) for name, array in outputs.items()}
 
     def _encode(self, rows: Any) -> Tensors:
         scorer, codec = self._scorer, self._scorer.codec
@@ -76,11 +80,14 @@ class Model:
                 return inputs
             rows = [rows]
         if isinstance(rows, str | bytes | os.PathLike) or not hasattr(rows, "__iter__"):
-            raise InputError(f"Expected a DataFrame, dicts or an array, not {type(rows).__name__}.")
-        if isinstance(rows, np.ndarray):
+            wanted = "a list of texts" if codec.tokenizer else "a DataFrame, dicts or an array"
+            raise InputError(f"Expected {wanted}, not {type(rows).__name__}.")
+        if isinstance(rows, np.ndarray) and not (codec.length and rows.ndim):
             first, *others = codec.inputs
             if codec.imported and not others and not (codec.table and rows.dtype.kind == "O"):
                 return scorer.check({first.name: codec.encode_tensor(rows, first)})
+            if not rows.ndim:
+                raise InputError("Expected an array with rows on its first axis.")
             if rows.shape[1:] == (codec.width,):
                 return scorer.check(
                     codec.encode_columns(dict(zip(codec.names, rows.T, strict=True)))
@@ -94,6 +101,11 @@ class Model:
     def __repr__(self) -> str:
         name = self._scorer.bundle.name
         return f"<Model {name} version {self.version}, {self.arithmetic}, on {self.device}>"
+
+
+def _stacked(array: Array) -> Array:
+    even = is_ragged(array) and len({row.shape for row in array}) == 1
+    return np.stack(list(array)) if even else array
 
 
 def load(

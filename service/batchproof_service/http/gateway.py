@@ -20,10 +20,10 @@ import msgspec
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from batchproof.runtime.diagnosis import DeviceLostError
-from batchproof.tensors import Tensors, count_rows
+from batchproof.tensors import Tensors, is_ragged
 from batchproof_service.errors import ClientGoneError, HttpError, as_http_error
 from batchproof_service.http.body import ARRIVED, BodyReader, Headers
-from batchproof_service.http.protocol import inference, instances
+from batchproof_service.http.protocol import embeddings, inference, instances
 from batchproof_service.http.protocol.call import JSON, Call, Header, Reply
 from batchproof_service.logs import log, log_failure
 from batchproof_service.models.served import ServedModel
@@ -42,6 +42,8 @@ _OPEN_PATHS = {"/v2/health/live", "/v2/health/ready"}
 _REQUEST_ID = re.compile(rb"[\w.:-]{1,128}")
 # A larger body or answer is worked on in a thread, so that other requests get their turn.
 _LARGE = 2**20
+# The same for a body of texts, which take far longer to tokenise than to decode.
+_LARGE_TEXT = 2**14
 _CLIENT_GONE = 499  # as nginx logs it
 
 
@@ -71,19 +73,34 @@ class Gateway:
             return
 
         began, status = time.monotonic(), 200
+        name = route[1] if route else ""
         try:
             if route is None or not allowed:
                 raise HttpError(401, "Send the server's key, as Authorization: Bearer KEY.")
-            body, reply_headers = await self._predict(*route, headers, receive, ARRIVED in scope)
+            parse, _, version = route
+            # Where the path names the model, a wrong name is refused before the body is read.
+            served = await self.state.repository.find(name, version) if name else None
+            body = await self._reader.read(headers, receive, arrived=ARRIVED in scope)
+            if served is None:
+                name, version = await self._addressee(body, headers)
+                served = await self.state.repository.find(name, version)
+            large = _LARGE_TEXT if served.manifest.tokenizer else _LARGE
+            if len(body) < large and b"content-encoding" not in headers:
+                call = parse(body, headers, served, self._settings)
+            else:
+                call = await self._parse_large(parse, body, headers, headers, served)
+            del body
+            body, reply_headers = await self._answer(call, served, receive)
+            del call  # A slow reader of the answer must not keep the rows in memory.
         except ClientGoneError:
             status = _CLIENT_GONE
         except Exception as error:
-            status, body, reply_headers = self._refusal(error, request_id)
+            status, body, reply_headers = self._refusal(error, request_id, path)
             if path == "/" and b"text/html" in headers.get(b"accept", b""):
                 # A browser cannot send a key until it has the page, which holds no data.
                 body, reply_headers = PAGE, [*PAGE_HEADERS, *reply_headers[1:]]
 
-        model = route[1] if route and route[1] in self.state.repository.entries else ""
+        model = name if name in self.state.repository.entries else ""
         self.state.metrics.count(model, status)
         if status != 200 or self._settings.access_log:
             level = logging.INFO if status == 200 else logging.WARNING
@@ -101,36 +118,25 @@ class Gateway:
             await send({"type": "http.response.start", "status": status, "headers": reply_headers})
             await send({"type": "http.response.body", "body": body})
 
-    async def _predict(
-        self,
-        parse: Parser,
-        name: str,
-        version: str | None,
-        headers: Headers,
-        receive: Receive,
-        arrived: bool,
-    ) -> Reply:
-        model = await self.state.repository.find(name, version)
-        body = await self._reader.read(headers, receive, arrived=arrived)
+    async def _addressee(self, body: bytes, headers: Headers) -> tuple[str, str | None]:
         if len(body) < _LARGE and b"content-encoding" not in headers:
-            call = parse(body, headers, model, self._settings)
-        else:
-            call = await self._parse_large(parse, body, headers, model)
-        del body
+            return embeddings.addressee(body, self._settings)
+        return await self._parse_large(embeddings.addressee, body, headers)
 
+    async def _answer(self, call: Call, model: ServedModel, receive: Receive) -> Reply:
         answer = model.batcher.submit(call.inputs)
         outputs = await (
             _unless_client_leaves(answer, receive) if model.batcher.backlogged else answer
         )
-        if count_rows(outputs) * model.output_size < _LARGE // 32:
+        if _count_values(outputs) < _LARGE // 32:
             return call.reply(outputs)
         return await self._in_thread(call.reply, outputs)
 
     async def _parse_large(
-        self, parse: Parser, body: bytes, headers: Headers, model: ServedModel
-    ) -> Call:
-        def work() -> Call:
-            return parse(self._reader.decompress(headers, body), headers, model, self._settings)
+        self, parse: Callable[..., T], body: bytes, headers: Headers, *arguments: Any
+    ) -> T:
+        def work() -> T:
+            return parse(self._reader.decompress(headers, body), *arguments, self._settings)
 
         self._reader.hold(len(body))
         try:
@@ -145,7 +151,9 @@ class Gateway:
         scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
         return hmac.compare_digest(token.strip(), self._key or b"") and scheme.lower() == b"bearer"
 
-    def _refusal(self, error: Exception, request_id: bytes) -> tuple[int, bytes, list[Header]]:
+    def _refusal(
+        self, error: Exception, request_id: bytes, path: str
+    ) -> tuple[int, bytes, list[Header]]:
         refusal = as_http_error(error)
         if isinstance(error, DeviceLostError):
             self.state.lose_device(str(error))
@@ -153,19 +161,22 @@ class Gateway:
             log_failure("request failed", error, request_id=request_id.decode())
         # The frames that it passed through hold the request's rows, and a cycle would keep them.
         error.__traceback__ = None
-        return (
-            refusal.status,
-            msgspec.json.encode({"error": str(refusal)}),
-            [JSON, *refusal.headers],
-        )
+        said = embeddings.error_object(refusal) if path == embeddings.PATH else str(refusal)
+        return refusal.status, msgspec.json.encode({"error": said}), [JSON, *refusal.headers]
 
 
 @lru_cache(maxsize=256)
 def _route(path: str) -> tuple[Parser, str, str | None] | None:
+    if path == embeddings.PATH:
+        return embeddings.parse, "", None
     for pattern, parse in _FORMATS:
         if match := pattern.fullmatch(path):
             return parse, match[1], match[2]
     return None
+
+
+def _count_values(tensors: Tensors) -> int:
+    return sum(sum(row.size for row in a) if is_ragged(a) else a.size for a in tensors.values())
 
 
 async def _unless_client_leaves(answer: asyncio.Future[Tensors], receive: Receive) -> Tensors:

@@ -3,6 +3,8 @@
 
 const PROOF_ROWS = 24;
 const MOST_FIELDS = 100;
+const MOST_PLACES = 24;
+const WORDS = "the a my new card loan was never came paid late early and today".split(" ");
 let key = "";
 
 const pick = (items) => items[Math.floor(Math.random() * items.length)];
@@ -54,11 +56,15 @@ function generateRow(model, stats) {
       return [column.name, value ?? (model.table.imported ? column.categories[0] : null)];
     }));
   }
-  const fill = ([size, ...rest], datatype) => {
-    if (size !== undefined) return Array.from({ length: size }, () => fill(rest, datatype));
+  const { shortest = 1, longest = 1 } = model.length ?? {};
+  const length = Math.min(longest, shortest + Math.floor(Math.random() * MOST_PLACES));
+  if (model.tokenizer) return Array.from({ length }, () => pick(WORDS)).join(" ");
+  const fill = ([size, ...rest], datatype, mask) => {
+    if (size !== undefined) return Array.from({ length: size < 0 ? length : size }, () => fill(rest, datatype, mask));
+    if (mask && !datatype.startsWith("FP")) return datatype === "BOOL" ? true : 1;
     return datatype.startsWith("FP") ? round(normal()) : pick(datatype === "BOOL" ? [false, true] : [0, 1]);
   };
-  return Object.fromEntries(model.inputs.map((input) => [input.name, fill(input.shape.slice(1), input.datatype)]));
+  return Object.fromEntries(model.inputs.map((input) => [input.name, fill(input.shape.slice(1), input.datatype, model.length?.masks?.includes(input.name))]));
 }
 
 // Adds the form's fields, and returns a function that reads the row from them.
@@ -67,6 +73,11 @@ function addFields(parent, model, example) {
     parent.appendChild(element("label", name)).append(field);
     return field;
   };
+  if (model.tokenizer) {
+    const area = labelled("A text", element("textarea", "", { rows: 3, value: example }));
+    const second = labelled("A second text, for a pair", element("input"));
+    return () => (second.value ? [area.value, second.value] : area.value);
+  }
   if (!model.table || model.table.columns.length > MOST_FIELDS) {
     const area = labelled("One row, as JSON", element("textarea", "", { rows: 5, value: JSON.stringify(example) }));
     return () => JSON.parse(area.value);

@@ -21,6 +21,7 @@ STATS = "stats.json"
 SOURCE = "source.onnx"
 NORMS = "norms.onnx"
 REPORT = "report.html"
+TOKENIZER = "tokenizer.json"
 
 
 @dataclass(frozen=True)
@@ -109,7 +110,8 @@ def open_bundle(path: Path) -> Bundle:
         ) from None
     except (OSError, ValueError, KeyError, TypeError, msgspec.DecodeError) as error:
         raise BatchproofError(f"Cannot read {path / MANIFEST}: {first_line(error)}.") from error
-    if not {MODEL, STATS} <= manifest.files.keys() <= {MODEL, STATS, SOURCE, NORMS, REPORT}:
+    needed = {MODEL, STATS, TOKENIZER} if manifest.tokenizer else {MODEL, STATS}
+    if not needed <= manifest.files.keys() <= needed | {SOURCE, NORMS, REPORT}:
         raise BatchproofError(f"{path / MANIFEST} does not list the files of a bundle.")
     if manifest.table and len(manifest.table.columns) != sum(s.size for s in manifest.inputs):
         raise BatchproofError(f"{path / MANIFEST} does not have a column for each input value.")

@@ -6,13 +6,15 @@ from typing import Any
 import numpy as np
 
 from batchproof.bundle.manifest import Label, Manifest, TensorSpec
-from batchproof.tensors import Tensors
+from batchproof.tensors import Array, Tensors
 
 Answer = dict[str, Any]
 
 # A trained model's only output is one of these.
 PROBABILITIES = "probabilities"
 VALUE = "value"
+# The key of an answer whose text was cut.
+TRUNCATED = "truncated"
 
 
 def to_answers(manifest: Manifest, outputs: Tensors) -> list[Answer]:
@@ -37,10 +39,12 @@ def _classes(classes: Sequence[Label], outputs: Tensors) -> list[Answer]:
 
 def _every_output(specs: Sequence[TensorSpec], outputs: Tensors) -> list[Answer]:
     """Every output under its own name, and the first one as `prediction` too."""
-    columns = {
-        spec.name: (np.array(spec.labels)[array] if spec.labels else array).tolist()
-        for spec in specs
-        for array in [outputs[spec.name]]
-    }
+    columns = {spec.name: _as_lists(outputs[spec.name], spec) for spec in specs}
     columns = {"prediction": columns[specs[0].name], **columns}
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+def _as_lists(array: Array, spec: TensorSpec) -> Any:
+    if array.dtype.kind == "O":
+        return [_as_lists(row, spec) for row in array]
+    return (np.array(spec.labels)[array] if spec.labels else array).tolist()

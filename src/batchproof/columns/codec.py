@@ -1,7 +1,8 @@
 """Rows, in every form that users send, to a model's input tensors.
 
 A table's columns fill the inputs in order. An imported model also takes each input whole, under
-its own name, and one that has no table takes its rows in no other way.
+its own name, and one that has no table takes its rows in no other way. A model with an open
+length has no table, and with a tokenizer it also takes texts.
 """
 
 import math
@@ -14,10 +15,11 @@ from typing import Any
 
 import numpy as np
 
-from batchproof.bundle.manifest import Column, Table, TensorSpec, text_inputs
+from batchproof.bundle.manifest import Column, Length, Table, TensorSpec, text_inputs
 from batchproof.columns.cells import Reader, read_column, reader
 from batchproof.columns.names import match_names, place_names
 from batchproof.columns.nested import flatten, from_flat, to_tensor
+from batchproof.columns.texts import Tokenizer
 from batchproof.columns.values import PLAIN, Cells, Notation
 from batchproof.errors import InputError, brief
 from batchproof.tensors import Array, Tensors
@@ -30,8 +32,14 @@ _LISTS = (list, tuple, np.ndarray)
 
 
 class Codec:
-    def __init__(self, inputs: Sequence[TensorSpec], table: Table | None) -> None:
-        self.inputs, self.table = inputs, table
+    def __init__(
+        self,
+        inputs: Sequence[TensorSpec],
+        table: Table | None,
+        length: Length | None = None,
+        tokenizer: Tokenizer | None = None,
+    ) -> None:
+        self.inputs, self.table, self.length, self.tokenizer = inputs, table, length, tokenizer
         self.imported = table is None or table.imported
         self.named = table is not None and table.named
         self.starts = dict(
@@ -73,6 +81,8 @@ class Codec:
 
     def encode_rows(self, rows: Sequence[Any]) -> Tensors:
         """Encode rows that are mappings by name, or sequences in the model's order."""
+        if self.tokenizer and not (rows and isinstance(rows[0], Mapping) and self._has(rows[0])):
+            return self.tokenizer.encode_rows(rows)
         if self.table is None:
             return {
                 spec.name: to_tensor([self._part(row, spec, i) for i, row in enumerate(rows)], spec)
@@ -95,6 +105,8 @@ class Codec:
         """Encode whole columns. Each holds one value of every row, or all of one input's."""
         if len({len(cells) for cells in columns.values()}) > 1 and not self.named:
             raise InputError("The columns have different lengths.")
+        if self.length:
+            return self._encode_open(columns)
         if keys := self._input_keys(columns):
             return {
                 spec.name: self.encode_tensor(columns[key], spec)
@@ -121,7 +133,7 @@ class Codec:
         }
 
     def reads_by_position(self, columns: Mapping[Any, Cells]) -> bool:
-        if not self.imported or self._input_keys(columns):
+        if not self.imported or self.length or self._input_keys(columns):
             return False
         if self.named:  # pandas numbers the columns of a frame that has no names.
             return list(columns) == list(range(self.width))
@@ -153,13 +165,28 @@ class Codec:
             texts[spec.name] = np.stack(parts, axis=1).reshape(-1, *spec.shape)
         return inputs | texts
 
+    def _has(self, given: Mapping[Any, Any]) -> bool:
+        """Whether something is given under the name of every input."""
+        return all(spec.name in given for spec in self.inputs)
+
+    def _encode_open(self, columns: Mapping[Any, Cells]) -> Tensors:
+        """Rows of an open length cannot be spread over columns, so each cell holds a whole one."""
+        if self._has(columns):
+            return {spec.name: to_tensor(columns[spec.name], spec) for spec in self.inputs}
+        if self.tokenizer:
+            return self.tokenizer.encode_columns(columns)
+        if len(self.inputs) == len(columns) == 1:
+            return self.encode_rows(list(*columns.values()))
+        names = ", ".join(repr(spec.name) for spec in self.inputs)
+        raise InputError(f"Expected a column for each input, with a list in each cell: {names}.")
+
     def _input_keys(self, columns: Mapping[Any, Cells]) -> list[Any]:
         """The key of each input, if the columns are whole inputs."""
         if not self.imported:
             return []
         if len(self.inputs) == len(columns) == 1 and _is_nested(*columns.values()):
             return list(columns)
-        if not all(spec.name in columns for spec in self.inputs):
+        if not self._has(columns):
             return []
         nested = any(_is_nested(columns[spec.name]) for spec in self.inputs)
         by_name = self.named and all(name in columns for name in self.names)

@@ -12,7 +12,7 @@ import numpy as np
 from batchproof.bundle.manifest import TensorSpec
 from batchproof.columns.values import FLOAT32_LIMIT
 from batchproof.errors import InputError, brief
-from batchproof.tensors import Array
+from batchproof.tensors import Array, ragged
 
 _Floats = list[float]
 _TYPES: dict[str, set[type]] = {"f": {int, float}, "i": {int}, "u": {int}, "b": {bool}}
@@ -21,6 +21,8 @@ _WANTED = {"f": "a number", "i": "a whole number", "u": "a whole number", "b": "
 
 def to_tensor(rows: Any, spec: TensorSpec) -> Array:
     """An array, or a list of rows, as a tensor of the spec's type and shape."""
+    if spec.is_open:
+        return _to_ragged(rows, spec)
     if not isinstance(rows, np.ndarray) or rows.dtype.kind == "O":
         return from_flat(flatten(rows, spec), spec)
     if rows.ndim == 0 or rows.shape[1:] != spec.shape:
@@ -69,6 +71,32 @@ def value_error(problem: str, index: int, spec: TensorSpec) -> InputError:
     """The error for the value at a flat index of a tensor."""
     row, place = divmod(index, spec.size)
     return InputError(problem, row, f"{spec.name}[{place}]" if spec.size > 1 else spec.name)
+
+
+def _to_ragged(rows: Any, spec: TensorSpec) -> Array:
+    """Each row as an array of its own length."""
+    wanted = [size if size >= 0 else "length" for size in spec.shape]
+    if not _is_list(rows):
+        raise InputError(f"{spec.name!r} takes the shape {['rows', *wanted]}, not {brief(rows)}.")
+    arrays = []
+    for index, row in enumerate(rows):
+        inner = row
+        for _ in range(spec.shape.index(-1)):
+            inner = inner[0] if _is_list(inner) and len(inner) else None
+        if not _is_list(inner):
+            raise InputError(f"Each row of {spec.name!r} has the shape {wanted}.", index)
+        if not len(inner):
+            raise InputError("The row is empty.", index, spec.name)
+        whole = row[None] if isinstance(row, np.ndarray) else [row]
+        try:
+            arrays.append(to_tensor(whole, spec.at(len(inner)))[0])
+        except InputError as error:
+            raise InputError(error.problem, index, error.column) from None
+    return ragged(arrays)
+
+
+def _is_list(value: object) -> bool:
+    return isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim > 0)
 
 
 def _scalar(value: Any, index: int, spec: TensorSpec) -> Any:

@@ -5,6 +5,7 @@ import numpy as np
 from batchproof.bundle.manifest import Column, TensorSpec
 from batchproof.columns.cells import NO_VALUE, UNSEEN, unknown_category
 from batchproof.columns.codec import Codec
+from batchproof.columns.lengths import check_lengths
 from batchproof.columns.nested import value_error
 from batchproof.errors import InputError
 from batchproof.tensors import Array, Tensors
@@ -34,7 +35,12 @@ class Rules:
         """Refuse values that the graph has no meaning for. NaN is a missing value."""
         if len(inputs) > 1 and len({len(array) for array in inputs.values()}) > 1:
             raise InputError("The inputs have different numbers of rows.")
+        if self._codec.length:
+            check_lengths(inputs, self._codec.inputs, self._codec.length)
         for spec in self._codec.inputs:
+            if spec.is_open:
+                _check_finite(inputs[spec.name], spec)
+                continue
             finite = np.isfinite(inputs[spec.name])
             if np.count_nonzero(finite) < finite.size:
                 self._check_missing(inputs[spec.name].reshape(-1, spec.size), spec)
@@ -88,6 +94,12 @@ class Rules:
             if not self._columns:
                 raise value_error(_NOT_FINITE if np.isnan(value) else problem, index, spec)
             raise InputError(problem, row, self._codec.columns_of(spec)[place].name)
+
+
+def _check_finite(rows: Array, spec: TensorSpec) -> None:
+    for index, row in enumerate(rows if np.dtype(spec.dtype).kind == "f" else ()):
+        if not np.isfinite(row).all():
+            raise InputError(_NOT_FINITE, index, spec.name)
 
 
 def _codes(column: Column, spec: TensorSpec) -> tuple[Array, Array]:

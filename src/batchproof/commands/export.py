@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("file", type=Path, metavar="FILE.onnx")
     add("--out", type=Path, metavar="models/NAME", help="default for a source.onnx: its own model")
     add("--arithmetic", choices=["exact", "float32"], help="default: exact where it is possible")
-    add("--calibrate", type=Path, metavar="DATA", help="real rows, as a table, .npy or .npz")
+    add("--calibrate", type=Path, metavar="DATA", help="real rows, as a table, .npy, .npz or .txt")
     add(
         "--columns",
         type=_names,
@@ -31,6 +31,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_shape(parser)
     add(
+        "--max-length",
+        type=positive,
+        metavar="N",
+        help="leave one axis of the inputs open, up to N (default with --tokenizer: 512)",
+    )
+    add("--tokenizer", type=Path, metavar="tokenizer.json", help="let the model take texts")
+    add("--pooling", choices=["mean", "cls"], help="make one embedding of a row's tokens")
+    add("--normalize", action="store_true", help="scale the embedding to a length of 1")
+    add(
         "--run-rows", type=positive, metavar="N", help="rows in a run; float32 pads every run to it"
     )
 
@@ -42,6 +51,8 @@ def _names(text: str) -> list[str]:
 
 
 def run(args: argparse.Namespace) -> None:
+    from tqdm import tqdm
+
     from batchproof.bundle.folder import MANIFEST
     from batchproof.bundle.summary import column_lines, export_lines
     from batchproof_training.export.files import export_file
@@ -51,15 +62,28 @@ def run(args: argparse.Namespace) -> None:
         if not (args.file.parent / MANIFEST).exists():
             raise BatchproofError("Say where the model goes: --out models/NAME")
         out = args.file.absolute().parent.parent
-    bundle, notes = export_file(
-        args.file,
-        out,
-        arithmetic=args.arithmetic,
-        calibrate=args.calibrate,
-        columns=args.columns,
-        ignore=args.ignore,
-        shapes=dict(args.shape),
-        run_rows=args.run_rows,
-    )
+    with tqdm(
+        bar_format="Exporting, step {n} at {elapsed}: {desc}", leave=False, disable=None
+    ) as bar:
+
+        def progress(step: str) -> None:
+            bar.update()
+            bar.set_description_str(step)
+
+        bundle, notes = export_file(
+            args.file,
+            out,
+            arithmetic=args.arithmetic,
+            calibrate=args.calibrate,
+            columns=args.columns,
+            ignore=args.ignore,
+            shapes=dict(args.shape),
+            run_rows=args.run_rows,
+            max_length=args.max_length,
+            tokenizer=args.tokenizer,
+            pooling=args.pooling,
+            normalize=args.normalize,
+            progress=progress,
+        )
     say(*column_lines(bundle.manifest))
     say(*export_lines(bundle.manifest, bundle.stats()), *notes, f"Wrote {out / bundle.version}")

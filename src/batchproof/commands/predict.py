@@ -36,6 +36,8 @@ def run(args: argparse.Namespace) -> None:
     warn(*tally.notices, *engine.notes)
     for name, count in tally.unseen.items():
         warn(f"Column {name!r}: {count:,} of the rows had a category unseen in training.")
+    if tally.truncated:
+        warn(f"{tally.truncated:,} of the texts were cut to the model's longest length.")
     warn(
         f"Scored {tally.rows:,} rows on {engine.device} with {bundle.name} version "
         f"{bundle.version}, hash {bundle.model_hash}"

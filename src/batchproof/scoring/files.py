@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from batchproof.columns.answers import PROBABILITIES
+from batchproof.bundle.manifest import Manifest
+from batchproof.columns.answers import PROBABILITIES, TRUNCATED
 from batchproof.columns.names import match_names
 from batchproof.errors import BatchproofError, InputError
 from batchproof.scoring.scorer import Scorer
@@ -19,6 +20,7 @@ from batchproof.tables.writers import Columns, write_table
 @dataclass
 class Tally:
     rows: int = 0
+    truncated: int = 0
     unseen: Counter[str] = field(default_factory=Counter)
     notices: list[str] = field(default_factory=list)
 
@@ -41,11 +43,12 @@ def score_file(
                 answers = scorer.answers(inputs, scorer.run(scorer.check(inputs)))
             except InputError as error:
                 raise chunk.locate(error) from None
-            columns = _answer_columns(answers, trained=not scorer.codec.imported)
+            columns = _answer_columns(answers, scorer.manifest)
             kept = {name: chunk.columns[name] for name in match_names(keep, chunk.columns)}
             if clash := kept.keys() & columns.keys():
                 raise BatchproofError(f"Cannot keep {clash.pop()!r}: the answers use that name.")
             tally.rows += len(answers)
+            tally.truncated += sum(TRUNCATED in answer for answer in answers)
             tally.unseen.update(name for answer in answers for name in answer.get("unseen", ()))
             tally.notices = chunk.notices
             progress(len(answers))
@@ -57,17 +60,19 @@ def score_file(
     return tally
 
 
-def _answer_columns(answers: list[dict[str, Any]], *, trained: bool) -> Columns:
-    """Flatten answers to a column for each value."""
-    if trained:
+def _answer_columns(answers: list[dict[str, Any]], manifest: Manifest) -> Columns:
+    """Flatten answers to a column for each value. An output of open length stays one, of lists."""
+    if manifest.table and not manifest.table.imported:
         return {"prediction": [answer["prediction"] for answer in answers]} | {
             f"probability_{label}": [answer[PROBABILITIES][label] for answer in answers]
             for label in answers[0].get(PROBABILITIES, ())
         }
     columns: Columns = {}
-    for position, name in enumerate(name for name in answers[0] if name != "unseen"):
-        if position == 1 and answers[0][name] is answers[0]["prediction"]:
-            continue  # the first output, which `prediction` already holds
-        values = np.array([answer[name] for answer in answers]).reshape(len(answers), -1).T.tolist()
+    for spec in manifest.outputs:
+        name = spec.name if columns else "prediction"
+        cells = [answer[name] for answer in answers]
+        values = [cells] if spec.is_open else np.reshape(cells, (len(cells), -1)).T.tolist()
         columns |= {f"{name}_{i}" if len(values) > 1 else name: v for i, v in enumerate(values)}
+    if manifest.tokenizer:
+        columns[TRUNCATED] = [TRUNCATED in answer for answer in answers]
     return columns

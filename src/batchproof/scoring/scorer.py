@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
+from batchproof.bundle.folder import TOKENIZER
 from batchproof.bundle.manifest import PASSED
-from batchproof.columns.answers import Answer, to_answers
+from batchproof.columns.answers import TRUNCATED, Answer, to_answers
 from batchproof.columns.codec import Codec
 from batchproof.columns.rules import Rules
+from batchproof.columns.texts import Tokenizer, Tokens
 from batchproof.errors import InputError
 from batchproof.runtime.engine import Engine
 from batchproof.tensors import Tensors, first_non_finite_row
@@ -17,7 +19,10 @@ class Scorer:
         self.engine = engine
         self.bundle = engine.bundle
         self.manifest = manifest = engine.bundle.manifest
-        self.codec = Codec(manifest.inputs, manifest.table)
+        length, tokenizer = manifest.length, None
+        if manifest.tokenizer and length:
+            tokenizer = Tokenizer(self.bundle.read(TOKENIZER), manifest.inputs, length.longest)
+        self.codec = Codec(manifest.inputs, manifest.table, length, tokenizer)
         self.rules = Rules(self.codec)
 
     def encode(self, rows: Sequence[Any]) -> Tensors:
@@ -47,4 +52,6 @@ class Scorer:
         answers = to_answers(self.manifest, outputs)
         for row, name in self.rules.unseen(inputs):
             answers[row].setdefault("unseen", []).append(name)
+        for row in inputs.truncated if isinstance(inputs, Tokens) else ():
+            answers[row][TRUNCATED] = True
         return answers

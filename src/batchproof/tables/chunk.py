@@ -1,6 +1,6 @@
 """A stretch of a table's rows, held by column."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 
@@ -29,6 +29,12 @@ class Chunk:
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values()), ()))
+
+    def split(self, size: int) -> Iterator["Chunk"]:
+        for at in range(0, len(self), size):
+            rows = slice(at, at + size)
+            columns = {name: cells[rows] for name, cells in self.columns.items()}
+            yield replace(self, columns=columns, start=self.start + at, lines=self.lines[rows])
 
     def notation(self, used: Iterable[str]) -> Notation:
         """How to read 1.234 and 1,234 in the `used` columns.

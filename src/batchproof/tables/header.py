@@ -57,6 +57,23 @@ def read_grid(
         raise BatchproofError(f"{source} has a header and no rows.")
 
 
+def read_plain_grid(source: str, lines: Iterator[Line]) -> Iterator[Chunk]:
+    """Chunks from a header and the rows below it, with no guess about either."""
+    _, header = next(lines, (0, ()))
+    if not any(map(_filled, header)):
+        raise BatchproofError(f"{source} is empty, or its first line is not a header.")
+    names = _name_columns(source, header, True, [["-"] * len(header)])
+    # With one column, a blank line is an empty text.
+    body = ((number, row or [""]) for number, row in lines if row or len(names) == 1)
+    start = 0
+    while batch := list(islice(body, _SAMPLE_ROWS)):
+        for count, (number, row) in enumerate(batch, start + 1):
+            _check_width(f"{source}, row {count} (line {number})", row, len(names), [])
+        columns = {name: [row[index] for _, row in batch] for index, name in names.items()}
+        yield Chunk(source, dict(columns), start, [number for number, _ in batch])
+        start += len(batch)
+
+
 def _check_width(place: str, row: Row, width: int, unnamed: list[int]) -> None:
     if len(row) < width or any(map(_filled, row[width:])):
         raise BatchproofError(

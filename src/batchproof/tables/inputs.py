@@ -7,17 +7,24 @@ from pathlib import Path
 from batchproof.bundle.manifest import Table
 from batchproof.columns.codec import Codec
 from batchproof.columns.names import BY_POSITION, match_names
+from batchproof.columns.texts import Tokens
 from batchproof.columns.values import name_key
 from batchproof.errors import BatchproofError, InputError
 from batchproof.tables.chunk import Chunk
 from batchproof.tables.readers import read_arrays, read_table
 from batchproof.tensors import Tensors, count_rows, join, take
 
+# Rows of an open length in a chunk. Each may have an answer of thousands of values.
+_OPEN_ROWS = 256
+
 
 def read_inputs(
     path: Path, codec: Codec, keep: Collection[str] = ()
 ) -> Iterator[tuple[Chunk, Tensors]]:
     """Each chunk of a file with its tensors. A model with no names does not read `keep`."""
+    if codec.length:
+        yield from _read_open(path, codec, keep)
+        return
     arrays = holds_arrays(path)
     if codec.imported and arrays and not keep and (whole := _read_tensors(path, codec)):
         yield whole
@@ -40,10 +47,10 @@ def read_inputs(
         yield chunk, inputs
 
 
-def read_first_inputs(path: Path, codec: Codec, limit: int) -> Tensors:
+def read_first_inputs(path: Path, codec: Codec, limit: int, keep: Collection[str] = ()) -> Tensors:
     """Up to `limit` rows from the top of a file."""
     parts = []
-    for chunk, inputs in read_inputs(path, codec):
+    for chunk, inputs in read_inputs(path, codec, keep):
         parts.append(inputs)
         if chunk.start + count_rows(inputs) >= limit:
             break
@@ -69,6 +76,43 @@ def name_by_position(chunk: Chunk, table: Table) -> Chunk:
     )
 
 
+def _read_open(path: Path, codec: Codec, keep: Collection[str]) -> Iterator[tuple[Chunk, Tensors]]:
+    """A file with a text, or all of one input's row, in each cell."""
+    if holds_arrays(path):
+        arrays = read_arrays(path)
+        _check_counts(path, arrays)
+        chunks = iter([Chunk(path.name, dict(arrays))])
+    else:
+        chunks = read_table(path, verbatim=True)
+    for chunk in (part for whole in chunks for part in whole.split(_OPEN_ROWS)):
+        try:
+            kept = match_names(list(keep), chunk.columns)
+            # A file's only column, or one named after an input, is read even if it is kept.
+            columns = {
+                name: cells
+                for name, cells in chunk.columns.items()
+                if name not in kept or name in codec.starts or len(chunk.columns) == 1
+            }
+            inputs = codec.encode_columns(columns)
+        except InputError as error:
+            raise chunk.locate(error) from None
+        # An ID that was not kept would pass for half of a pair, so say what was read.
+        if isinstance(inputs, Tokens) and len(chunk.columns) > 1:
+            kind = "pairs of texts" if len(columns) > 1 else "texts"
+            chunk = replace(
+                chunk, notices=[f"Read {kind} from {' and '.join(map(repr, columns))}."]
+            )
+        yield chunk, inputs
+
+
+def _check_counts(path: Path, arrays: Tensors) -> None:
+    counts = {len(array) if array.ndim else 0 for array in arrays.values()}
+    if len(counts) != 1 or 0 in counts:
+        raise BatchproofError(
+            f"The arrays in {path} must have the same number of rows, at least 1."
+        )
+
+
 def _read_tensors(path: Path, codec: Codec) -> tuple[Chunk, Tensors] | None:
     """A file that has an array for each input. Any other is a table."""
     arrays, chunk, specs = read_arrays(path), Chunk(path.name, {}), codec.inputs
@@ -85,8 +129,5 @@ def _read_tensors(path: Path, codec: Codec) -> tuple[Chunk, Tensors] | None:
         }
     except InputError as error:
         raise chunk.locate(error) from None
-    if {len(array) for array in inputs.values()} != {count_rows(inputs) or None}:
-        raise BatchproofError(
-            f"The arrays in {path} must have the same number of rows, at least 1."
-        )
+    _check_counts(path, inputs)
     return chunk, inputs

@@ -17,7 +17,7 @@ import numpy as np
 from batchproof.columns.values import Cells
 from batchproof.errors import BatchproofError, first_line
 from batchproof.tables.chunk import CHUNK_CELLS, Chunk
-from batchproof.tables.header import Line, read_grid
+from batchproof.tables.header import Line, read_grid, read_plain_grid
 from batchproof.tensors import Array
 
 _SEPARATORS = "\t;,|"
@@ -25,8 +25,14 @@ _SAMPLE_LINES = 200
 _JSON_SAMPLE = 10_000
 
 
-def read_table(path: Path, expect: Collection[str] = ()) -> Iterator[Chunk]:
-    """The rows of a file, in order. `expect` holds column names that help to find the header."""
+def read_table(
+    path: Path, expect: Collection[str] = (), *, verbatim: bool = False
+) -> Iterator[Chunk]:
+    """The rows of a file, in order. `expect` holds column names that help to find the header.
+
+    `verbatim` is for texts, about which nothing can be guessed: a `.txt` file has one a line, any
+    other grid starts with its header, and no cell is trimmed.
+    """
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     try:
         path.open("rb").close()
@@ -37,7 +43,14 @@ def read_table(path: Path, expect: Collection[str] = ()) -> Iterator[Chunk]:
         elif suffix in (".npz", ".npy"):
             chunks = iter([Chunk(path.name, array_columns(read_arrays(path)))])
         elif suffix in (".xlsx", ".xlsm", ".xls", ".ods"):
-            chunks = read_grid(path.name, _sheet_lines(path), expect)
+            lines = _sheet_lines(path)
+            chunks = (
+                read_plain_grid(path.name, lines)
+                if verbatim
+                else read_grid(path.name, lines, expect)
+            )
+        elif verbatim:
+            chunks = read_plain_grid(path.name, _verbatim_lines(path, suffix))
         else:
             separator = _find_separator(path)
             lines = _text_lines(path, separator)
@@ -93,15 +106,28 @@ def record_columns(records: list[Mapping[str, Any]], names: Iterable[str]) -> di
     return {name: [record.get(name) for record in records] for name in names}
 
 
-def _open_text(path: Path) -> IO[str]:
+def _open_text(path: Path, newline: str = "") -> IO[str]:
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-    file: IO[str] = opener(path, "rt", encoding="utf-8-sig", newline="")
+    file: IO[str] = opener(path, "rt", encoding="utf-8-sig", newline=newline)
     return file
 
 
-def _text_lines(path: Path, separator: str) -> Iterator[Line]:
+def _verbatim_lines(path: Path, suffix: str) -> Iterator[Line]:
+    with _open_text(path, newline="\n") as file:
+        if suffix == ".txt":
+            yield 0, ["text"]
+            for number, line in enumerate(file, 1):
+                yield number, [line.removesuffix("\n").removesuffix("\r")]
+            return
+        header = file.readline()
+    # Texts are full of commas, so only the header can show the separator.
+    separator = "\t" if suffix == ".tsv" else max(",\t;|", key=header.count)
+    yield from _text_lines(path, separator, trim=False)
+
+
+def _text_lines(path: Path, separator: str, *, trim: bool = True) -> Iterator[Line]:
     with _open_text(path) as file:
-        reader = csv.reader(file, delimiter=separator, skipinitialspace=True, strict=True)
+        reader = csv.reader(file, delimiter=separator, skipinitialspace=trim, strict=True)
         number = 1
         try:
             for row in reader:

@@ -1,19 +1,25 @@
 """From an ONNX file, and the files that go with it, to a bundle."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Literal
 
 import msgspec
+import onnx
 
 from batchproof.bundle import folder
-from batchproof.bundle.manifest import Arithmetic
+from batchproof.bundle.manifest import Arithmetic, Length
 from batchproof.columns.codec import Codec
-from batchproof.errors import BatchproofError
+from batchproof.columns.texts import Tokenizer
+from batchproof.errors import BatchproofError, InputError
 from batchproof.graphs.reading import Shapes, input_specs, read_onnx
 from batchproof.tensors import count_rows
 from batchproof_training.export.conversion import carried, convert
 from batchproof_training.export.prepare.naming import calibration_rows, name_columns
 from batchproof_training.export.publish import publish
+
+# The positions that BERT and most of its descendants have.
+_TEXT_LENGTH = 512
 
 
 def export_file(
@@ -26,24 +32,78 @@ def export_file(
     ignore: Sequence[str] = (),
     shapes: Shapes | None = None,
     run_rows: int | None = None,
+    max_length: int | None = None,
+    tokenizer: Path | None = None,
+    pooling: Literal["mean", "cls"] | None = None,
+    normalize: bool = False,
+    progress: Callable[[str], object] = str,
 ) -> tuple[folder.Bundle, list[str]]:
     """Export an ONNX file as the next version under `out`. Also returns notes for the user."""
     folder.check_destination(out)
+    progress("Reading")
     model = read_onnx(path)
     trained, _ = carried(model)
     if trained and (columns or ignore):
         raise BatchproofError("A model that was trained here already has its columns' names.")
     if ignore and not calibrate:
         raise BatchproofError("--ignore names a column of the file that --calibrate gives.")
-    specs, baked = input_specs(model, shapes or {})
+    max_length = max_length or (_TEXT_LENGTH if tokenizer else None)
+    specs, baked = input_specs(model, shapes or {}, open_length=bool(max_length))
     specs = [spec for spec in specs if spec.size]
-    table = trained or name_columns(model, specs, baked, columns, calibrate, ignore)
-    rows = calibration_rows(calibrate, Codec(specs, table)) if calibrate else None
+    extra = {folder.SOURCE: model.SerializeToString()} if trained else {}
+    if max_length and (tokenizer or any(spec.is_open for spec in specs)):
+        if columns:
+            raise BatchproofError("A model with an open length has no columns for --columns.")
+        table, texts = None, None
+        if tokenizer:
+            extra[folder.TOKENIZER] = _read(tokenizer)
+            texts = Tokenizer(extra[folder.TOKENIZER], specs, max_length)
+            _check_tokenizer(texts, model, max_length)
+        # All that is known of the length before the trials.
+        codec = Codec(specs, None, Length(1, max_length, False, (), max_length), texts)
+    else:
+        table = trained or name_columns(model, specs, baked, columns, calibrate, ignore)
+        codec = Codec(specs, table)
+    rows = calibration_rows(calibrate, codec, ignore) if calibrate else None
     draft = convert(
-        model, arithmetic=arithmetic, rows=rows, shapes=shapes, run_rows=run_rows, table=table
+        model,
+        arithmetic=arithmetic,
+        rows=rows,
+        shapes=shapes,
+        run_rows=run_rows,
+        table=table,
+        max_length=max_length,
+        pooling=pooling,
+        normalize=normalize,
+        progress=progress,
     )
     if rows and table and not trained:
         # Only now, since these rows are behind the columns' statistics and not the norms'.
         draft.stats = msgspec.structs.replace(draft.stats, rows=count_rows(rows))
-    extra = {folder.SOURCE: model.SerializeToString()} if trained else {}
+    progress("Writing")
     return publish(draft, out, extra), draft.notes
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise BatchproofError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def _check_tokenizer(tokenizer: Tokenizer, model: onnx.ModelProto, longest: int) -> None:
+    ids = tokenizer.inputs["ids"].name
+    try:
+        (tokens,) = tokenizer.encode_rows(["A text, to try: \N{SNOWMAN}"])[ids]
+        (bare,) = tokenizer.encode_rows([""])[ids]
+    except InputError as error:
+        raise BatchproofError(f"Cannot use the tokenizer. {error.problem}") from None
+    if len(tokens) > longest or len(bare) >= longest:
+        raise BatchproofError(f"--max-length {longest} leaves no room beside the special tokens.")
+    tables = {n.input[0] for n in model.graph.node if n.op_type == "Gather" and ids in n.input[1:]}
+    for table in model.graph.initializer:
+        if table.name in tables and len(table.dims) == 2 and table.dims[0] <= tokenizer.largest_id:
+            raise BatchproofError(
+                f"The tokenizer has ids up to {tokenizer.largest_id}, and the model knows "
+                f"{table.dims[0]} tokens. Give the tokenizer.json that came with the model."
+            )

@@ -2,7 +2,11 @@
 
 from fastapi import FastAPI
 
+from batchproof_service.http.protocol import embeddings
 from batchproof_service.http.routes.schemas import (
+    EmbeddingsError,
+    EmbeddingsRequest,
+    EmbeddingsResponse,
     InferRequest,
     InferResponse,
     PredictRequest,
@@ -24,6 +28,15 @@ def add_routes(api: FastAPI, state: State) -> None:
     @api.post("/v1/models/{name}:predict", responses=_ERRORS, tags=["predict"])
     def predict(name: str, body: PredictRequest) -> PredictResponse:
         """Score rows with the newest version."""
+        raise AssertionError(_UNREACHABLE)
+
+    @api.post(
+        embeddings.PATH,
+        responses={status: {"model": EmbeddingsError} for status in _ERRORS},
+        tags=["predict"],
+    )
+    def embed(body: EmbeddingsRequest) -> EmbeddingsResponse:
+        """Embed texts, for OpenAI's clients."""
         raise AssertionError(_UNREACHABLE)
 
     @api.post("/v2/models/{name}/versions/{version}/infer", responses=_ERRORS, tags=["predict"])

@@ -1,6 +1,6 @@
 """The bodies of requests and answers, as the OpenAPI document shows them."""
 
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -21,7 +21,9 @@ def errors(*statuses: int) -> dict[int | str, dict[str, Any]]:
 
 class PredictRequest(Schema):
     instances: list[Any] = Field(
-        min_length=1, description="Each row as an object by column or input name, or as a list."
+        min_length=1,
+        description="Each row as an object by column or input name, or as a list. "
+        "With a tokenizer: a text, or a list of two.",
     )
 
 
@@ -31,6 +33,7 @@ class Prediction(Schema):
     prediction: Any
     probabilities: Any = Field(None, description="By class, for a classifier trained here.")
     unseen: list[str] = Field([], description="Columns whose category training never saw.")
+    truncated: bool = Field(False, description="Whether the text was cut to the longest length.")
 
 
 class PredictResponse(Schema):
@@ -38,6 +41,33 @@ class PredictResponse(Schema):
     model_name: str
     model_version: str
     model_hash: str
+
+
+class EmbeddingsRequest(Schema):
+    model: str = Field(description="NAME, or NAME/versions/V.")
+    input: str | list[str] | list[int] | list[list[int]]
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = Field(None, description="Refused unless it is the model's own.")
+
+
+class Embedding(Schema):
+    object: Literal["embedding"]
+    index: int
+    embedding: list[float] | str
+    truncated: bool = False
+
+
+class EmbeddingsResponse(Schema):
+    object: Literal["list"]
+    data: list[Embedding]
+    model: str
+    model_version: str
+    model_hash: str
+    usage: dict[str, int]
+
+
+class EmbeddingsError(Schema):
+    error: dict[str, str | None] = Field(description="`message`, `type`, `param` and `code`.")
 
 
 class TensorMetadata(Schema):

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from msgspec.structs import replace
 
-from batchproof.bundle.manifest import Table, TensorSpec
+from batchproof.bundle.manifest import Table, TensorSpec, open_axes
 from batchproof.columns.codec import Codec
 from batchproof.columns.names import match_names
 from batchproof.columns.rules import Rules
@@ -16,9 +16,11 @@ from batchproof.graphs.columns import find_table
 from batchproof.tables.chunk import Chunk
 from batchproof.tables.inputs import holds_arrays, read_first_inputs
 from batchproof.tables.readers import read_table
-from batchproof.tensors import Tensors
+from batchproof.tensors import Tensors, pad, row_lengths
 
 _CALIBRATION_VALUES = 2**26
+# Rows of an open length are all padded to the longest of them, and attention costs its square.
+_CALIBRATION_PLACES = 2**14
 # With no names, rows wider than this are taken for signals, whose single values mean little.
 _MOST_UNNAMED = 1024
 
@@ -56,12 +58,17 @@ def name_columns(
     return replace(table, columns=columns, layout=tuple(header), named=True)
 
 
-def calibration_rows(data: Path, codec: Codec) -> Tensors:
-    rows = read_first_inputs(data, codec, max(2, _CALIBRATION_VALUES // codec.width))
+def calibration_rows(data: Path, codec: Codec, ignore: Sequence[str] = ()) -> Tensors:
+    """The first rows of a file. Those of an open length are padded with zeros."""
+    length = codec.length
+    count = _CALIBRATION_PLACES // length.longest if length else _CALIBRATION_VALUES // codec.width
+    rows = read_first_inputs(data, codec, max(2, count), ignore if length else ())
     try:
-        return Rules(codec).check(rows)
+        Rules(codec).check(rows)
     except InputError as error:
         raise Chunk(data.name, {}).locate(error) from None
+    axes = open_axes(codec.inputs)
+    return pad(rows, axes, int(row_lengths(rows, axes).max())) if axes else rows
 
 
 def _header(data: Path, codec: Codec, names: Sequence[str], ignore: Sequence[str]) -> list[str]:
