@@ -8,7 +8,7 @@ from typing import Literal
 import msgspec
 import numpy as np
 
-from batchproof.tensors import Array, Tensors
+from batchproof.tensors import Array, OpenAxes, Tensors, cut
 
 FORMAT = 2
 
@@ -22,6 +22,8 @@ PROMISES: dict[Arithmetic, str] = {
 
 # The ONNX metadata key under which a graph carries its `Table`.
 TABLE_KEY = "batchproof.table"
+# The key under which it carries the SHA-256 of its tokenizer, so that the model's hash covers it.
+TOKENIZER_KEY = "batchproof.tokenizer"
 # The output that counts how many of the manifest's `checks` a row passed before it failed one.
 PASSED = "batchproof.passed"
 
@@ -68,7 +70,17 @@ class TensorSpec(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def size(self) -> int:
-        return math.prod(self.shape)
+        """The values in a row, counting an open length as 1."""
+        return abs(math.prod(self.shape))
+
+    @property
+    def is_open(self) -> bool:
+        return -1 in self.shape
+
+    def at(self, length: int) -> "TensorSpec":
+        """The spec of rows that have this length."""
+        shape = tuple(length if size == -1 else size for size in self.shape)
+        return msgspec.structs.replace(self, shape=shape)
 
     @property
     def row_bytes(self) -> int:
@@ -77,6 +89,14 @@ class TensorSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     def rows_from(self, data: bytes | memoryview) -> Array:
         """Rows of this tensor from their little-endian bytes."""
         return np.frombuffer(data, self.dtype).reshape(-1, *self.shape)
+
+
+def open_axes(specs: Sequence[TensorSpec]) -> OpenAxes:
+    return {
+        spec.name: tuple(axis for axis, size in enumerate(spec.shape) if size == -1)
+        for spec in specs
+        if spec.is_open
+    }
 
 
 def text_inputs(inputs: Sequence[TensorSpec], table: Table | None) -> set[str]:
@@ -99,11 +119,13 @@ class Length(msgspec.Struct, frozen=True):
     run_places: int
 
 
-class Probe(msgspec.Struct, frozen=True):
+class Probe(msgspec.Struct, frozen=True, omit_defaults=True):
     """Generated rows and the outputs that they gave at export, as raw bytes by tensor name."""
 
     inputs: dict[str, bytes]
     outputs: dict[str, bytes]
+    # The shape of a row in each tensor that has an open size.
+    shapes: dict[str, tuple[int, ...]] = {}
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
@@ -121,6 +143,15 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     # What the graph checks of each row, as the message for a row that fails.
     checks: tuple[str, ...] = ()
     length: Length | None = None
+    tokenizer: bool = False  # whether the bundle has one, and so takes text
+
+    @property
+    def open_inputs(self) -> OpenAxes:
+        return open_axes(self.inputs)
+
+    @property
+    def open_outputs(self) -> OpenAxes:
+        return open_axes(self.outputs)
 
     @property
     def graph_outputs(self) -> tuple[TensorSpec, ...]:
@@ -130,7 +161,14 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
 
     def probe_rows(self) -> tuple[Tensors, Tensors]:
         """The probe's inputs and its expected outputs."""
-        return (
-            {spec.name: spec.rows_from(self.probe.inputs[spec.name]) for spec in self.inputs},
-            {s.name: s.rows_from(self.probe.outputs[s.name]) for s in self.graph_outputs},
-        )
+
+        def read(specs: Sequence[TensorSpec], stored: dict[str, bytes]) -> Tensors:
+            rows = {}
+            for spec in specs:
+                shape = self.probe.shapes[spec.name] if spec.is_open else spec.shape
+                rows[spec.name] = TensorSpec(spec.name, spec.dtype, shape).rows_from(
+                    stored[spec.name]
+                )
+            return cut(rows, open_axes(specs))
+
+        return read(self.inputs, self.probe.inputs), read(self.graph_outputs, self.probe.outputs)

@@ -46,20 +46,28 @@ def column_lines(manifest: Manifest) -> list[str]:
     return [f"Columns: {len(names)}, matched by name. In the model's order: {shown}"]
 
 
+def length_lines(manifest: Manifest) -> list[str]:
+    if (length := manifest.length) is None:
+        return []
+    runs = "padding leaves answers alone" if length.padding else "rows are never padded"
+    return [f"Length: {length.shortest} to {length.longest}; {runs}"]
+
+
 def signature_lines(manifest: Manifest, stats: Stats) -> list[str]:
     """What goes in and what comes out."""
     texts = text_inputs(manifest.inputs, manifest.table)
+    open_size = "length" if manifest.length and manifest.length.padding else "open"
     tensors = [
         (
             role,
             spec.name,
             "text" if spec.name in texts else spec.dtype,
-            f"[{', '.join(map(str, ('batch', *spec.shape)))}]",
+            f"[{', '.join(map(str, ('batch', *spec.shape))).replace('-1', open_size)}]",
         )
         for role, specs in (("input", manifest.inputs), ("output", manifest.outputs))
         for spec in specs
     ]
-    lines = ["Tensors:", *aligned(tensors)]
+    lines = ["Tensors:", *aligned(tensors), *length_lines(manifest)]
     if (table := manifest.table) is None:
         return lines
     seen = {column.name: column for column in stats.columns}

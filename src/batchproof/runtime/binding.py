@@ -11,8 +11,17 @@ import numpy as np
 import onnxruntime as ort
 
 from batchproof.bundle.manifest import Manifest, TensorSpec
+from batchproof.runtime.lengths import fixed_widths, rows_at
 from batchproof.runtime.session import Session
-from batchproof.tensors import Tensors, count_rows
+from batchproof.tensors import Tensors, count_rows, row_lengths, take
+
+
+def run_shapes(manifest: Manifest, sizes: Sequence[int]) -> list[tuple[int, int]]:
+    """The width and the rows of every fixed run, in order. With no open length, the width is 0."""
+    if (length := manifest.length) is None:
+        return [(0, size) for size in sorted(sizes)]
+    widths = fixed_widths(length) if length.padding else []
+    return sorted({(width, rows_at(width, length, size)) for width in widths for size in sizes})
 
 
 class BoundRunner:
@@ -22,26 +31,41 @@ class BoundRunner:
         self, session: Session, manifest: Manifest, sizes: Sequence[int], card: int | None = None
     ) -> None:
         self.session = session
-        self._slots = [_Slot(session, manifest, size, card) for size in sorted(sizes)]
+        self._open = manifest.open_inputs
+        self._slots = [
+            _Slot(session, manifest, shape, number, card)
+            for number, shape in enumerate(run_shapes(manifest, sizes), 1)
+        ]
         self._lock = Lock()
 
     def __call__(self, inputs: Tensors) -> Tensors:
         rows = count_rows(inputs)
-        slot = next(slot for slot in self._slots if slot.size >= rows)
+        width = row_lengths(take(inputs, slice(1)), self._open)[0] if self._open else 0
+        slot = next(slot for slot in self._slots if slot.width == width and slot.size >= rows)
         with self._lock:
             return slot.run(inputs, rows)
 
 
 class _Slot:
-    def __init__(self, session: Session, manifest: Manifest, size: int, card: int | None) -> None:
+    def __init__(
+        self,
+        session: Session,
+        manifest: Manifest,
+        shape: tuple[int, int],
+        number: int,
+        card: int | None,
+    ) -> None:
+        self.width, self.size = width, size = shape
+
         def allocate(spec: TensorSpec) -> ort.OrtValue:
             place = ("cpu", 0) if card is None else ("cuda", card)
-            shape = [size, *spec.shape]
+            shape = [size, *spec.at(width).shape]
             return ort.OrtValue.ortvalue_from_shape_and_type(shape, np.dtype(spec.dtype), *place)
 
-        self.size = size
         self._session = session
-        self._staged = {s.name: np.empty((size, *s.shape), s.dtype) for s in manifest.inputs}
+        self._staged = {
+            s.name: np.empty((size, *s.at(width).shape), s.dtype) for s in manifest.inputs
+        }
         self._inputs = {spec.name: allocate(spec) for spec in manifest.inputs}
         self._outputs = {spec.name: allocate(spec) for spec in manifest.graph_outputs}
         self._binding = session.io_binding()
@@ -50,7 +74,7 @@ class _Slot:
         for name, buffer in self._outputs.items():
             self._binding.bind_ortvalue_output(name, buffer)
         self._options = ort.RunOptions()
-        self._options.add_run_config_entry("gpu_graph_id", str(size))
+        self._options.add_run_config_entry("gpu_graph_id", str(number))
         self._copies_are_async = card is not None
 
     def run(self, inputs: Tensors, rows: int) -> Tensors:

@@ -4,16 +4,17 @@ import weakref
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import onnxruntime as ort
 
 from batchproof.bundle.manifest import Manifest
 from batchproof.errors import DeviceError
 from batchproof.runtime import cuda_thread
-from batchproof.runtime.binding import BoundRunner
+from batchproof.runtime.binding import BoundRunner, run_shapes
 from batchproof.runtime.diagnosis import device_error, gist
+from batchproof.runtime.lengths import filled_run
 from batchproof.runtime.session import Session, open_session
-from batchproof.tensors import Tensors, changed_rows, count_rows, take
+from batchproof.runtime.unbound import UnboundRunner
+from batchproof.tensors import Tensors, changed_rows
 
 # Opens sessions while the CUDA thread goes on serving. An allocation spoils a capture in progress,
 # but only a load captures, so it is enough that models load one at a time.
@@ -44,7 +45,7 @@ class CudaRunner:
         self.notes: list[str] = []
         self._card = card
         # Only this list refers to device memory, so emptying it decides where that is freed.
-        self._held: list[BoundRunner] = []
+        self._held: list[BoundRunner | UnboundRunner] = []
         weakref.finalize(self, cuda_thread.post, card, self._held.clear).atexit = False
         _LOADER.submit(self._load, model, manifest, sizes).result()
 
@@ -59,6 +60,8 @@ class CudaRunner:
         ort.set_default_logger_severity(_ERRORS)  # It warns of plugins that are not needed.
         cuda_thread.start()
         for step, (capture, mixed) in enumerate(_MODES):
+            if capture and not run_shapes(manifest, sizes):
+                continue
             try:
                 with cuda_thread.releasing_frames():
                     self._held.append(self._open(model, manifest, sizes, capture, mixed))
@@ -72,7 +75,7 @@ class CudaRunner:
 
     def _open(
         self, model: bytes, manifest: Manifest, sizes: Sequence[int], capture: bool, mixed: bool
-    ) -> BoundRunner:
+    ) -> BoundRunner | UnboundRunner:
         session = open_session(
             model,
             cuda=provider_options(self._card, capture=capture),
@@ -84,14 +87,16 @@ class CudaRunner:
                 "onnxruntime could not start its CUDA provider. Reinstall it with its libraries: "
                 "pip install --force-reinstall 'onnxruntime-gpu[cuda,cudnn]'"
             )
+        if not run_shapes(manifest, sizes):
+            return UnboundRunner(session, manifest)
         return BoundRunner(session, manifest, sizes, self._card)
 
     def _warm(self, manifest: Manifest, sizes: Sequence[int], capture: bool) -> None:
         """Each run is a job of its own, so other models' requests pass between them."""
         # The first run of each size captures it. The largest goes first, so that the memory
         # arena has grown before any capture.
-        probe, _ = manifest.probe_rows()
-        runs = [take(probe, np.arange(size) % count_rows(probe)) for size in sorted(sizes)[::-1]]
+        shapes = sorted(run_shapes(manifest, sizes), key=lambda s: (s[0] * s[1], s), reverse=True)
+        runs = [filled_run(manifest, width, size) for width, size in shapes]
         first = [self(rows) for rows in runs]
         # Some kernels, Concat among them, copy from host memory that a later capture may reuse.
         for rows, outputs in zip(runs, first, strict=True):

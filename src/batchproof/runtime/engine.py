@@ -1,18 +1,30 @@
 """A bundle on a device, checked at load to keep its promise there."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import msgspec
 import numpy as np
 
-from batchproof.bundle.folder import MODEL, Bundle
-from batchproof.bundle.manifest import TABLE_KEY, Table
+from batchproof.bundle.folder import MODEL, TOKENIZER, Bundle
+from batchproof.bundle.manifest import TABLE_KEY, TOKENIZER_KEY, Table
 from batchproof.errors import BatchproofError, InputError, first_line
+from batchproof.runtime.binding import run_shapes
 from batchproof.runtime.diagnosis import device_error, gist
+from batchproof.runtime.lengths import filled_run, fixed_width, rows_at, run_at, run_ragged
 from batchproof.runtime.placement import place
 from batchproof.runtime.runners import open_runner
 from batchproof.runtime.session import usable_cores
-from batchproof.tensors import Tensors, changed_rows, count_rows, join, split, take
+from batchproof.tensors import (
+    Array,
+    Tensors,
+    changed_rows,
+    count_rows,
+    join,
+    ragged,
+    row_lengths,
+    split,
+    take,
+)
 
 
 class Engine:
@@ -41,19 +53,22 @@ class Engine:
         return 1 if self._exact else self.run_rows
 
     def run(self, inputs: Tensors) -> Tensors:
-        rows = count_rows(inputs)
+        """Inputs and outputs that have an open size are ragged."""
+        rows, manifest = count_rows(inputs), self.bundle.manifest
         if rows == 0:
             return {
-                s.name: np.empty((0, *s.shape), s.dtype) for s in self.bundle.manifest.graph_outputs
+                s.name: ragged([]) if s.is_open else np.empty((0, *s.shape), s.dtype)
+                for s in manifest.graph_outputs
             }
         try:
+            if manifest.length:
+                fixed = not self._exact or self._card is not None
+                return run_ragged(self._runner, manifest, inputs, self.run_rows, fixed=fixed)
             if rows <= self.run_rows:
                 return self._runner(inputs)
             return join([self._runner(part) for part in split(inputs, self.run_rows)])
-        except Exception as error:  # onnxruntime's exceptions share no other base.
-            raise device_error(error) or InputError(
-                f"The model fails: {first_line(error).rpartition('Status Message: ')[2]}."
-            ) from error
+        except MemoryError as error:
+            raise _failure(error) from error
 
     def first_failing_row(self, inputs: Tensors) -> int:
         """Bisect rows that fail together down to the first that fails."""
@@ -73,6 +88,8 @@ class Engine:
             self._runner = self._open(model, sizes)
             self._replay_probe(sizes if self._card is not None else [1, self.run_rows])
             return
+        if (length := self.bundle.manifest.length) and not length.padding:
+            self.run_rows = 1  # There are too many shapes to try whether a row's place matters.
         self._runner = self._open(model, [self.run_rows])
         if self._position_matters():
             self.run_rows = 1
@@ -87,6 +104,7 @@ class Engine:
         try:
             runner = open_runner(model, manifest, sizes, self._card, threads=self.threads)
             self._check_table(runner.metadata)
+            self._check_tokenizer(runner.metadata)
         except BatchproofError:
             raise
         except Exception as error:
@@ -94,7 +112,14 @@ class Engine:
                 f"onnxruntime cannot load {self.bundle.path / MODEL}: {gist(error)}."
             ) from error
         self.notes += [note for note in runner.notes if note not in self.notes]
-        return runner.run
+
+        def run(inputs: Tensors) -> Tensors:
+            try:
+                return runner.run(inputs)
+            except Exception as error:  # onnxruntime's exceptions share no other base.
+                raise _failure(error) from error
+
+        return run
 
     def _check_table(self, metadata: Mapping[str, str]) -> None:
         """The model's hash vouches for its columns and classes, since the graph carries them."""
@@ -105,16 +130,41 @@ class Engine:
                 "its model. Restore the manifest, or export the model again."
             )
 
+    def _check_tokenizer(self, metadata: Mapping[str, str]) -> None:
+        manifest = self.bundle.manifest
+        carried = metadata.get(TOKENIZER_KEY)
+        if carried != manifest.files.get(TOKENIZER) or manifest.tokenizer != bool(carried):
+            raise BatchproofError(
+                f"The tokenizer of {self.bundle.path} is not the one that its model was exported "
+                "with. Restore the bundle, or export the model again."
+            )
+
     def _replay_probe(self, sizes: Sequence[int]) -> None:
         inputs, expected = self.bundle.manifest.probe_rows()
-        for size in sorted({*sizes, count_rows(inputs)}):
-            rows = np.arange(size) % count_rows(inputs)
-            if changed_rows(self.run(take(inputs, rows)), take(expected, rows)).any():
+        for rows, outputs in self._replays(inputs, sizes):
+            if changed_rows(outputs, take(expected, rows)).any():
                 raise BatchproofError(
                     f"{self.bundle.path} gives other bits on {self.device} than at its export, so "
                     "it is not served. Either its manifest was changed, or this runtime does not "
                     "round each operation as written."
                 )
+
+    def _replays(self, inputs: Tensors, sizes: Sequence[int]) -> Iterator[tuple[Array, Tensors]]:
+        """Some of the probe's rows and their outputs: in runs of each size, and then padded."""
+        manifest, count = self.bundle.manifest, count_rows(inputs)
+        own = 0
+        if length := manifest.length:
+            own = int(row_lengths(inputs, manifest.open_inputs)[0])
+        for size in sorted({count, *(rows_at(own, length, s) if length else s for s in sizes)}):
+            rows = np.arange(size) % count
+            yield rows, self.run(take(inputs, rows))
+        if not (length and length.padding):
+            return
+        for width, size in run_shapes(manifest, sizes):
+            # A GPU captures each shape apart. On the CPU, one wider run stands for them all.
+            if width >= own if self._card is not None else width == fixed_width(own + 1, length):
+                rows = np.arange(size) % count
+                yield rows, run_at(self._runner, manifest, take(inputs, rows), width)
 
     def _position_matters(self) -> bool:
         """Try every probe row in every place of a run. A pass is evidence, not proof."""
@@ -124,10 +174,28 @@ class Engine:
             return False
         alone = join([self.run(row) for row in split(inputs, 1)])
         rotations = ((np.arange(self.run_rows) + shift) % count for shift in range(count))
-        return any(
+        return self._position_matters_at_some_width() or any(
             changed_rows(self.run(take(inputs, rows)), take(alone, rows)).any()
             for rows in rotations
         )
+
+    def _position_matters_at_some_width(self) -> bool:
+        """The probe has one length, and each width may take other kernels."""
+        for width, size in run_shapes(self.bundle.manifest, [self.run_rows]):
+            if width and size > 1:
+                run = filled_run(self.bundle.manifest, width, size)
+                moved = np.roll(np.arange(size), 1)
+                if changed_rows(
+                    self._runner(take(run, moved)), take(self._runner(run), moved)
+                ).any():
+                    return True
+        return False
+
+
+def _failure(error: Exception) -> BatchproofError:
+    return device_error(error) or InputError(
+        f"The model fails: {first_line(error).rpartition('Status Message: ')[2]}."
+    )
 
 
 def padded_sizes(run_rows: int) -> list[int]:

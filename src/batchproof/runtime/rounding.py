@@ -134,6 +134,7 @@ def _manifest(cases: HardCases) -> Manifest:
         tuple(TensorSpec(name, "float64", array.shape[1:]) for name, array in side.items())
         for side in sides
     )
+    given, expected = ({name: array.tobytes() for name, array in side.items()} for side in sides)
     return Manifest(
         arithmetic="exact",
         run_rows=_ROWS,
@@ -142,5 +143,5 @@ def _manifest(cases: HardCases) -> Manifest:
         outputs=outputs,
         table=None,
         files={},
-        probe=Probe(*({name: array.tobytes() for name, array in side.items()} for side in sides)),
+        probe=Probe(given, expected),
     )

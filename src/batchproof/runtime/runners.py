@@ -8,6 +8,7 @@ from batchproof.bundle.manifest import Manifest
 from batchproof.runtime.binding import BoundRunner
 from batchproof.runtime.cuda import CudaRunner
 from batchproof.runtime.session import open_session, run_session
+from batchproof.runtime.unbound import UnboundRunner
 from batchproof.tensors import Tensors
 
 
@@ -21,7 +22,10 @@ class Runner:
 def open_runner(
     model: bytes, manifest: Manifest, sizes: Sequence[int], card: int | None, *, threads: int
 ) -> Runner:
-    """Runs are padded to one of `sizes`, except an exact model's on the CPU."""
+    """Runs are padded to one of `sizes`, except an exact model's on the CPU.
+
+    Rows that cannot be padded in length always run as they come.
+    """
     if card is not None:
         on_card = CudaRunner(model, manifest, sizes, card)
         return Runner(on_card, on_card.session.get_modelmeta().custom_metadata_map, on_card.notes)
@@ -30,4 +34,6 @@ def open_runner(
     if manifest.arithmetic == "exact":
         names = [spec.name for spec in manifest.graph_outputs]
         return Runner(partial(run_session, session, names=names), metadata)
+    if manifest.length and not manifest.length.padding:
+        return Runner(UnboundRunner(session, manifest), metadata)
     return Runner(BoundRunner(session, manifest, sizes), metadata)

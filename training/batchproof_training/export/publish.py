@@ -4,15 +4,16 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import msgspec
+import numpy as np
 import onnx
 
 from batchproof.bundle import folder
-from batchproof.bundle.manifest import TABLE_KEY, Manifest, Probe
+from batchproof.bundle.manifest import TABLE_KEY, TOKENIZER_KEY, Manifest, Probe
 from batchproof.errors import BatchproofError
 from batchproof.graphs.reading import LARGEST_MODEL
-from batchproof.runtime.binding import BoundRunner
 from batchproof.runtime.engine import Engine
-from batchproof.runtime.session import open_session
+from batchproof.runtime.lengths import run_ragged
+from batchproof.runtime.runners import open_runner
 from batchproof.tensors import Tensors, join, split
 from batchproof_training.export.draft import Draft
 from batchproof_training.export.fold.norms import norms_in
@@ -37,10 +38,14 @@ def publish(draft: Draft, out: Path, extra: Mapping[str, bytes]) -> folder.Bundl
         files={},
         probe=Probe({}, {}),
         checks=tuple(draft.served.checks.values()),
+        length=draft.length,
+        tokenizer=folder.TOKENIZER in extra,
     )
     model = draft.served.to_model(manifest.graph_outputs)
-    if draft.table:
-        onnx.helper.set_model_props(model, {TABLE_KEY: msgspec.json.encode(draft.table).decode()})
+    metadata = {TABLE_KEY: msgspec.json.encode(draft.table).decode()} if draft.table else {}
+    if manifest.tokenizer:
+        metadata[TOKENIZER_KEY] = folder.sha256(extra[folder.TOKENIZER])
+    onnx.helper.set_model_props(model, metadata)
     files = {
         folder.MODEL: model.SerializeToString(),
         folder.STATS: folder.pretty_json(draft.stats),
@@ -56,9 +61,19 @@ def publish(draft: Draft, out: Path, extra: Mapping[str, bytes]) -> folder.Bundl
 def _probe(model: bytes, manifest: Manifest, rows: Tensors) -> Probe:
     size = 1 if manifest.arithmetic == "exact" else manifest.run_rows
     with runtime_errors():
-        run = BoundRunner(open_session(model), manifest, [size])
-        expected = join([run(part) for part in split(rows, size)])
-    return Probe(*({n: a.tobytes() for n, a in side.items()} for side in (rows, expected)))
+        run = open_runner(model, manifest, [size], None, threads=1).run
+        if length := manifest.length:
+            fixed = manifest.arithmetic != "exact"
+            ragged = run_ragged(run, manifest, rows, size if length.padding else 1, fixed=fixed)
+            expected = {name: np.stack(list(array)) for name, array in ragged.items()}
+        else:
+            expected = join([run(part) for part in split(rows, size)])
+    opened = {*manifest.open_inputs, *manifest.open_outputs}
+    return Probe(
+        {name: array.tobytes() for name, array in rows.items()},
+        {name: array.tobytes() for name, array in expected.items()},
+        {name: array.shape[1:] for name, array in (rows | expected).items() if name in opened},
+    )
 
 
 def _load(bundle: folder.Bundle) -> None:
