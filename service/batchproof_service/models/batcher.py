@@ -13,8 +13,9 @@ from dataclasses import dataclass, field
 from batchproof.errors import InputError
 from batchproof.scoring.scorer import Scorer
 from batchproof.serving.settings import Settings
-from batchproof.tensors import Tensors, count_rows, join, take
+from batchproof.tensors import Array, Tensors, count_rows, join, row_lengths, take
 from batchproof_service.errors import HttpError
+from batchproof_service.models.turns import next_turn
 
 # A run measured to be this quick is made on the event loop, which saves two thread switches.
 _QUICK_SECONDS = 0.0005
@@ -33,8 +34,12 @@ class _Job:
     rows: int
     answer: asyncio.Future[Tensors]
     queued_at: float
+    lengths: Array | None  # of each row, if the model has an open length
     taken: int = 0  # rows handed to runs so far
     outputs: list[Tensors] = field(default_factory=list)
+
+    def places(self, start: int, rows: int) -> int:
+        return 0 if self.lengths is None else int(self.lengths[start : start + rows].sum())
 
 
 @dataclass(slots=True)
@@ -69,8 +74,11 @@ class Batcher:
         self._on_run, self._on_depth = on_run, on_depth
         self._patience = settings.max_queue_seconds
         # Rows can be as large as images, so the queue is bounded in bytes too.
-        row_bytes = sum(spec.row_bytes for spec in scorer.manifest.inputs)
-        self._capacity = min(settings.max_queue_rows, 4 * settings.max_body_bytes // row_bytes)
+        specs, most_bytes = scorer.manifest.inputs, 4 * settings.max_body_bytes
+        self._capacity = min(settings.max_queue_rows, most_bytes // sum(s.row_bytes for s in specs))
+        self._length, self._open = scorer.manifest.length, scorer.manifest.open_inputs
+        self._most_places = most_bytes // (sum(s.row_bytes for s in specs if s.is_open) or 1)
+        self._places = 0  # the lengths of the rows queued or running, added up
         self._queue: deque[_Job] = deque()
         self._depth = 0  # rows queued or running
         self._reported = 0
@@ -91,10 +99,13 @@ class Batcher:
     def submit(self, inputs: Tensors) -> asyncio.Future[Tensors]:
         """Queue checked rows. Cancelling the future withdraws those that have not run."""
         rows = count_rows(inputs)
-        if self._depth and self._depth + rows > self._capacity:
+        lengths = row_lengths(inputs, self._open) if self._length else None
+        places = self._places + (0 if lengths is None else int(lengths.sum()))
+        if self._depth and (self._depth + rows > self._capacity or places > self._most_places):
             raise HttpError(429, "This model's queue is full. Try again shortly.")
         loop = asyncio.get_running_loop()
-        job = _Job(inputs, rows, loop.create_future(), time.monotonic())
+        job = _Job(inputs, rows, loop.create_future(), time.monotonic(), lengths)
+        self._places = places
         self._queue.append(job)
         self._depth += rows
         self._waiting += rows
@@ -138,15 +149,14 @@ class Batcher:
         """Rows for one run. What is left of a large request goes to the back, so all take turns."""
         parts: list[_Part] = []
         room, expired = self._run_rows, time.monotonic() - self._patience
+        if self._length:
+            jobs = [job for job in self._queue if not self._drop(job, expired)]
+            waiting = [job.lengths[job.taken :] for job in jobs if job.lengths is not None]
+            order, room = next_turn(waiting, self._length, _MOST_ROWS)
+            self._queue = deque(jobs[index] for index in order)
         while self._queue and room:
             job = self._queue.popleft()
-            if not job.taken and job.queued_at < expired and not job.answer.done():
-                job.answer.set_exception(
-                    HttpError(503, "The request waited too long in the queue.")
-                )
-            if job.answer.done():
-                self._depth -= job.rows - job.taken
-                self._waiting -= job.rows - job.taken
+            if self._drop(job, expired):
                 continue
             start, rows = job.taken, min(room, job.rows - job.taken)
             inputs = (
@@ -159,6 +169,18 @@ class Batcher:
             if job.taken < job.rows:
                 self._queue.append(job)
         return parts
+
+    def _drop(self, job: _Job, expired: float) -> bool:
+        """Give up the rest of a job if it has expired, failed or been withdrawn."""
+        if not job.taken and job.queued_at < expired and not job.answer.done():
+            job.answer.set_exception(HttpError(503, "The request waited too long in the queue."))
+        if not job.answer.done():
+            return False
+        left = job.rows - job.taken
+        self._depth -= left
+        self._waiting -= left
+        self._places -= job.places(job.taken, left)
+        return True
 
     def _compute(self, parts: list[_Part]) -> tuple[list[Outcome], Run, float]:
         """Each part's outcome, and the processor time that they took. It never raises."""
@@ -192,6 +214,7 @@ class Batcher:
         rows = 0
         for part, outcome in zip(parts, outcomes, strict=True):
             job, rows = part.job, rows + part.rows
+            self._places -= job.places(part.start, part.rows)
             if job.answer.done():
                 continue
             if isinstance(outcome, Exception):
@@ -212,7 +235,8 @@ class Batcher:
 
     def _learn_speed(self, rows: int, seconds: float) -> None:
         """Sizes follow the clock here, which is safe: no answer depends on how rows are grouped."""
-        if seconds < _QUICK_SECONDS and self._on_cpu:
+        # With an open length, a count of rows says nothing of how long the next run will take.
+        if seconds < _QUICK_SECONDS and self._on_cpu and not self._length:
             likely = rows * 4 if seconds < _QUICK_SECONDS / 4 else rows
             self._quick_rows = max(self._quick_rows, likely)
         else:

@@ -28,7 +28,8 @@ class ServedModel:
             name: TEXT if name in self.scorer.codec.text_inputs else DATATYPES[spec.dtype]
             for name, spec in self.inputs.items()
         }
-        self.output_size = sum(spec.size for spec in self.manifest.outputs)
+        longest = self.manifest.length.longest if self.manifest.length else 1
+        self.output_size = sum(spec.at(longest).size for spec in self.manifest.outputs)
         self.monitor = Monitor(bundle)
         recorder = _Recorder(self.name, self.scorer, self.monitor, metrics)
         self.batcher = Batcher(

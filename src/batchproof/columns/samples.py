@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from batchproof.bundle.manifest import Column, TensorSpec
+from batchproof.bundle.manifest import Column, Length, TensorSpec, open_axes
 from batchproof.bundle.stats import ColumnStats
 from batchproof.columns.cells import UNSEEN
 from batchproof.columns.codec import Codec
-from batchproof.tensors import Array, Tensors
+from batchproof.tensors import Array, Tensors, cut
 
 
 def tensor_rows(specs: Sequence[TensorSpec], count: int, seed: int = 0) -> Tensors:
@@ -21,6 +21,19 @@ def tensor_rows(specs: Sequence[TensorSpec], count: int, seed: int = 0) -> Tenso
         return rng.standard_normal(shape) if floating else rng.integers(0, 2, shape)
 
     return {spec.name: draw(spec).astype(spec.dtype) for spec in specs}
+
+
+def ragged_rows(specs: Sequence[TensorSpec], length: Length, count: int, seed: int = 0) -> Tensors:
+    """Rows of mixed lengths. They are short, to be quick, and leave room for padding."""
+    high = max(length.shortest, min(length.longest * 3 // 4, length.shortest + 23))
+    rows = tensor_rows([spec.at(high) for spec in specs], count, seed)
+    axes = open_axes(specs)
+    for name, (axis,) in axes.items():
+        if name in length.masks:
+            rows[name][...] = 1
+        elif rows[name].dtype.kind != "f":  # It may be a mask, which must keep some place.
+            np.moveaxis(rows[name], axis + 1, 0)[0] = 1
+    return cut(rows, axes, np.random.default_rng(seed).integers(length.shortest, high + 1, count))
 
 
 def model_rows(codec: Codec, stats: Sequence[ColumnStats], count: int, seed: int = 0) -> Tensors:

@@ -2,7 +2,7 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from batchproof.commands.arguments import DEVICE_HELP, add_shape
+from batchproof.commands.arguments import DEVICE_HELP, add_shape, positive
 from batchproof.terminal import aligned, say
 
 if TYPE_CHECKING:
@@ -13,6 +13,7 @@ HELP = "Find out whether, and why, a model's answers change with the batch."
 _MEANINGS = {
     "randomness": "the same batch gives other answers each time.",
     "row mixing": "a row's answer is computed from other rows.",
+    "padding": "a row's answer depends on how far it is padded, and so on its neighbours' lengths.",
     "rounding": "rows are independent, but the order of the arithmetic changes their last bits.",
 }
 
@@ -25,6 +26,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--data", type=Path, metavar="DATA", help="rows to use instead of generated ones")
     add("--json", action="store_true", help="print the result as JSON")
     add_shape(parser)
+    add(
+        "--max-length",
+        type=positive,
+        metavar="N",
+        help="for a file or another server: leave one size open up to N, and vary the padding",
+    )
     add("--device", default="auto", help=f"for models/NAME: {DEVICE_HELP}")
 
 
@@ -35,9 +42,9 @@ def run(args: argparse.Namespace) -> int:
 
     path = Path(args.subject)
     if args.subject.startswith(("http://", "https://")):
-        report = verify_server(args.subject, args.data, dict(args.shape))
+        report = verify_server(args.subject, args.data, dict(args.shape), args.max_length)
     elif path.is_file() or (path.suffix == ".onnx" and not path.exists()):
-        report = verify_file(path, args.data, dict(args.shape))
+        report = verify_file(path, args.data, dict(args.shape), args.max_length)
     else:
         report = verify_bundle(path, args.data, args.device)
     if args.json:

@@ -8,30 +8,33 @@ import numpy as np
 import onnx
 
 from batchproof.bundle.folder import open_bundle
+from batchproof.bundle.manifest import open_axes
 from batchproof.columns.codec import Codec
-from batchproof.columns.samples import model_rows
 from batchproof.errors import BatchproofError, first_line
 from batchproof.graphs.columns import find_table
 from batchproof.graphs.reading import Shapes, input_specs, read_onnx
 from batchproof.runtime.engine import Engine
 from batchproof.runtime.session import Session, open_session, run_session
 from batchproof.scoring.scorer import Scorer
-from batchproof.tensors import Tensors, count_rows
+from batchproof.tensors import Tensors, count_rows, take
 from batchproof.verify.culprit import FILE_SETTINGS, first_differing_node
-from batchproof.verify.sample import trial_count, trial_rows
-from batchproof.verify.trials import Report, Setting, run_trials
+from batchproof.verify.padding import (
+    OWN_PADDING,
+    by_row,
+    company_trial,
+    padding_trials,
+    rectangular,
+)
+from batchproof.verify.sample import assumed_length, trial_count, trial_rows
+from batchproof.verify.trials import Report, Setting, conclude, run_trials
 
 
 def verify_bundle(path: Path, data: Path | None, device: str) -> Report:
     bundle = open_bundle(path)
     manifest = bundle.manifest
-    codec, count = Codec(manifest.inputs, manifest.table), trial_count(manifest.inputs)
-    inputs = (
-        trial_rows(data, codec, count)
-        if data
-        else model_rows(codec, bundle.stats().columns, count, 1)
-    )
     engine = Engine(bundle, device=device, threads=4)
+    scorer, count = Scorer(engine), trial_count(manifest.inputs)
+    inputs = scorer.check(trial_rows(data, scorer.codec, count, bundle.stats().columns))
     notes = [f"{manifest.arithmetic} arithmetic on {engine.device}.", *engine.notes]
     if engine.threads == 1:
         settings = [_setting("1 thread", engine.run)]
@@ -41,27 +44,44 @@ def verify_bundle(path: Path, data: Path | None, device: str) -> Report:
             _setting("1 thread", Engine(bundle, device="cpu", threads=1).run),
             _setting(f"{engine.threads} threads", engine.run),
         ]
-    trials, found = run_trials(settings, Scorer(engine).check(inputs))
-    return Report(str(path), not found, found.cause if found else None, None, trials, notes)
+    trials, _ = run_trials(settings, inputs)
+    if length := manifest.length:
+        axes = manifest.open_inputs
+        trials.append(company_trial(settings[-1], inputs, axes, by_row([engine.run(inputs)])))
+        if length.padding and manifest.arithmetic == "exact":
+            trials += padding_trials(settings[-1], inputs, axes, length.longest)
+        else:
+            notes.append(OWN_PADDING)
+    return conclude(str(path), trials, None, notes)
 
 
-def verify_file(path: Path, data: Path | None, shapes: Shapes) -> Report:
+def verify_file(
+    path: Path, data: Path | None, shapes: Shapes, max_length: int | None = None
+) -> Report:
     model = read_onnx(path)
-    specs, baked = input_specs(model, shapes)
+    specs, baked = input_specs(model, shapes, open_length=max_length is not None)
+    axes = open_axes(specs)
+    if max_length and not axes:
+        raise BatchproofError(f"--max-length is for an open size, and {path} has none left.")
     count = max(trial_count(specs), baked or 0)
     filled = [spec for spec in specs if spec.size]
-    codec = Codec(filled, find_table(model, filled, baked))
-    inputs = codec.with_text(
-        trial_rows(data, codec, count) if data else model_rows(codec, (), count, 1)
+    codec = (
+        Codec(filled, None, assumed_length(max_length))
+        if axes
+        else Codec(filled, find_table(model, filled, baked))
     )
-    rows = count_rows(inputs)
-    inputs |= {s.name: np.empty((rows, *s.shape), s.dtype) for s in specs if not s.size}
+    mixed = codec.with_text(trial_rows(data, codec, count, ()))
+    rows = count_rows(mixed)
+    mixed |= {s.name: np.empty((rows, *s.shape), s.dtype) for s in specs if not s.size}
+    inputs = rectangular(mixed, axes)
     if rows < (baked or 0):
         raise BatchproofError(f"The model takes batches of {baked}, and {data} has fewer rows.")
     try:
         settings = [file_setting(model, name) for name in FILE_SETTINGS]
         trials, found = run_trials(settings, inputs, baked=baked)
         node = first_differing_node(model, inputs, found) if found else None
+        if max_length:
+            trials += padding_trials(_singly(model, baked or 1), mixed, axes, max_length)
     except BatchproofError:
         raise
     except Exception as error:  # onnxruntime's exceptions share no other base.
@@ -71,20 +91,33 @@ def verify_file(path: Path, data: Path | None, shapes: Shapes) -> Report:
         notes.append("No single node differs: the cause is in nodes that the optimiser fuses.")
     if baked:
         notes.append(f"The file takes batches of {baked} only, so the size was not varied.")
-    return Report(str(path), not found, found.cause if found else None, node, trials, notes)
+    report = conclude(str(path), trials, node, notes)
+    # The node is that of another difference. No trace is made of one that padding causes.
+    return conclude(str(path), trials, None, notes) if report.cause == "padding" else report
 
 
 def file_setting(model: onnx.ModelProto, name: str) -> Setting:
     threads, optimise = FILE_SETTINGS[name]
     session = open_session(model.SerializeToString(), threads=threads, optimise=optimise)
-    return _setting(name, partial(_by_row, session))
+    return _setting(name, partial(_flat, session))
+
+
+def _singly(model: onnx.ModelProto, copies: int) -> Setting:
+    """Runs one row, repeated to fill a batch whose size is baked in. Outputs keep their shapes."""
+    session = open_session(model.SerializeToString())
+    return _setting("1 thread", lambda row: _rows_first(session, take(row, [0] * copies)))
 
 
 def _setting(name: str, run: Callable[[Tensors], Tensors]) -> Setting:
     return Setting(name, lambda batches: [run(batch) for batch in batches])
 
 
-def _by_row(session: Session, inputs: Tensors) -> Tensors:
+def _flat(session: Session, inputs: Tensors) -> Tensors:
+    outputs = _rows_first(session, inputs)
+    return {name: array.reshape(len(array), -1) for name, array in outputs.items()}
+
+
+def _rows_first(session: Session, inputs: Tensors) -> Tensors:
     """The outputs as numeric arrays with a row for each input row."""
     rows, outputs = count_rows(inputs), {}
     for name, value in run_session(session, inputs).items():
@@ -96,6 +129,5 @@ def _by_row(session: Session, inputs: Tensors) -> Tensors:
             value = value.astype("U64").reshape(rows, -1).view(np.uint32)
         axes = [axis for axis, length in enumerate(value.shape) if length == rows]
         # An output that has no rows belongs to all of them.
-        by_row = np.moveaxis(value, axes[0], 0) if axes else np.stack([value] * rows)
-        outputs[name] = by_row.reshape(rows, -1)
+        outputs[name] = np.moveaxis(value, axes[0], 0) if axes else np.stack([value] * rows)
     return outputs

@@ -10,16 +10,22 @@ import httpx
 import msgspec
 import numpy as np
 
-from batchproof.bundle.manifest import Table, TensorSpec
+from batchproof.bundle.manifest import Length, Table, TensorSpec, open_axes
 from batchproof.bundle.stats import ColumnStats
 from batchproof.columns.codec import Codec
-from batchproof.columns.samples import model_rows
 from batchproof.errors import BatchproofError, first_line
 from batchproof.graphs.reading import Shapes
 from batchproof.serving.datatypes import DATATYPES, DTYPES, TEXT
-from batchproof.tensors import Tensors, count_rows
-from batchproof.verify.sample import trial_count, trial_rows
-from batchproof.verify.trials import Report, Setting, run_trials
+from batchproof.tensors import Tensors, count_rows, split
+from batchproof.verify.padding import (
+    OWN_PADDING,
+    by_row,
+    company_trial,
+    padding_trials,
+    rectangular,
+)
+from batchproof.verify.sample import assumed_length, trial_count, trial_rows
+from batchproof.verify.trials import Report, Setting, conclude, run_trials
 
 T = TypeVar("T")
 _CLIENTS = 16
@@ -35,6 +41,11 @@ class _Tensor(msgspec.Struct):
 class _Metadata(msgspec.Struct):
     inputs: list[_Tensor] = []
     table: Table | None = None  # only from batchproof
+    arithmetic: str | None = None  # likewise
+
+
+class _Config(msgspec.Struct):
+    length: Length | None = None
 
 
 class _Answer(msgspec.Struct):
@@ -45,7 +56,9 @@ class _Stats(msgspec.Struct):
     columns: list[ColumnStats]
 
 
-def verify_server(url: str, data: Path | None, shapes: Shapes) -> Report:
+def verify_server(
+    url: str, data: Path | None, shapes: Shapes, max_length: int | None = None
+) -> Report:
     url = url.rstrip("/").removesuffix("/infer")
     if "/v2/models/" not in url:
         raise BatchproofError(f"Expected a URL like http://HOST:PORT/v2/models/NAME, not {url}.")
@@ -53,14 +66,18 @@ def verify_server(url: str, data: Path | None, shapes: Shapes) -> Report:
     headers = {"authorization": f"Bearer {key}"} if key else {}
     with httpx.Client(headers=headers, timeout=60) as client, ThreadPoolExecutor(_CLIENTS) as pool:
         metadata = _call(client, url, None, _Metadata)
-        specs, baked = _specs(metadata, shapes)
+        length = None
+        if metadata.arithmetic and any(-1 in tensor.shape[1:] for tensor in metadata.inputs):
+            length = _call(client, f"{url}/config", None, _Config).length
+        specs, baked = _specs(metadata, shapes, open_length=bool(length or max_length))
+        axes = open_axes(specs)
         count = max(trial_count(specs), baked or 0)
-        codec, stats = Codec(specs, metadata.table), _Stats([])
+        bounds = (length or assumed_length(max_length)) if axes else None
+        codec, stats = Codec(specs, metadata.table, bounds), _Stats([])
         if metadata.table and not data:
             stats = _call(client, url.replace("/v2/", "/v1/", 1) + "/stats", None, _Stats)
-        inputs = codec.with_text(
-            trial_rows(data, codec, count) if data else model_rows(codec, stats.columns, count, 1)
-        )
+        mixed = codec.with_text(trial_rows(data, codec, count, stats.columns))
+        inputs = rectangular(mixed, axes)
         if count_rows(inputs) < (baked or 0):
             raise BatchproofError(f"The model takes batches of {baked}, and {data} has fewer rows.")
         infer = partial(_infer, client, f"{url}/infer")
@@ -68,12 +85,23 @@ def verify_server(url: str, data: Path | None, shapes: Shapes) -> Report:
             Setting("1 client", lambda batches: list(map(infer, batches))),
             Setting(f"{_CLIENTS} clients", lambda batches: list(pool.map(infer, batches))),
         ]
-        trials, found = run_trials(settings, inputs, baked=baked, varies="concurrency")
-    notes = ["A server's own batches cannot be seen from outside, nor can its other traffic."]
-    return Report(url, not found, found.cause if found else None, None, trials, notes)
+        trials, _ = run_trials(settings, inputs, baked=baked, varies="concurrency")
+        notes = ["A server's own batches cannot be seen from outside, nor can its other traffic."]
+        if axes and baked:
+            notes.append(f"The model takes batches of {baked} only, so padding was not varied.")
+        elif bounds:
+            together = settings[1].run([rectangular(row, axes) for row in split(mixed, 1)])
+            trials.append(company_trial(settings[0], mixed, axes, by_row(together)))
+            if length is None or (length.padding and metadata.arithmetic == "exact"):
+                trials += padding_trials(settings[0], mixed, axes, bounds.longest)
+            else:
+                notes.append(OWN_PADDING)
+    return conclude(url, trials, None, notes)
 
 
-def _specs(metadata: _Metadata, shapes: Shapes) -> tuple[list[TensorSpec], int | None]:
+def _specs(
+    metadata: _Metadata, shapes: Shapes, *, open_length: bool
+) -> tuple[list[TensorSpec], int | None]:
     if not metadata.inputs:
         raise BatchproofError("The server's metadata for this model lists no inputs.")
     specs = []
@@ -83,9 +111,10 @@ def _specs(metadata: _Metadata, shapes: Shapes) -> tuple[list[TensorSpec], int |
         shape = shapes.get(tensor.name, tuple(tensor.shape[1:]))
         if tensor.datatype not in dtypes or not tensor.shape:
             raise BatchproofError(f"Input {tensor.name!r} is not rows of numbers.")
-        if min(shape, default=1) < 1:
+        if 0 in shape or min(shape, default=1) < -1 or shape.count(-1) > open_length:
             raise BatchproofError(
-                f"Input {tensor.name!r} has an open size. Give a row's: --shape {tensor.name}=N,..."
+                f"Input {tensor.name!r} has an open size. One may stay open, with --max-length N. "
+                f"Or give the shape of a row: --shape {tensor.name}=N,..."
             )
         specs.append(TensorSpec(tensor.name, dtypes[tensor.datatype], shape))
     size = metadata.inputs[0].shape[0]
@@ -104,7 +133,10 @@ def _infer(client: httpx.Client, url: str, inputs: Tensors) -> Tensors:
     for tensor in answer.outputs:
         try:
             array = np.array(tensor.data, DTYPES.get(tensor.datatype, "U64"))
-            array = array.reshape(count_rows(inputs), -1)
+            # An output that grows with the padding is cut along its own axes.
+            rows = count_rows(inputs)
+            shaped = len(tensor.shape) > 1 and tensor.shape[0] == rows and array.dtype.kind != "U"
+            array = array.reshape(tensor.shape if shaped else (rows, -1))
         except (ValueError, TypeError, OverflowError) as error:
             raise BatchproofError(
                 f"Output {tensor.name!r} does not have one row for each input row."

@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 import msgspec
 import numpy as np
 
-from batchproof.tensors import Array, Tensors, changed_rows, count_rows, join, take
+from batchproof.tensors import Array, Tensors, changed_rows, count_rows, is_ragged, join, take
 
-Cause = Literal["randomness", "row mixing", "rounding"]
+# The gravest first.
+Cause = Literal["randomness", "row mixing", "padding", "rounding"]
 Batches = list[Array]  # each batch lists the rows in it
 
 # Relative to the outputs' RMS. float32 rounding stays far below this, and row mixing far above.
@@ -84,19 +85,30 @@ def run_trials(
     for plan in _plans(settings, count_rows(inputs), baked, varies):
         first = outputs(*plan.sides[0], plan.rows, again=False)
         second = outputs(*plan.sides[1], plan.rows, again=plan.varied == "nothing")
-        changed = changed_rows(first, second)
-        largest, relative = _change(first, second)
-        cause = _cause(plan.varied, relative) if changed.any() else None
-        if cause and differences and differences[0].cause == "randomness":
-            cause = "randomness"
-        count = int(changed.sum())
-        trials.append(
-            Trial(plan.varied, plan.detail, len(changed), count, largest, relative, cause)
-        )
-        if cause:
-            differences.append(Difference(cause, plan, int(plan.rows[changed.argmax()])))
-    gravity = ["randomness", "row mixing", "rounding"]
-    return trials, min(differences, key=lambda found: gravity.index(found.cause), default=None)
+        trial = compare(plan.varied, plan.detail, first, second)
+        if trial.cause and differences and differences[0].cause == "randomness":
+            trial = msgspec.structs.replace(trial, cause="randomness")
+        trials.append(trial)
+        if trial.cause:
+            row = plan.rows[changed_rows(first, second).argmax()]
+            differences.append(Difference(trial.cause, plan, int(row)))
+    return trials, min(differences, key=lambda found: _gravity(found.cause), default=None)
+
+
+def compare(varied: str, detail: str, first: Tensors, second: Tensors) -> Trial:
+    changed = changed_rows(first, second)
+    largest, relative = _change(first, second)
+    cause = _cause(varied, relative) if changed.any() else None
+    return Trial(varied, detail, len(changed), int(changed.sum()), largest, relative, cause)
+
+
+def conclude(subject: str, trials: list[Trial], node: str | None, notes: list[str]) -> Report:
+    cause = min((trial.cause for trial in trials if trial.cause), key=_gravity, default=None)
+    return Report(subject, cause is None, cause, node, trials, notes)
+
+
+def _gravity(cause: Cause) -> int:
+    return get_args(Cause).index(cause)
 
 
 def _plans(
@@ -134,6 +146,7 @@ def _plans(
 
 def _change(first: Tensors, second: Tensors) -> tuple[float, float]:
     """The largest change in a float output, as it is and relative to that output's RMS."""
+    first, second = _values(first, second), _values(second, first)
     floats = [name for name, array in first.items() if array.dtype.kind == "f"]
     largest = relative = 0.0
     for name in floats or first:
@@ -145,7 +158,20 @@ def _change(first: Tensors, second: Tensors) -> tuple[float, float]:
     return largest, relative
 
 
+def _values(ours: Tensors, theirs: Tensors) -> Tensors:
+    """Ragged outputs as flat ones, over the values that both sides have."""
+    return ours | {
+        name: np.concatenate(
+            [a.ravel()[: b.size] for a, b in zip(array, theirs[name], strict=True)]
+        )
+        for name, array in ours.items()
+        if is_ragged(array)
+    }
+
+
 def _cause(varied: str, relative: float) -> Cause:
     if varied == "nothing":
         return "randomness"
+    if varied == "padding":
+        return "padding"
     return "row mixing" if varied == "neighbours" or relative > _ROUNDING else "rounding"

@@ -9,12 +9,12 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from batchproof.bundle.manifest import TensorSpec
+from batchproof.bundle.manifest import Length, TensorSpec
 from batchproof.columns.nested import flatten
 from batchproof.errors import InputError, brief
 from batchproof.serving.datatypes import TEXT
 from batchproof.serving.settings import Settings
-from batchproof.tensors import Array, Tensors
+from batchproof.tensors import Array, Tensors, is_ragged, ragged
 from batchproof_service.http.body import Headers, check_row_count, decode_json
 from batchproof_service.http.protocol.call import JSON, Call, Reply
 from batchproof_service.models.served import ServedModel
@@ -74,6 +74,9 @@ def parse(body: bytes, headers: Headers, model: ServedModel, settings: Settings)
         spec = model.inputs.get(tensor.name)
         if spec is None or tensor.name in inputs:
             break
+        is_open = spec.is_open
+        if is_open and model.manifest.length:
+            spec = _at_length(tensor, spec, model.manifest.length)
         rows = _count_rows(tensor, spec, model.input_datatypes[spec.name])
         check_row_count(rows, settings)
         size = (tensor.parameters or _NONE).binary_data_size
@@ -88,6 +91,8 @@ def parse(body: bytes, headers: Headers, model: ServedModel, settings: Settings)
                 else _texts_from_bytes(binary, size, rows, spec)
             )
             inputs[spec.name] = model.scorer.codec.encode_flat(values, spec)
+        if is_open:
+            inputs[spec.name] = ragged(inputs[spec.name])
         binary = binary[size or 0 :]
     if not len(inputs) == len(tensors) == len(model.inputs):
         raise InputError(f"The model takes the inputs {list(model.inputs)}, each once.")
@@ -105,6 +110,18 @@ def _header_length(headers: Headers, body: bytes) -> int:
     if not (text.isdigit() and len(text) < 19 and int(text) <= len(body)):
         raise InputError("Inference-Header-Content-Length must be a length within the body.")
     return int(text)
+
+
+def _at_length(tensor: _Tensor, spec: TensorSpec, length: Length) -> TensorSpec:
+    """The spec of this request's rows, which all have one length."""
+    shape = tuple(tensor.shape[1:])
+    size = shape[spec.shape.index(-1)] if len(shape) == len(spec.shape) else 0
+    if shape != spec.at(size).shape or not length.shortest <= size <= length.longest:
+        raise InputError(
+            f"Input {spec.name!r} has the shape {[-1, *spec.shape]}, with a length from "
+            f"{length.shortest} to {length.longest}, not {brief(tensor.shape)}."
+        )
+    return spec.at(size)
 
 
 def _count_rows(tensor: _Tensor, spec: TensorSpec, datatype: str) -> int:
@@ -176,6 +193,10 @@ def _reply(model: ServedModel, wanted: dict[str, bool], id: str | None, outputs:
     tensors, blobs = [], []
     for name, binary in wanted.items():
         array = outputs[name]
+        if is_ragged(array):
+            if len({row.shape for row in array}) > 1:
+                raise InputError(f"The rows of {name!r} differ in shape. Send one row a request.")
+            array = np.stack(list(array))
         tensor = _Tensor(name, model.datatypes[name], list(array.shape))
         if binary:
             blobs.append(array.tobytes())

@@ -75,6 +75,9 @@ def _add_model_routes(
             "input": [_configured(s, model.input_datatypes[s.name]) for s in model.manifest.inputs],
             "output": [_configured(s, model.datatypes[s.name]) for s in model.manifest.outputs],
             "dynamic_batching": {},
+            **(
+                {"length": msgspec.to_builtins(length)} if (length := model.manifest.length) else {}
+            ),
         }
 
     @api.get(f"/v1{path}/stats", **options)

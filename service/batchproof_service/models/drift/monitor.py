@@ -14,7 +14,7 @@ from batchproof.bundle.folder import NORMS, Bundle, sha256
 from batchproof.columns.codec import Codec
 from batchproof.columns.rules import Rules
 from batchproof.runtime.session import Session, open_session
-from batchproof.tensors import Tensors, count_rows, join, split, take
+from batchproof.tensors import Tensors, count_rows, join, ragged, split, take
 from batchproof_service.metrics import SHARED_FOLDER
 from batchproof_service.models.drift.findings import Drift, compare
 from batchproof_service.models.drift.sums import Sums, add, column_sums, norm_sums
@@ -36,9 +36,12 @@ class Monitor:
         self._norms: Session | None = None
         if NORMS in bundle.manifest.files:
             self._norms = open_session(bundle.read(NORMS))
-        row_size = sum(spec.size for spec in bundle.manifest.inputs)
+        length, self._open = bundle.manifest.length, bundle.manifest.open_inputs
+        longest = length.longest if length else 1
+        row_size = sum(spec.at(longest).size for spec in bundle.manifest.inputs)
         self._quota = max(1, min(WINDOW_ROWS // 2, _VALUES_A_DIGEST // row_size))
-        self._norm_rows = max(1, min(64, 2**16 // row_size))
+        # Padding would count as traffic, so rows with an open length go through one at a time.
+        self._norm_rows = 1 if length else max(1, min(64, 2**16 // row_size))
         self._room = self._quota if self._table or self._norms else 0
         self._pending: deque[Tensors] = deque()
         self._buckets: deque[Sums] = deque()
@@ -52,6 +55,8 @@ class Monitor:
         if self._room > 0:
             step = -(-count_rows(inputs) // self._room)
             sample = {name: array[::step].copy() for name, array in inputs.items()}
+            for name in self._open:  # A row may be a view that keeps its whole request alive.
+                sample[name] = ragged(row.copy() for row in sample[name])
             self._room -= count_rows(sample)
             self._pending.append(sample)
 
@@ -88,8 +93,9 @@ class Monitor:
             shuffled = take(inputs, np.random.default_rng(rows).permutation(rows))
             deadline = time.thread_time() + _NORM_SECONDS
             for part in split(shuffled, self._norm_rows):
+                plain = part | {name: part[name][0][None] for name in self._open}
                 with contextlib.suppress(Exception):  # A row that the model fails on tells nothing.
-                    parts.append(norm_sums(self._norms.run(None, part), self.stats.norms))
+                    parts.append(norm_sums(self._norms.run(None, plain), self.stats.norms))
                 if time.thread_time() > deadline:
                     break
         return add(parts)
