@@ -9,6 +9,9 @@ import pandas as pd
 import pytest
 
 from batchproof import InputError, load
+from batchproof.bundle.manifest import Length, TensorSpec
+from batchproof.columns.codec import Codec
+from batchproof.columns.rules import Rules
 from batchproof.columns.texts import LONGEST_TEXT
 from batchproof_training.export.files import export_file
 from tests.bert import VOCABULARY, WIDTH, texts, tokenizer_json, write_bert
@@ -83,9 +86,11 @@ def test_a_bad_row_is_named(model, row, problem):
 
 
 @pytest.mark.parametrize(("mask", "problem"), [([1], "one length"), ([0, 0], "all padding")])
-def test_a_mask_must_fit_its_row(model, mask, problem):
+def test_a_mask_must_fit_its_row(mask, problem):
+    specs = [TensorSpec(name, "int64", (-1,)) for name in ("ids", "mask")]
+    codec = Codec(specs, None, Length(1, 8, padding=True, masks=("mask",), run_places=8))
     with pytest.raises(InputError, match=problem):
-        model.run({"input_ids": [[2, 3]], "attention_mask": [mask], "token_type_ids": [[0, 0]]})
+        Rules(codec).check(codec.encode_rows([{"ids": [2, 3], "mask": mask}]))
 
 
 @pytest.mark.parametrize("suffix", [".txt", ".csv", ".jsonl", ".parquet", ".npy"])

@@ -7,6 +7,7 @@ import pytest
 
 from batchproof import load
 from batchproof_training.export.files import export_file
+from tests.bert import WORDS
 from tests.graphs import error
 from tests.wire import flood, instances, metric, serving
 
@@ -44,14 +45,10 @@ def test_a_classifier_is_exact_and_agrees_with_pytorch(name, exporter, cli, fold
     check_against_pytorch(tmp_path, folder)
 
 
-def test_a_thousand_texts_from_64_clients_get_the_bits_that_they_get_alone(minilm, folder_in):
-    sentences = json.loads((folder_in("BATCHPROOF_HUB") / "minilm" / "rows.json").read_text())
-    # Each of these words is one token, so the texts' lengths are known.
-    words = [w for w in " ".join(sentences["texts"][1:3]).lower().split() if w.isalpha()]
-    words.remove("repaid")
+def test_a_thousand_texts_from_64_clients_get_the_bits_that_they_get_alone(minilm):
+    # Each word is a token and each client keeps to its own length, so a shared run mixes lengths.
     rng = np.random.default_rng(0)
-    lengths = rng.integers(1, 49, 1000)
-    texts = [" ".join(rng.choice(words, length)) for length in lengths]
+    texts = [" ".join(rng.choice(WORDS, 1 + n % 64)) for n in range(1000)]
     with serving(minilm.parent, "--max-queue-seconds=60") as (server, client):
         requests = [("/v1/models/minilm:predict", instances([text])) for text in texts]
         answers = flood(server.url, requests, clients=64)
@@ -60,6 +57,4 @@ def test_a_thousand_texts_from_64_clients_get_the_bits_that_they_get_alone(minil
     for text, (status, body) in zip(texts, answers, strict=True):
         assert status == 200, body
         assert json.loads(body)["predictions"] == model.predict([text])
-    # 64 waiting texts of 48 lengths hold about 1.3 of each, so runs of one length would average 2
-    # rows at most, even if they always took the commonest.
-    assert runs < len(texts) / 4
+    assert runs < len(texts) / 2

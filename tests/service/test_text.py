@@ -2,11 +2,12 @@
 
 import json
 
+import numpy as np
 import openai
 import pytest
 
 from batchproof import load
-from tests.bert import WIDTH, texts
+from tests.bert import WIDTH, WORDS
 from tests.wire import flood, instances, metric, predict, serving
 
 
@@ -29,7 +30,9 @@ def embed(served):
 
 
 def test_texts_of_mixed_lengths_get_the_bits_that_they_get_alone(served, model):
-    (server, client), rows = served, texts(300)
+    # Each of the 32 clients keeps to its own length, so a run that is shared mixes lengths.
+    (server, client), rng = served, np.random.default_rng(0)
+    rows = [" ".join(rng.choice(WORDS, 1 + n % 32)) for n in range(320)]
     runs = metric(client, "batchproof_batch_rows_count")
     answers = flood(server.url, [("/v1/models/bert:predict", instances([row])) for row in rows])
     assert [json.loads(body)["predictions"] for _, body in answers] == [

@@ -25,6 +25,7 @@ _BODIES_AT_ONCE = 4
 _WINDOW_BITS = {b"gzip": 31, b"x-gzip": 31, b"deflate": 15}
 
 _ESCAPE = re.compile(rb"\\.", re.DOTALL)
+_LONE_SURROGATE = re.compile(rb'\\ud[89ab][0-9a-f]{2}[^\\]*"', re.IGNORECASE)
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 _STEP = np.zeros(256, np.int8)
 _STEP[list(b"[{")], _STEP[list(b"]}")] = 1, -1
@@ -113,7 +114,10 @@ def decode_json(text: bytes, decoder: msgspec.json.Decoder[T], settings: Setting
     except msgspec.ValidationError as error:
         raise HttpError(400, f"The request is not as expected: {str(error)[:200]}.") from None
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise HttpError(400, f"The body is not valid JSON: {str(error)[:200]}.") from None
+        # msgspec takes half a surrogate pair near the end for a body that was cut off.
+        lone = "truncated" in str(error) and _LONE_SURROGATE.search(text[-32:])
+        reason = "A text has a lone surrogate" if lone else str(error)[:200]
+        raise HttpError(400, f"The body is not valid JSON: {reason}.") from None
 
 
 def check_row_count(rows: int, settings: Settings) -> None:
