@@ -69,4 +69,4 @@ def by_row(parts: Sequence[Tensors]) -> Tensors:
 
 
 def _front(row: Array, shape: tuple[int, ...]) -> Array:
-    return np.asarray(row)[(..., *map(slice, shape[: np.ndim(row)]))]
+    return np.asarray(row[tuple(map(slice, shape[: row.ndim]))])

@@ -23,6 +23,7 @@ from batchproof.serving.launch import launch
 from batchproof_training.export.exact.rewrite import RULES
 from benchmarks.float64 import widened
 from tests.graphs import export, simple
+from tests.lengths import LONGEST, masked_mean, plain_mean
 from tests.operators import CASES
 
 PROVIDER = Path(onnxruntime.__file__).parent / "capi" / "libonnxruntime_providers_cuda.so"
@@ -95,6 +96,13 @@ def test_trained_models_are_captured_with_tf32_off(hollow, models):
     found = open_each(models, hollow)
     settings = {(str(m["notes"]), m["enable_cuda_graph"], m["use_tf32"]) for m in found.values()}
     assert settings == {("[]", "1", "0")}
+
+
+def test_an_open_length_is_captured_only_if_it_can_be_padded(hollow, tmp_path):
+    export(masked_mean(), tmp_path / "masked", max_length=LONGEST)
+    export(plain_mean(), tmp_path / "plain", max_length=LONGEST, arithmetic="float32")
+    found = open_each(tmp_path, hollow)
+    assert [(m["notes"], m["enable_cuda_graph"]) for m in found.values()] == [([], "1"), ([], "0")]
 
 
 def test_every_operator_that_export_emits_has_a_cuda_kernel(hollow, tmp_path):

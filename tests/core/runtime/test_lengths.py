@@ -13,10 +13,10 @@ from batchproof.errors import BatchproofError, InputError
 from batchproof.runtime.binding import run_shapes
 from batchproof.runtime.engine import Engine, padded_sizes
 from batchproof.runtime.lengths import fixed_width, fixed_widths, plan_runs
-from batchproof.tensors import changed_rows, first_non_finite_row, join, ragged, split, take
+from batchproof.tensors import changed_rows, first_non_finite_row, join, pad, ragged, split, take
 from batchproof_training.export.conversion import convert
 from batchproof_training.export.publish import publish
-from tests.graphs import export, plain, simple
+from tests.graphs import export, graph, plain, simple
 from tests.lengths import LONGEST, masked_mean, plain_mean, rows_of
 
 LENGTHS = [5, 40, 1, 7, 5, 33, 8, 9, 16, 17, 5, 2, 40, 6]
@@ -57,6 +57,20 @@ def test_control_a_model_wrongly_said_to_take_padding_fails_its_probe(bundles):
     length = msgspec.structs.replace(bundle.manifest.length, padding=True)
     with pytest.raises(BatchproofError, match="other bits"):
         Engine(edited(bundle, length=length), device="cpu")
+
+
+def test_control_in_float32_the_width_changes_bits_so_a_rows_own_length_must_decide_it(tmp_path):
+    model = graph(
+        "(float[N,L] x) => (float[N] y)", "y = ReduceSum<keepdims=0>(x, along)", along=[1]
+    )
+    bundle = export(model, tmp_path, max_length=LONGEST, arithmetic="float32")
+    assert bundle.manifest.length.padding
+    rng, engine = np.random.default_rng(0), Engine(bundle, device="cpu")
+    rows = {"x": ragged(rng.standard_normal(size, np.float32) for size in LENGTHS)}
+    source, singles = plain(model), list(split(rows, 1))
+    alone = join([source({"x": row["x"][0][None]}) for row in singles])
+    assert changed_rows(alone, source(pad(rows, {"x": (0,)}, LONGEST))).any()
+    assert not changed_rows(engine.run(rows), join([engine.run(row) for row in singles])).any()
 
 
 def test_no_rows_give_no_rows_and_a_long_row_is_refused(bundles):
