@@ -83,3 +83,12 @@ def test_an_imported_pipeline_gets_a_form(page, tmp_path, calibrated):
             expect(page.locator(".answer")).to_contain_text(shown)
         page.locator(".prove").click()
         expect(page.locator(".proof")).to_contain_text("All 24 rows have the same bits")
+
+
+def test_a_model_with_an_open_length_is_proved_on_rows_of_many_lengths(page, text_models):
+    with serving(text_models / "bert") as (server, _):
+        page.goto(server.url)
+        page.get_by_role("button", name="Predict").click()
+        expect(page.locator(".answer")).to_contain_text(re.compile(r"^\[-?\d"))
+        page.locator(".prove").click()
+        expect(page.locator(".proof")).to_contain_text("All 24 rows have the same bits")

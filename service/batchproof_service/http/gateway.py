@@ -20,7 +20,7 @@ import msgspec
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from batchproof.runtime.diagnosis import DeviceLostError
-from batchproof.tensors import Tensors, is_ragged
+from batchproof.tensors import Tensors, count_rows
 from batchproof_service.errors import ClientGoneError, HttpError, as_http_error
 from batchproof_service.http.body import ARRIVED, BodyReader, Headers
 from batchproof_service.http.protocol import embeddings, inference, instances
@@ -128,7 +128,7 @@ class Gateway:
         outputs = await (
             _unless_client_leaves(answer, receive) if model.batcher.backlogged else answer
         )
-        if _count_values(outputs) < _LARGE // 32:
+        if count_rows(outputs) * model.output_size < _LARGE // 32:
             return call.reply(outputs)
         return await self._in_thread(call.reply, outputs)
 
@@ -173,10 +173,6 @@ def _route(path: str) -> tuple[Parser, str, str | None] | None:
         if match := pattern.fullmatch(path):
             return parse, match[1], match[2]
     return None
-
-
-def _count_values(tensors: Tensors) -> int:
-    return sum(sum(row.size for row in a) if is_ragged(a) else a.size for a in tensors.values())
 
 
 async def _unless_client_leaves(answer: asyncio.Future[Tensors], receive: Receive) -> Tensors:

@@ -149,6 +149,10 @@ async function drawModel({ name, serving: model, problems }) {
   const path = `v1/models/${encodeURIComponent(name)}/versions/${model.model_version}`;
   const predict = async (instances) => (await call(`${path}:predict`, { instances })).predictions;
   const stats = await call(`${path}/stats`);
+  if (model.inputs.some(({ shape }) => shape.includes(-1, 1))) {
+    const { length, tokenizer } = await call(`${path.replace("v1", "v2")}/config`);
+    Object.assign(model, { length, tokenizer });
+  }
   const refresh = async () => drawDrift(section, await call(`${path}/stats`));
   drawDrift(section, stats);
   setInterval(() => document.hidden || refresh().catch(() => {}), 5000);
