@@ -76,8 +76,8 @@ def find_table(
 def _column(name: str, use: _Use, dtype: np.dtype[Any]) -> Column:
     if use.text and not use.keys:
         raise BatchproofError(
-            f"The text of {name!r} reaches no encoder, and a model can take text only as categories "
-            "or through a tokenizer. Encode it in the model, or remove the input."
+            f"The text of {name!r} reaches no encoder, and a model can take text only as "
+            "categories or through a tokenizer. Encode it in the model, or remove the input."
         )
     if use.text:
         return Column(name, "text", tuple(dict.fromkeys(use.keys)), closed=use.closed)

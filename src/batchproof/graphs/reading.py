@@ -92,8 +92,8 @@ def _input_spec(
     if given is None and declared.count(-1) > open_length:
         example = ",".join(str(size) if size > 0 else "N" for size in declared)
         raise BatchproofError(
-            f"Input {value.name!r} has an open size besides the batch. One such size may stay open, "
-            f"with --max-length N. Or give the shape of a row: --shape {value.name}={example}"
+            f"Input {value.name!r} has an open size besides the batch. One such size may stay "
+            f"open, with --max-length N. Or give the shape of a row: --shape {value.name}={example}"
         )
     if given is not None and (
         len(given) != len(declared) or any(0 < a != b for a, b in zip(declared, given, strict=True))

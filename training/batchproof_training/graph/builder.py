@@ -1,7 +1,7 @@
 """Graph nodes written as formulas: `(x + c) - c` adds an Add and a Sub."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,8 +20,10 @@ class Value:
     builder: "Builder"
     name: str
     nonnegative: bool = False
-    # The same matrix with its axes swapped. Whichever of the two goes unread is pruned.
+    # The same values as a matrix whose first axis is this tensor's last, and this tensor's shape
+    # without that axis. Whichever form goes unread is pruned.
     transposed: "Value | None" = None
+    leading: "Value | None" = None
 
     # Without this, `array * value` would make an array of nodes.
     __array_ufunc__ = None
@@ -33,7 +35,8 @@ class Value:
         return self.op("Sub", other)
 
     def __mul__(self, other: "Operand") -> "Value":
-        return self.op("Mul", other)
+        signless = self.nonnegative and isinstance(other, Value) and other.nonnegative
+        return self.op("Mul", other).known_nonnegative(signless)
 
     def __truediv__(self, other: "Operand") -> "Value":
         return self.op("Div", other)
@@ -56,6 +59,11 @@ class Value:
     def known_nonnegative(self, known: bool = True) -> "Value":
         return replace(self, nonnegative=known)
 
+    def each(self, function: Callable[["Value"], "Value"]) -> "Value":
+        """A function of single values, in both forms."""
+        transposed = self.transposed and function(self.transposed)
+        return replace(function(self), transposed=transposed, leading=self.leading)
+
     def cast(self, dtype: Any) -> "Value":
         return self.op("Cast", to=onnx_type(dtype))
 
@@ -70,7 +78,10 @@ class Value:
         return self.op("Slice", *integers([start, end, axis, step])[:, None])
 
     def unsqueeze(self, *axes: int) -> "Value":
-        return self.op("Unsqueeze", integers(axes))
+        return self.op("Unsqueeze", integers(axes)).known_nonnegative(self.nonnegative)
+
+    def squeeze(self, *axes: int) -> "Value":
+        return self.op("Squeeze", integers(axes)).known_nonnegative(self.nonnegative)
 
     def reduce(self, op: str, axes: Sequence[int], *, keep: bool = True) -> "Value":
         return self.op(op, integers(axes), keepdims=int(keep))
@@ -99,6 +110,11 @@ class Builder:
         array = np.asarray(operand)
         if array.dtype.kind == "f" or isinstance(operand, int):
             array = array.astype(self._dtype, copy=False)
+        return self.exactly(array)
+
+    def exactly(self, value: Array | np.generic) -> Value:
+        """A constant in its own type."""
+        array = np.asarray(value)
         key = array.dtype, array.shape, hashlib.sha256(array.tobytes()).digest()
         if key not in self._constants:
             self._constants[key] = self.graph.add_constant(array, "constant")

@@ -1,16 +1,17 @@
 """Every tensor's type and shape, and which of its axes counts rows.
 
 The graph is run at two batch sizes, and an axis whose length changes counts rows. That needs no
-rule for any operator.
+rule for any operator. With an open length, those runs are at the longest, and a third at a short
+one finds the axes that follow the length.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
 from math import prod
 from typing import Any
 
 import numpy as np
+import onnx
 
 from batchproof.runtime.session import open_session, run_session, usable_cores
 from batchproof.tensors import Array, Tensors, count_rows, take
@@ -30,6 +31,7 @@ class Layout:
     # and `values` has it at each of SIZES.
     from_rows: bool
     values: tuple[Array, ...] = ()
+    short: tuple[int, ...] | None = None  # the shape in the run with short rows
     # Where rows share their axis with others, as [outer * rows * inner], the inner length.
     # None if it is not known which values are whose.
     inner: int | None = 1
@@ -48,8 +50,17 @@ class Layout:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """The shape with -1 where rows are counted."""
-        return tuple(a if a == b else -1 for a, b in zip(*self.shapes, strict=False))
+        """The shape with -1 where it follows the rows or their length."""
+        return tuple(sizes[0] if len({*sizes}) == 1 else -1 for sizes in self.sizes)
+
+    @property
+    def sizes(self) -> list[tuple[int, ...]]:
+        """For each axis, its length in each run."""
+        return list(zip(*self.shapes, self.short or self.shapes[0], strict=False))
+
+    def is_open(self, *axes: int) -> bool:
+        """Whether any of these axes follows the rows' length."""
+        return any(self.sizes[axis][0] != self.sizes[axis][2] for axis in axes)
 
     @property
     def rank(self) -> int:
@@ -75,12 +86,25 @@ class Layout:
         """The number of values from one of those places to the next."""
         return prod(self.shapes[0][self.row_axes[0] + 1 :])
 
+    def reshaped(self, change: Callable[[tuple[int, ...]], tuple[int, ...]]) -> "Layout":
+        """The same rows, in a tensor whose shape is `change` of this one's."""
+        shapes = change(self.shapes[0]), change(self.shapes[1])
+        return replace(self, shapes=shapes, short=self.short and change(self.short))
+
+    @property
+    def as_matrix(self) -> "Layout":
+        """The same tensor with all its axes but the last as one."""
+        matrix = self.reshaped(lambda shape: (prod(shape[:-1]), shape[-1]))
+        if not self.grows_with_rows or self.inner is None:
+            return matrix
+        return replace(matrix, inner=self.inner * self.row_step // max(1, self.shapes[0][-1]))
+
     @property
     def transposed(self) -> "Layout":
-        return replace(self, shapes=(self.shapes[0][::-1], self.shapes[1][::-1]))
+        return self.reshaped(lambda shape: shape[::-1])
 
     def terms(self, axes: Sequence[int]) -> int:
-        """The number of values in a sum along `axes`."""
+        """The most values in a sum along `axes`."""
         return prod(self.shapes[0][axis] for axis in axes)
 
     def owners(self, run: int) -> Array | None:
@@ -89,11 +113,6 @@ class Layout:
             return None
         shape = self.shapes[run]
         return (np.arange(prod(shape)) // (self.inner * self.row_step) % SIZES[run]).reshape(shape)
-
-    def with_axes(self, count: int) -> "Layout":
-        """The same rows, in a tensor that has this many more axes at its end."""
-        small, large = ((*shape, *[1] * count) for shape in self.shapes)
-        return replace(self, shapes=(small, large))
 
     @property
     def grows_with_rows(self) -> bool:
@@ -114,15 +133,21 @@ def trace(graph: Graph, rows: Tensors, sizes: tuple[int, int] = SIZES, advice: s
 
     with runtime_errors(advice):
         run = _tracer(graph, from_rows)
-        small, large = (run(take(rows, np.arange(size) % count_rows(rows))) for size in sizes)
+        batches = [take(rows, np.arange(size) % count_rows(rows)) for size in sizes]
+        if graph.lengths:
+            short, longest = graph.lengths
+            batches = [stretch(graph, batch, longest) for batch in batches]
+            batches.append(stretch(graph, batches[0], short))
+        runs = list(map(run, batches))
     layouts = {
         name: Layout(
             x.dtype,
-            (x.shape, large[name].shape),
+            (x.shape, runs[1][name].shape),
             name in from_rows,
-            () if name in from_rows else (x, large[name]),
+            () if name in from_rows else tuple(values[name] for values in runs),
+            runs[2][name].shape if graph.lengths else None,
         )
-        for name, x in small.items()
+        for name, x in runs[0].items()
     }
     for node in graph.nodes:
         for name in node.outputs:
@@ -132,35 +157,49 @@ def trace(graph: Graph, rows: Tensors, sizes: tuple[int, int] = SIZES, advice: s
     return layouts
 
 
+def stretch(graph: Graph, rows: Tensors, length: int) -> Tensors:
+    """The rows, cut or repeated to a length."""
+    axes = {spec.name: spec.shape.index(-1) + 1 for spec in graph.inputs if -1 in spec.shape}
+    return rows | {
+        name: rows[name].take(np.arange(length), axis, mode="wrap") for name, axis in axes.items()
+    }
+
+
 def _tracer(graph: Graph, from_rows: set[str]) -> Callable[[Tensors], Tensors]:
     """A function that gives every tensor. Those from rows come back hollow, to save memory."""
-    made = [name for node in graph.nodes for name in node.outputs if name]
-    declared = open_session(
-        replace(graph, outputs=made).to_model(weightless=True).SerializeToString()
-    )
-    tensors = [out.name for out in declared.get_outputs() if out.type.startswith("tensor")]
+    types = _tensor_types(graph)
     traced = graph.copy()
-    builder, hollow = Builder(traced, np.float32), {}
-    for name in from_rows.intersection(tensors):
-        x = Value(builder, name)
-        hollow[name] = x.op("Shape").name, x.reshape(-1).cut(0, 0, 1).name
-    whole = [name for name in tensors if name not in hollow]
-    traced.outputs = [*whole, *chain.from_iterable(hollow.values())]
+    builder = Builder(traced, np.float32)
+    # onnxruntime works back from the last node, so in this order it frees each tensor early.
+    hollow = [name for node in reversed(graph.nodes) for name in node.outputs if name in from_rows]
+    shapes = {name: Value(builder, name).op("Shape").name for name in hollow if name in types}
+    traced.outputs = [shapes.get(name, name) for name in types]
     session = open_session(traced.to_model().SerializeToString(), threads=usable_cores())
 
     def run(inputs: Tensors) -> Tensors:
-        values = run_session(session, inputs)
-        return (
-            graph.constants
-            | inputs
-            | {name: values[name] for name in whole}
-            | {
-                name: np.broadcast_to(np.zeros((), values[first].dtype), values[shape].tolist())
-                for name, (shape, first) in hollow.items()
-            }
-        )
+        values = run_session(session, inputs) if types else {}
+        made = {
+            name: np.broadcast_to(np.zeros((), dtype), values[shapes[name]].tolist())
+            if name in shapes
+            else values[name].copy()  # or it would keep the session's memory
+            for name, dtype in types.items()
+        }
+        return graph.constants | inputs | made
 
     return run
+
+
+def _tensor_types(graph: Graph) -> dict[str, np.dtype[Any]]:
+    """The type of each computed tensor, from onnxruntime, which knows its own operators too."""
+    made = [name for node in graph.nodes for name in node.outputs if name]
+    model = replace(graph, outputs=made).to_model(weightless=True)
+    return {
+        output.name: onnx.helper.tensor_dtype_to_np_dtype(
+            onnx.TensorProto.DataType.Value(output.type[len("tensor(") : -1].upper())
+        )
+        for output in open_session(model.SerializeToString()).get_outputs()
+        if output.type.startswith("tensor(")
+    }
 
 
 def _inner(node: Node, read: list[Layout], made: Layout) -> int | None:

@@ -87,6 +87,8 @@ class Graph:
     labels: dict[str, tuple[str, ...]] = field(default_factory=dict)
     # Tensors of shape [rows, 1] that are 0 for a row that may be answered, and what to say if not.
     checks: dict[str, str] = field(default_factory=dict)
+    # If the inputs leave an axis open: a short length that the graph takes, and the longest.
+    lengths: tuple[int, int] | None = None
     opsets: dict[str, int] = field(default_factory=lambda: {"": OPSET})
     taken: set[str] = field(default_factory=set)
 
@@ -204,4 +206,5 @@ def onnx_type(dtype: Any) -> int:
 
 
 def _declare(spec: TensorSpec) -> onnx.ValueInfoProto:
-    return helper.make_tensor_value_info(spec.name, onnx_type(spec.dtype), ["batch", *spec.shape])
+    shape = ["batch", *(None if size < 0 else size for size in spec.shape)]
+    return helper.make_tensor_value_info(spec.name, onnx_type(spec.dtype), shape)

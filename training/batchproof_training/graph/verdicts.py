@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from batchproof.bundle.manifest import PASSED, TensorSpec
-from batchproof_training.graph.builder import Builder, Value
+from batchproof_training.graph.builder import Builder, Value, integers
 from batchproof_training.graph.layout import Layout
 from batchproof_training.graph.structure import Graph
 
@@ -31,8 +31,13 @@ def require_zero(faults: Value, rows: Layout, message: str) -> None:
     if others:
         faults = faults.reduce("ReduceSum", others, keep=plain)
     if rows.row_length > 1:
-        faults = faults.reshape(rows.row_length // rows.inner, -1, rows.inner)
-        faults = faults.reduce("ReduceSum", [0, 2], keep=False)
+        outer, builder = rows.row_length // rows.inner, faults.builder
+        if rows.is_open(*rows.row_axes) and min(outer, rows.inner) > 1:
+            raise UnknownRowsError
+        count = Value(builder, builder.graph.inputs[0].name).op("Shape", end=1)
+        before, after = (integers([size]) for size in ((-1, rows.inner) if outer > 1 else (1, -1)))
+        apart = faults.op("Reshape", builder.op("Concat", before, count, after, axis=0))
+        faults = apart.reduce("ReduceSum", [0, 2], keep=False)
     faults.builder.graph.checks[(faults if plain else faults.reshape(-1, 1)).name] = message
 
 

@@ -1,8 +1,9 @@
 """The rows that export checks a model on, and those that it stores as the probe."""
 
 import numpy as np
+from msgspec.structs import replace
 
-from batchproof.bundle.manifest import Table
+from batchproof.bundle.manifest import Table, TensorSpec
 from batchproof.bundle.stats import Stats
 from batchproof.columns.codec import Codec
 from batchproof.columns.samples import fit_to_columns, tensor_rows
@@ -10,6 +11,7 @@ from batchproof.errors import BatchproofError
 from batchproof.tensors import Tensors, count_rows, take
 from batchproof_training.export.draft import Draft
 from batchproof_training.export.fold.norms import norms_in
+from batchproof_training.export.prepare.lengths import USUAL_LENGTH
 from batchproof_training.graph.evaluate import run_graph
 from batchproof_training.graph.layout import largest_row
 from batchproof_training.graph.structure import Graph
@@ -17,8 +19,13 @@ from batchproof_training.graph.structure import Graph
 
 def draw_rows(draft: Draft) -> None:
     """256 rows, or as few as 3 when rows are as large as images."""
-    count = max(3, min(256, 2**18 // _row_size(draft.source)))
-    draft.generated = _generate(draft.source, draft.table, draft.stats, count)
+    length = min(draft.options.max_length or 1, USUAL_LENGTH)
+    specs = [
+        replace(spec, shape=tuple(length if size < 0 else size for size in spec.shape))
+        for spec in draft.source.inputs
+    ]
+    count = max(3, min(256, 2**18 // max(1, sum(spec.size for spec in specs))))
+    draft.generated = _generate(draft.source, specs, draft.table, draft.stats, count)
     real = draft.options.rows
     draft.sample = spread_out(real, count) if real else draft.generated
 
@@ -34,19 +41,18 @@ def keep_usable_rows(draft: Draft) -> None:
 
 
 def probe_rows(draft: Draft) -> Tensors:
-    return take(draft.generated, slice(max(2, min(16, 2**16 // _row_size(draft.source)))))
+    size = sum(rows[0].size for rows in draft.generated.values())
+    return take(draft.generated, slice(max(2, min(4 if draft.length else 16, 2**16 // size))))
 
 
-def _row_size(graph: Graph) -> int:
-    return max(1, sum(spec.size for spec in graph.inputs))
-
-
-def _generate(graph: Graph, table: Table | None, stats: Stats, count: int) -> Tensors:
+def _generate(
+    graph: Graph, specs: list[TensorSpec], table: Table | None, stats: Stats, count: int
+) -> Tensors:
     """Rows like those the model was made for, as far as its graph and statistics tell."""
-    rows = tensor_rows(graph.inputs, count)
+    rows = tensor_rows(specs, count)
     rng = np.random.default_rng(0)
     norms = norms_in(graph)
-    for spec in graph.inputs:
+    for spec in specs:
         value = rows[spec.name]
         integer = value.dtype.kind in "iu"
         for node in graph.nodes:
@@ -66,7 +72,7 @@ def _generate(graph: Graph, table: Table | None, stats: Stats, count: int) -> Te
             elif node.op == "Gather" and node.inputs[1] == spec.name and known[0] is not None:
                 size = known[0].shape[node.attrs.get("axis", 0)]
                 rows[spec.name] = rng.integers(0, size, value.shape).astype(spec.dtype)
-    return fit_to_columns(rows, Codec(graph.inputs, table), stats.columns)
+    return fit_to_columns(rows, Codec(specs, table), stats.columns)
 
 
 def _finite_rows(draft: Draft, rows: Tensors, *, generated: bool) -> Tensors:

@@ -35,15 +35,20 @@ def guard_integers(draft: Draft) -> None:
 def _index(builder: Builder, node: Node, layouts: Layouts) -> Value:
     data, rows = (layouts[name] for name in node.inputs[:2])
     index = Value(builder, node.inputs[1])
-    if node.op.endswith("ND"):  # The last axis of the indices has one for each of several axes.
-        size = np.array(data.shape[node.attrs.get("batch_dims", 0) :][: rows.shape[-1]])
-    else:
-        size = np.array(data.shape[node.attrs.get("axis", 0)])
-    if _most_positions(builder.graph, index.name, layouts) <= size.min():
+    first = node.attrs.get("batch_dims" if node.op.endswith("ND") else "axis", 0) % data.rank
+    # For an ND operator, the last axis of the indices has one for each of several axes.
+    end = first + (rows.shape[-1] if node.op.endswith("ND") else 1)
+    sizes = data.shape[first:end]
+    if _most_positions(builder.graph, index.name, layouts) <= min(sizes):
         return index
-    size = np.where(size < 0, 2**31 - 1, size).astype(rows.dtype)  # Rows count themselves.
+    fixed = len(sizes) == 1 and sizes[0] >= 0
+    size = (
+        builder.value(np.array(sizes[0], rows.dtype))
+        if fixed
+        else Value(builder, node.inputs[0]).op("Shape", start=first, end=end).cast(rows.dtype)
+    )
     valid = index.op("GreaterOrEqual", -size).op("And", index.op("Less", size))
-    takes = f", which takes {-size} to {size - 1}" if size.ndim == 0 else ""
+    takes = f", which takes {-sizes[0]} to {sizes[0] - 1}" if fixed else ""
     require(valid, rows, f"An index is out of range for {node}{takes}.")
     return valid.op("Where", index, np.zeros((), rows.dtype))
 
@@ -55,7 +60,7 @@ def _most_positions(graph: Graph, name: str, layouts: Layouts) -> float:
         node = graph.producer(node.inputs[0])
     if node is None or node.op not in ("ArgMax", "ArgMin") or node.inputs[0] not in layouts:
         return np.inf
-    return float(layouts[node.inputs[0]].shape[node.attrs.get("axis", 0)])
+    return layouts[node.inputs[0]].terms([node.attrs.get("axis", 0)])
 
 
 def _divisor(builder: Builder, node: Node, layouts: Layouts) -> Value:

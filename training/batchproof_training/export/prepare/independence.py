@@ -96,7 +96,7 @@ def refuse_lost_rows(draft: Draft) -> None:
         rows = take(draft.generated, np.arange(size) % count_rows(draft.generated))
         outputs = run_graph(draft.source, rows, size)
         for spec in draft.outputs:
-            if outputs[spec.name].shape != (size, *spec.shape):
+            if outputs[spec.name].shape[:1] != (size,):
                 raise BatchproofError(_not_by_row(spec.name, size, outputs[spec.name].shape))
 
 

@@ -7,15 +7,18 @@ from batchproof.tensors import take
 from batchproof_training.export.draft import Draft
 from batchproof_training.export.prepare.baked import OPEN_THE_BATCH, open_batch, reshape_to
 from batchproof_training.graph.evaluate import run_graph
-from batchproof_training.graph.layout import RESHAPES, Layouts, largest_row, trace
+from batchproof_training.graph.layout import RESHAPES, Layout, Layouts, largest_row, trace
 from batchproof_training.graph.structure import Graph, Node
+
+# With an open length, it is the places in a run that set its size.
+_MOST_OPEN_ROWS = 64
 
 
 def find_layouts(draft: Draft) -> None:
     """Also sets the most rows in a run, from the size of the largest tensor."""
     draft.layouts = trace(draft.source, draft.sample, advice=OPEN_THE_BATCH)
     fitting = 2 ** min(10, max(0, 20 - largest_row(draft.layouts).bit_length()))
-    draft.run_rows = draft.options.run_rows or fitting
+    draft.run_rows = draft.options.run_rows or (_MOST_OPEN_ROWS if draft.length else fitting)
 
 
 def spell_out_padding(draft: Draft) -> None:
@@ -51,16 +54,27 @@ def settle_shapes(draft: Draft) -> None:
             graph.nodes.remove(node)
         elif made[0] and made[0].from_rows and _changes_nothing(graph, node, layouts):
             node.op, node.inputs, node.attrs = "Identity", node.inputs[:1], {}
-        elif node.op in RESHAPES and made[0] and made[0].from_rows and made[0].grows_with_rows:
-            reshape_to(graph, node, made[0].shape)
+        elif node.op in RESHAPES and made[0] and made[0].grows_with_rows:
+            target = _constant_target(layouts[node.inputs[0]], made[0])
+            if target and (made[0].from_rows or graph.lengths):
+                reshape_to(graph, node, target)
     graph.skip_identities()
     draft.source = graph.pruned()
+
+
+def _constant_target(x: Layout, y: Layout) -> tuple[int, ...] | None:
+    """Reshape works out one size, and copies a 0 from the same axis of its input."""
+    target = y.shape
+    if target.count(-1) > 1:
+        kept = [axis for axis, (a, b) in enumerate(zip(x.sizes, y.sizes, strict=False)) if a == b]
+        target = tuple(0 if axis in kept else size for axis, size in enumerate(target))
+    return target if target.count(-1) < 2 else None
 
 
 def _changes_nothing(graph: Graph, node: Node, layouts: Layouts) -> bool:
     """Such a node would keep a norm from its layer."""
     x, y = layouts.get(node.input(0)), layouts[node.output]
-    if x is None or (x.shapes, x.dtype) != (y.shapes, y.dtype):
+    if x is None or (x.sizes, x.dtype) != (y.sizes, y.dtype):
         return False
     if node.op == "Slice":
         return bool(np.all(graph.constants.get(node.input(4), 0) > 0) or not node.input(4))

@@ -38,7 +38,8 @@ def suspicion(graph: Graph, node: Node, layouts: Layouts) -> str | None:
             "takes its quantisation scale from the whole batch. "
             "Quantise statically, or export the float model."
         )
-    counts = [x for x in read if not x.from_rows and x.value is None and not x.row_axes]
+    made_up = [x for x in read if not x.from_rows and not x.row_axes]
+    counts = [x for x in made_up if not np.array_equal(x.values[0], x.values[1])]
     if counts and node.op not in _SIZED_BY:
         return "computes with the batch size. Replace that with a constant."
     for made in (layouts[name] for name in node.outputs if name in layouts):
