@@ -105,6 +105,16 @@ CASES = {
         k=[6],
     ),
     "CumSum": case("7,3", "a = CumSum(x, k); y = CumSum<exclusive=1, reverse=1>(a, k)", k=1),
+    "large layers behind a spelled-out layer norm and Gelu": case(
+        "3,190",
+        "m = ReduceMean(x, last); c = Sub(x, m); q = Pow(c, two); v = ReduceMean(q, last); "
+        "e = Add(v, eps); d = Sqrt(e); n = Div(c, d); p = MatMul(n, w); a = Add(p, bias); "
+        "s = Div(a, root); f = Erf(s); g = Add(f, one); h = Mul(a, g); u = Mul(h, half); "
+        "y = MatMul(u, w)",
+        **{"last": [-1], "two": 2.0, "eps": 1e-5, "root": 2**0.5, "one": 1.0, "half": 0.5},
+        w=(190, 190),
+        bias=(190,),
+    ),
     "a class token": case(
         "3,4",
         "n = Shape<end=1>(x); s = Concat<axis=0>(n, rest); t = Expand(token, s); "

@@ -6,7 +6,7 @@ import numpy as np
 
 from batchproof.graphs.tracing import open_traced
 from batchproof.runtime.session import run_session
-from batchproof_training.export.conversion import PASSES, start
+from batchproof_training.export.conversion import PASSES, choose_arithmetic, start
 from batchproof_training.export.exact.rewrite import make_exact
 
 fractions = np.frompyfunc(Fraction, 1, 1)
@@ -15,7 +15,7 @@ fractions = np.frompyfunc(Fraction, 1, 1)
 def rewritten(model, **options):
     """The exact graph, whether or not it would pass export's checks."""
     draft = start(model)
-    for step in PASSES[:-1]:
+    for step in PASSES[: PASSES.index(choose_arithmetic)]:
         step(draft)
     return make_exact(draft.served, draft.sample, **options)
 

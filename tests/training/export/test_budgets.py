@@ -37,9 +37,9 @@ def with_weights(split):
     return build
 
 
-def with_itself(split):
+def with_itself(split, product=grid.product_of_activations):
     def build(x, terms):
-        return grid.product_of_activations(x, x.op("Transpose", perm=[0, 2, 1]), terms, split=split)
+        return product(x, x.op("Transpose", perm=[0, 2, 1]), terms, split=split)
 
     return build
 
@@ -51,6 +51,14 @@ PRIMITIVES = {
     "product_with_weights": (with_weights(split=False), large_rows),
     "product_with_weights, split": (with_weights(split=True), large_rows),
     "product_of_activations": (with_itself(split=False), lambda n: large_rows(2, n)[:2]),
+    "product_over_tokens": (
+        with_itself(False, grid.product_over_tokens),
+        lambda n: large_rows(2, n)[:2],
+    ),
+    "product_over_tokens, split": (
+        with_itself(True, grid.product_over_tokens),
+        lambda n: large_rows(2, n)[:2],
+    ),
     "product_of_activations, split": (with_itself(split=True), lambda n: large_rows(2, n)[:2]),
 }
 

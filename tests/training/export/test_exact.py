@@ -9,7 +9,7 @@ from onnx.numpy_helper import from_array
 from batchproof import BatchproofError, InputError, load
 from batchproof.runtime.engine import Engine
 from batchproof_training.export.checks import disagreement
-from batchproof_training.export.conversion import convert, start
+from batchproof_training.export.conversion import PASSES, convert, fuse_layers, start
 from batchproof_training.export.exact import rewrite
 from batchproof_training.export.exact.rewrite import FAMILIES, RULES, ExactGraph
 from tests.batches import changed
@@ -154,6 +154,15 @@ def test_a_row_whose_mask_hides_everything_is_refused(tmp_path):
     assert loaded.predict([[-10, 1, 1]])[0]["y"] == [0, 0.5, 0.5]
     with pytest.raises(InputError, match=r"In row 0: .* Softmax"):
         loaded.predict([[-10, -10, -10]])
+
+
+def test_spelled_out_layers_are_made_whole():
+    model = CASES["large layers behind a spelled-out layer norm and Gelu"]()
+    draft = start(model)
+    for step in PASSES[: PASSES.index(fuse_layers) + 1]:
+        step(draft)
+    ops = [node.op for node in draft.served.nodes]
+    assert ops == ["LayerNormalization", "MatMul", "Add", "Gelu", "MatMul"]
 
 
 def test_a_recurrent_layer_keeps_one_copy_of_its_weights():

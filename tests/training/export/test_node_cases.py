@@ -5,6 +5,7 @@ from collections import Counter
 
 import numpy as np
 import onnx
+import pytest
 from onnx import numpy_helper
 
 from batchproof import BatchproofError, load

@@ -59,15 +59,20 @@ def weighted_sums(
     return grid.product_with_weights(x, axes, weights, multiply, split=split)
 
 
-def activation_product(site: Site, a: Value, b: Value, terms: int, rows: Layout) -> Value:
-    """`a @ b`, whose result is laid out as `rows`."""
+def activation_product(site: Site, a: Value, b: Value, left: Layout, rows: Layout) -> Value:
+    """`a @ b`, where `a` is laid out as `left`, and the result as `rows`."""
+    terms, over_tokens = left.terms([-1]), left.is_open(-1)
+    product = grid.product_over_tokens if over_tokens else grid.product_of_activations
     if site.bounded:
-        return grid.product_of_activations(a, b, terms, split=site.split)
+        return product(a, b, terms, split=site.split)
     if site.outputs * terms <= TERM_BY_TERM:
         return grid.exact_sum(a.unsqueeze(-1) * b.unsqueeze(-3), [-2], terms, keep=False)
-    most = grid.largest(a, [-1]) * grid.largest(b, [-2])
+    if over_tokens:
+        most = grid.largest(a * grid.largest(b, [-1]).squeeze(-1).unsqueeze(-2), [-1])
+    else:
+        most = grid.largest(a, [-1]) * grid.largest(b, [-2])
     require(most.op("LessOrEqual", _REACH[True] * site.ordinary), rows, _too_large(site.node))
-    return grid.product_of_activations(a, b, terms, split=True)
+    return product(a, b, terms, split=True)
 
 
 def balance(weights: Array) -> Array | None:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 
 from batchproof_training.export.exact import functions
 from batchproof_training.export.exact.context import Context, Rule
@@ -12,7 +11,7 @@ from batchproof_training.graph.structure import Node
 
 
 def relu(x: Value) -> Value:
-    return replace(x.op("Relu"), nonnegative=True, transposed=x.transposed and relu(x.transposed))
+    return x.op("Relu").known_nonnegative()
 
 
 def softplus(x: Value) -> Value:
@@ -51,6 +50,8 @@ def gelu(context: Context, node: Node) -> Value:
         return x * functions.sigmoid(
             inner * (inner * inner * 0.044715 + 1.0) * math.sqrt(8 / math.pi)
         )
+    if context.is_bounded(node):
+        return x.each(functions.quick_gelu)
     return relu(x) - abs(x) * functions.erfc_of_magnitude(x * math.sqrt(0.5)) * 0.5
 
 
@@ -63,7 +64,7 @@ def clip(context: Context, node: Node) -> Value:
 
 
 def _plain(function: Callable[[Value], Value]) -> Rule:
-    return lambda context, node: function(context.value(node.inputs[0]))
+    return lambda context, node: context.value(node.inputs[0]).each(function)
 
 
 RULES: dict[str, Rule] = {

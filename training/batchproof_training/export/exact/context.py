@@ -47,7 +47,8 @@ class Context:
         self.has_infinity = any(np.isinf(constant).any() for constant in floats)
         names = {*source.outputs, *(spec.name for spec in source.inputs)}
         self.builder = Builder(
-            Graph(source.inputs, [], labels=source.labels, taken=names), np.float64
+            Graph(source.inputs, [], labels=source.labels, lengths=source.lengths, taken=names),
+            np.float64,
         )
         self.values: dict[str, Value] = {}
 

@@ -19,15 +19,17 @@ from batchproof_training.graph.structure import Node
 
 # onnxruntime repacks a float64 right-hand matrix on every run. From this many weights on, it is
 # quicker to put them on the left. The result is then transposed, and since a Transpose node costs a
-# third of the product, it stays so through a bias and a Relu until the next product.
+# third of the product, it stays so through a bias and an activation until the next product.
 _LARGE = 2**15
 
 
 def add_constant(x: Value, constant: Array) -> Value:
     if not constant.any():
         return x
-    transposed = x.transposed and x.transposed + np.atleast_2d(constant).T
-    return replace(x + constant, transposed=transposed if constant.ndim <= 2 else None)
+    if constant.size != max(constant.shape[-1:], default=1):
+        return x + constant
+    transposed = x.transposed and x.transposed + constant.reshape(-1, 1)
+    return replace(x + constant, transposed=transposed, leading=x.leading)
 
 
 def matmul(context: Context, node: Node) -> Value:
@@ -40,7 +42,7 @@ def matmul(context: Context, node: Node) -> Value:
         if weights.ndim > 1:
             return times_weights(context.site(node), context.value(left), a, weights)
         product = times_weights(context.site(node), context.value(left), a, weights[:, None])
-        return product.op("Squeeze", integers([-1]))
+        return product.squeeze(-1)
     if min(a.rank, b.rank) < 2:
         raise NoExactFormError("it multiplies by a vector")
     if context.is_constant(left):
@@ -53,7 +55,7 @@ def matmul(context: Context, node: Node) -> Value:
             rows=b,
         )
     x, y, rows = context.value(left), context.value(right), context.layouts[node.output]
-    return activation_product(context.site(node), x, y, a.shape[-1], rows)
+    return activation_product(context.site(node), x, y, a, rows)
 
 
 def gemm(context: Context, node: Node) -> Value:
@@ -77,23 +79,31 @@ def times_weights(site: Site, x: Value, layout: Layout, weights: Array) -> Value
         terms = x.unsqueeze(-2) * by_output
         return exact_sum(terms, [-1], len(weights), keep=False)
 
-    matrices = layout.rank == weights.ndim == 2
-    x, axis = (x.transposed, 0) if matrices and x.transposed else (x, -1)
-    factors = balance(by_output.reshape(-1, by_output.shape[-1]))
+    on_the_left = weights.ndim == 2 and weights.size >= _LARGE
+    whole, axis, rows = x, -1, layout
+    if weights.ndim == 2 and x.transposed and (on_the_left or layout.rank == 2):
+        x, axis, rows = x.transposed, 0, layout.as_matrix.transposed
+    elif on_the_left and layout.rank > 2:
+        x, rows = x.reshape(-1, len(weights)), layout.as_matrix
+    # Bounded values hold no huge one, and balancing could only take bits from them.
+    channels = by_output.reshape(-1, by_output.shape[-1])
+    factors = balance(channels) if site.split or not site.bounded else None
     if factors is not None:
         x = (x * (factors if axis else factors[:, None])).known_nonnegative(x.nonnegative)
         by_output = np.divide(by_output, factors, out=np.zeros_like(by_output), where=factors > 0)
-
-    on_the_left = matrices and weights.size >= _LARGE
 
     def multiply(x: Value, w: Array) -> Value:
         if on_the_left:
             return x.builder.op("Gemm", w, x, transB=int(axis != 0))
         return x.op("MatMul", w.swapaxes(-1, -2)) if axis else x.op("Gemm", w.T, transA=1)
 
-    rows = layout if axis else layout.transposed
     product = weighted_sums(site, x, [axis], by_output, multiply, rows=rows)
-    return replace(product.op("Transpose"), transposed=product) if on_the_left else product
+    if not on_the_left:
+        return product
+    result, leading = product.op("Transpose"), whole.leading or whole.op("Shape", end=-1)
+    if layout.rank > 2:
+        result = result.op("Reshape", leading.op("Concat", integers([len(by_output)]), axis=0))
+    return replace(result, transposed=product, leading=leading)
 
 
 RULES: dict[str, Rule] = {"Gemm": gemm, "MatMul": matmul}

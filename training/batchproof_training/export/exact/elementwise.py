@@ -95,6 +95,15 @@ def counted(context: Context, node: Node) -> Value:
     return unchanged(context, node)[0]
 
 
+def look_up(context: Context, node: Node) -> Value:
+    """Gather. A table of float32 stays so, and only what is picked from it is widened."""
+    table = context.source.constants.get(node.inputs[0])
+    if table is None or table.dtype != np.float32 or node.inputs[0] in context.source.precise:
+        return unchanged(context, node)[0]
+    kept = context.builder.exactly(table)
+    return kept.op("Gather", context.value(node.inputs[1]), **node.attrs).cast(np.float64)
+
+
 def pad(context: Context, node: Node) -> Value:
     if node.attrs.get("mode") == b"wrap":
         raise NoExactFormError("it wraps round")
@@ -113,12 +122,13 @@ RULES: dict[str, Rule] = {
 _COMPARISONS = "And Equal Greater GreaterOrEqual IsNaN Less LessOrEqual Not Or Where Xor"
 COMPARISONS: dict[str, Rule] = dict.fromkeys(_COMPARISONS.split(), unchanged)
 _MOVES = (
-    "Concat DepthToSpace Expand Flatten Gather GatherElements GatherND Identity Reshape Shape Size "
+    "Concat DepthToSpace Expand Flatten GatherElements GatherND Identity Reshape Shape Size "
     "Slice SpaceToDepth Split Squeeze Tile Transpose Trilu Unsqueeze"
 )
 MOVES: dict[str, Rule] = {
     **dict.fromkeys(_MOVES.split(), unchanged),
     "ConstantOfShape": filled,
+    "Gather": look_up,
     "Pad": pad,
     "Range": counted,
 }

@@ -4,31 +4,55 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.polynomial import Chebyshev, Polynomial
 
-from batchproof.tensors import Array
 from batchproof_training.graph.builder import Value
 
 # exp(-128) is far below the smallest float32, and far above the subnormal float64s.
 LARGEST_EXPONENT = 128.0
 # The lower end is above exp(-128), which stands for anything smaller.
 LOG_RANGE = (1e-50, 1e100)
-_SQUARINGS = 10
 _ROOTS = 9
-_ERF_END = 6.0  # erfc(6) is 2e-17
+# exp(x^2) erfc(x) up to 6, where erfc is 2e-17, interpolated at Chebyshev's points. They are
+# written out because a fit's last bits depend on the machine.
+_ERFC = [
+    6.015517483137778e-06,
+    0.28195468371346566,
+    0.28350681713154674,
+    0.23892121597940838,
+    0.20189033650314603,
+    0.04541533229267014,
+    -0.04450141090121733,
+    0.2787778814196249,
+    -0.8399627668333735,
+    0.9885958578917412,
+    -0.6008956194110612,
+    0.1922526226292667,
+    -0.02596096594705676,
+]
+# Abramowitz and Stegun's 7.1.28, scaled so that 1 / p(x)^16 is erfc(x / sqrt(2)) / 2.
+_TAIL = [
+    1.04427378,
+    0.052075163,
+    0.0220769985,
+    0.00342273924,
+    3.9686137e-05,
+    5.1055209e-05,
+    5.62129966e-06,
+]
+_TAIL_END = 7.0
 
 
-def exp_nonpositive(x: Value) -> Value:
-    """exp(x) for x <= 0, as exp(x/n)^n with n = 2^10 and a Padé approximant for exp(x/n).
+def exp_nonpositive(x: Value, squarings: int = 10) -> Value:
+    """exp(x) for x <= 0, as exp(x/n)^n with n = 2^squarings and a Padé approximant for exp(x/n).
 
-    The relative error is x^5 / (720 n^4): 4e-9 at x = -20, and 6e-6 where float32 ends.
+    The relative error is x^5 / (720 n^4): by default 4e-9 at x = -20, and 6e-6 where float32 ends.
     At 0 the result is exactly 1.
     """
-    n = 2.0**_SQUARINGS
+    n = 2.0**squarings
     x = x.op("Max", -LARGEST_EXPONENT)
     even, odd = x * x + 12 * n * n, x * (6 * n)
     power = (even + odd) / (even - odd)
-    for _ in range(_SQUARINGS):
+    for _ in range(squarings):
         power = power * power
     return power.known_nonnegative()
 
@@ -67,22 +91,33 @@ def erf(x: Value) -> Value:
 
 def erfc_of_magnitude(x: Value) -> Value:
     """erfc(|x|), as exp(-x^2) times a polynomial in t = 2 / (2 + |x|). The error is below 1e-10."""
-
-    def scaled(t: float) -> float:
-        return math.erfc(2 / t - 2) * math.exp((2 / t - 2) ** 2)
-
-    fit = Chebyshev.interpolate(np.vectorize(scaled), 12, domain=[2 / (2 + _ERF_END), 1])
-    coefficients: Array = fit.convert(kind=Polynomial).coef
     size = abs(x)
-    t = 2.0 / (size.op("Min", _ERF_END) + 2.0)
-    return exp_nonpositive(-(size * size)) * _horner(t, coefficients.real.tolist())
+    return exp_nonpositive(-(size * size)) * _horner(2.0 / (size.op("Min", 6.0) + 2.0), _ERFC)
+
+
+def quick_gelu(x: Value) -> Value:
+    """relu(x) - |x| / p(|x|)^16, which is within 2e-6 of Gelu, for an x that fits float32.
+
+    It is the costliest step of a transformer, so it is in float32, which rounds one way too. Adding
+    a tiny number keeps every value clear of the subnormals.
+    """
+
+    def narrow(number: float) -> Value:
+        return x.builder.exactly(np.float32(number))
+
+    x = x.cast(np.float32) + narrow(2.0**-100)
+    size = abs(x).op("Min", narrow(_TAIL_END))
+    power = _horner(size, [narrow(c) for c in _TAIL])
+    for _ in range(4):
+        power = power * power
+    return (x.op("Relu") - size / power).cast(np.float64)
 
 
 def _atanh(z: Value, *, terms: int, times: float) -> Value:
     return z * _horner(z * z, [times / (2 * k + 1) for k in range(terms)])
 
 
-def _horner(x: Value, coefficients: Sequence[float]) -> Value:
+def _horner(x: Value, coefficients: Sequence[Value | float]) -> Value:
     """The polynomial with these coefficients, lowest power first."""
     total = x * coefficients[-1]
     for coefficient in coefficients[-2:0:-1]:

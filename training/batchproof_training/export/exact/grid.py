@@ -33,7 +33,7 @@ def bits_left(total: float) -> int:
 
 
 def largest(x: Value, axes: Sequence[int]) -> Value:
-    return abs(x).reduce("ReduceMax", axes).op("Max", TINY)
+    return abs(x).reduce("ReduceMax", axes).op("Max", TINY).known_nonnegative()
 
 
 def snap(x: Value, axes: Sequence[int], bits: int) -> Value:
@@ -119,6 +119,23 @@ def snap_leaves(weights: Array, leaves: Array, trees: Array, targets: Array) -> 
         unit = max(np.ldexp(1.0, np.frexp(fsum(heaviest))[1] - BUDGET), _SMALLEST_FLOAT32)
         snapped[own] = np.rint(weights[own] / unit) * unit + 0.0
     return snapped
+
+
+def product_over_tokens(a: Value, b: Value, terms: int, *, split: bool) -> Value:
+    """`a @ b`, where the sum runs over tokens, and `a` is about zero for those that are padding.
+
+    A grid along the tokens of `b` would see the padding's values. So each token's size moves to
+    `a`, which leaves fractions, whose unit is a constant.
+    """
+    bits, sizes = (bits_left(terms) - 1) // 2, largest(b, [-1])
+    a, b = a * sizes.squeeze(-1).unsqueeze(-2), b / sizes
+    c = 2.0 ** (53 - bits)
+    high = (b + c) - c
+    if not split:
+        return snap(a, [-1], bits).op("MatMul", high)
+    c *= 2.0 ** (1 - bits)  # What is left of `b` is at most 2^(1 - bits).
+    (a, low_a), low_b = _parts(a, [-1], bits), ((b - high) + c) - c
+    return a.op("MatMul", high) + low_a.op("MatMul", high) + a.op("MatMul", low_b)
 
 
 def _parts(x: Value, axes: Sequence[int], bits: int) -> tuple[Value, Value]:

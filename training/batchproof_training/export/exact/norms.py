@@ -1,7 +1,6 @@
 """Norms within a row: one formula, along different axes."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from math import prod
 
 from batchproof_training.export.exact.context import Context, Rule
@@ -20,7 +19,9 @@ def layer_norm(context: Context, node: Node) -> list[Value]:
     centre = mean(x, axes, layout)
     centred = x if node.op == "RMSNormalization" else x - centre
     deviation = _deviation(centred, axes, layout, node)
-    y = _checked(context, node, centred / deviation) * context.value(node.inputs[1])
+    y = _checked(context, node, centred / deviation)
+    if not (context.is_constant(node.inputs[1]) and (context.constant(node.inputs[1]) == 1).all()):
+        y = y * context.value(node.inputs[1])
     return [y + context.value(node.inputs[2]) if node.input(2) else y, centre, 1.0 / deviation]
 
 
@@ -28,8 +29,8 @@ def group_norm(context: Context, node: Node) -> Value:
     """InstanceNormalization is the same, with a group for each channel."""
     x, layout = context.first(node)
     groups = node.attrs.get("num_groups", layout.shape[1])
-    small, large = ((shape[0], groups, prod(shape[1:]) // groups) for shape in layout.shapes)
-    grouped, flat = replace(layout, shapes=(small, large)), x.reshape(0, groups, -1)
+    grouped = layout.reshaped(lambda shape: (shape[0], groups, prod(shape[1:]) // groups))
+    flat = x.reshape(0, groups, -1)
     centred = flat - mean(flat, [2], grouped)
     normal = centred / _deviation(centred, [2], grouped, node)
     # Up to opset 18, a group norm has a scale for each group, and not for each channel.

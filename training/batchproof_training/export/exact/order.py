@@ -17,8 +17,11 @@ from batchproof_training.graph.structure import Node
 def arg_extreme(context: Context, node: Node) -> Value:
     x, layout = context.first(node)
     axis = node.attrs.get("axis", 0) % layout.rank
-    length, last = layout.shape[axis], bool(node.attrs.get("select_last_index"))
-    places = np.arange(float(length)).reshape(-1, *[1] * (layout.rank - 1 - axis))
+    last, length = bool(node.attrs.get("select_last_index")), layout.terms([axis])
+    places = context.builder.value(np.arange(float(length)))
+    if layout.is_open(axis):
+        places = context.builder.op("Range", 0.0, length_of(x, axis), 1.0)
+    places = places.reshape(-1, *[1] * (layout.rank - 1 - axis))
     op = node.op.replace("Arg", "Reduce")
     if layout.dtype.kind == "f":
         extreme = x.reduce(op, [axis])
@@ -27,6 +30,10 @@ def arg_extreme(context: Context, node: Node) -> Value:
     candidates = x.op("Equal", extreme).op("Where", places, 0.0 if last else length - 1.0)
     keep = bool(node.attrs.get("keepdims", 1))
     return candidates.reduce("ReduceMax" if last else "ReduceMin", [axis], keep=keep).cast(np.int64)
+
+
+def length_of(x: Value, axis: int) -> Value:
+    return x.op("Shape").op("Gather", np.array(axis)).cast(np.float64)
 
 
 def as_int64(x: Value, layout: Layout) -> Value:
@@ -62,7 +69,7 @@ def top_k(context: Context, node: Node) -> list[Value]:
     turn = count(picks.op("Equal", values.unsqueeze(axis)).op("And", earlier), k.item())
     matches = picks.op("Equal", x.unsqueeze(axis)).cast(np.float64)
     places = count(running_sum(matches, axis + 1, length).op("LessOrEqual", turn), length)
-    return [values, places.op("Squeeze", integers([axis + 1])).cast(np.int64)]
+    return [values, places.squeeze(axis + 1).cast(np.int64)]
 
 
 def running_sum(x: Value, axis: int, length: int, *, reverse: bool = False) -> Value:

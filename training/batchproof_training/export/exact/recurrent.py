@@ -64,6 +64,8 @@ class _Cell:
 
 def recurrent(context: Context, node: Node) -> list[Value]:
     steps = context.layouts[node.inputs[0]].shape[0]
+    if steps < 0:
+        raise NoExactFormError("its number of steps is open")
     if steps > _MOST_STEPS:
         raise NoExactFormError(f"it has over {_MOST_STEPS} steps")
     if node.input(7) and context.constant(node.inputs[7]).any():
@@ -118,8 +120,7 @@ def _cell(context: Context, node: Node, index: int, bias: Array) -> _Cell:
     if not _FUNCTIONS.keys() >= {*names}:
         raise NoExactFormError("its activations are not Relu, Sigmoid or Tanh")
     width, layout = weights.shape[1], context.layouts[node.inputs[0]]
-    small, large = ((shape[1], width) for shape in layout.shapes)
-    rows = replace(layout, shapes=(small, large))
+    rows = layout.reshaped(lambda shape: (shape[1], width))
     bounded = b"relu" not in names and context.bounded.issuperset(filter(None, node.inputs[5:6]))
     site = replace(context.site(node), outputs=len(weights), bounded=bounded, ordinary=_ORDINARY)
     functions = [_FUNCTIONS[name] for name in names[index * count :][:count]]

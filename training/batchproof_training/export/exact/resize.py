@@ -23,6 +23,8 @@ def resize(context: Context, node: Node) -> Value:
     (x, layout), mode = context.first(node), node.attrs.get("mode", b"nearest")
     if node.attrs.get("keep_aspect_ratio_policy", b"stretch") != b"stretch":
         raise NoExactFormError("it keeps the aspect ratio")
+    if layout.is_open(*range(layout.rank)):
+        raise NoExactFormError("its input has an open length")
     if mode != b"nearest" and layout.dtype.kind != "f":
         raise NoExactFormError("it interpolates integers")
     axes = [axis % layout.rank for axis in node.attrs.get("axes", range(layout.rank))]

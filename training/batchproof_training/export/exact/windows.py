@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from math import prod
 
 import numpy as np
@@ -12,7 +12,7 @@ from batchproof_training.export.exact.accuracy import balance, weighted_sums
 from batchproof_training.export.exact.context import Context, NoExactFormError, Rule
 from batchproof_training.export.exact.dense import add_constant
 from batchproof_training.export.exact.resize import resize
-from batchproof_training.graph.builder import Value, integers
+from batchproof_training.graph.builder import END, Value, integers
 from batchproof_training.graph.structure import Node
 
 _LOWEST = float(np.finfo(np.float64).min)
@@ -20,7 +20,7 @@ _LOWEST = float(np.finfo(np.float64).min)
 
 @dataclass(frozen=True)
 class Window:
-    """How a kernel moves along one spatial axis."""
+    """How a kernel moves along one spatial axis. With an open length, that and `steps` are -1."""
 
     length: int
     kernel: int
@@ -33,6 +33,8 @@ class Window:
     @property
     def overhang(self) -> int:
         """The padding that the last step needs. With `ceil_mode` it can exceed `after`."""
+        if self.steps < 0:
+            return self.after
         reach = (self.steps - 1) * self.stride + (self.kernel - 1) * self.dilation + 1
         return max(0, reach - self.before - self.length)
 
@@ -40,12 +42,22 @@ class Window:
         """For each entry of the kernel, the padded values that it meets."""
         if self.kernel == self.stride == 1 and self.before + self.length <= self.steps:
             return [x]
+        if self.steps < 0:
+            taps = ((tap, tap + 1 - self.kernel) for tap in range(self.kernel))
+            return [
+                x.cut(axis, a * self.dilation, b * self.dilation or END, self.stride)
+                for a, b in taps
+            ]
         span = (self.steps - 1) * self.stride + 1
         starts = (tap * self.dilation for tap in range(self.kernel))
         return [x.cut(axis, start, start + span, self.stride) for start in starts]
 
     def counts(self, *, with_padding: bool) -> Array:
         """How many values each step averages."""
+        if self.steps < 0:
+            if (self.before or self.after) and not with_padding:
+                raise NoExactFormError("it leaves out its padding, and has an open length")
+            return np.array([self.kernel])
         places = np.add.outer(
             np.arange(self.steps) * self.stride, np.arange(self.kernel) * self.dilation
         )
@@ -72,6 +84,8 @@ def conv_transpose(context: Context, node: Node) -> Value:
     strides, dilations = (node.attrs.get(key, [1] * count) for key in ("strides", "dilations"))
     extra, mode = node.attrs.get("output_padding", [0] * count), node.attrs.get("auto_pad", b"")
     lengths, windows = layout.shape[2:], []
+    if -1 in lengths:
+        raise NoExactFormError("its input has an open length")
     for i, steps in enumerate(context.layouts[node.output].shape[2:]):
         reach, cut = (kernel[i] - 1) * dilations[i], node.attrs.get("pads", [0] * count)[i]
         if "output_shape" in node.attrs or mode.startswith(b"SAME"):
@@ -95,23 +109,28 @@ def _convolve(
     # Each group has its own sums, and so its own units: [rows, groups, channels, ...].
     lead = (groups,) if groups > 1 else ()
     if lead:
-        x = x.reshape(-1, groups, width, *(window.length for window in windows))
+        x = x.reshape(0, groups, width, *(window.length for window in windows))
     weights = weights.reshape(groups, outputs // groups, width, prod(kernel))
     x, weights = _balanced(x, weights, (*lead, width, *[1] * len(kernel)))
     matrix = weights.swapaxes(2, 3).reshape(*lead, outputs // groups, -1)
     channel_axis = -len(kernel) - 1
 
-    def multiply(x: Value, w: Array) -> Value:
-        patches = _slide(
-            x, windows, 0.0, 2 + len(lead), lambda taps: x.builder.concat(taps, channel_axis)
-        )
-        return x.builder.op("MatMul", w, patches.reshape(-1, *lead, w.shape[-1], prod(steps)))
+    def patches(x: Value) -> Value:
+        taps = _slide(x, windows, 0.0, 2 + len(lead), partial(x.builder.concat, axis=channel_axis))
+        return taps.reshape(0, *lead, matrix.shape[-1], -1)
 
-    rows, axes = context.layouts[node.inputs[0]].with_axes(len(lead)), range(channel_axis, 0)
+    def multiply(x: Value, w: Array) -> Value:
+        return x.builder.op("MatMul", w, x if apart else patches(x))
+
+    # One grid for a whole image is quickest, but along an open length it would see the padding.
+    apart = -1 in steps
+    x, axes = (patches(x), [-2]) if apart else (x, list(range(channel_axis, 0)))
+    rank = len(lead) + (3 if apart else 2 + len(kernel))
+    rows = context.layouts[node.inputs[0]].reshaped(lambda shape: (shape[0], *[1] * (rank - 1)))
     site = context.site(node)
-    product = weighted_sums(site, x, axes, matrix, multiply, rows=rows, windowed=True)
+    product = weighted_sums(site, x, axes, matrix, multiply, rows=rows, windowed=not apart)
     bias = context.constant(node.input(2), 0.0).reshape(-1, *[1] * len(kernel))
-    return add_constant(product.reshape(-1, outputs, *steps), bias)
+    return add_constant(product.reshape(0, outputs, *steps), bias)
 
 
 def max_pool(context: Context, node: Node) -> Value:
@@ -173,6 +192,9 @@ def _windows(context: Context, node: Node, kernel: Sequence[int]) -> list[Window
     windows = []
     for i in range(count):
         before, after = pads[i], pads[i + count]
+        uneven = node.attrs.get("ceil_mode") or (mode.startswith(b"SAME") and strides[i] > 1)
+        if lengths[i] < 0 and (uneven or lengths.count(-1) > 1):
+            raise NoExactFormError("its padding depends on an open length")
         if mode.startswith(b"SAME"):
             reach = (steps[i] - 1) * strides[i] + (kernel[i] - 1) * dilations[i] + 1
             total = max(0, reach - lengths[i])
