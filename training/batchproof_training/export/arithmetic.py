@@ -47,6 +47,7 @@ def _use_exact(draft: Draft) -> None:
         draft.notes += ["Each product is split in three to stay accurate, which is slower."] * split
         draft.notes += [f"{refused} of the rows that were tried would be refused."] * (refused > 0)
         draft.served, draft.arithmetic, draft.error = exact.graph, "exact", error
+        draft.wide_outputs = exact.wide_outputs
         report_checks(draft.served, draft.outputs, np.float64)
         return
     raise NoExactFormError(

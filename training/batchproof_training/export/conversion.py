@@ -19,12 +19,15 @@ from batchproof_training.export.draft import Draft, Options
 from batchproof_training.export.fold.record import fold_and_measure
 from batchproof_training.export.prepare.calibrate import freeze_norms
 from batchproof_training.export.prepare.check_rows import draw_rows, keep_usable_rows
+from batchproof_training.export.prepare.fuse import fuse_layers
 from batchproof_training.export.prepare.guards import guard_integers
+from batchproof_training.export.prepare.head import attach_head
 from batchproof_training.export.prepare.independence import (
     confirm_by_trial,
     refuse_lost_rows,
     refuse_mixing,
 )
+from batchproof_training.export.prepare.lengths import find_lengths, try_padding
 from batchproof_training.export.prepare.odd_inputs import leaked_constant_notes
 from batchproof_training.export.prepare.shapes import (
     find_layouts,
@@ -36,6 +39,8 @@ from batchproof_training.export.prepare.tidy import tidy
 
 PASSES: list[Callable[[Draft], None]] = [
     draw_rows,
+    find_lengths,
+    attach_head,
     free_batch,
     spell_out_padding,
     freeze_norms,
@@ -46,8 +51,10 @@ PASSES: list[Callable[[Draft], None]] = [
     keep_usable_rows,
     confirm_by_trial,
     fold_and_measure,
+    fuse_layers,
     guard_integers,
     choose_arithmetic,
+    try_padding,
 ]
 
 
@@ -55,16 +62,18 @@ def convert(model: onnx.ModelProto, **options: Any) -> Draft:
     """Convert and check a model. The options are those of `Options`."""
     draft = start(model, **options)
     for step in PASSES:
+        draft.options.progress(step.__name__.replace("_", " "))
         step(draft)
     return draft
 
 
 def start(model: onnx.ModelProto, **options: Any) -> Draft:
     asked = Options(**options)
-    specs, baked = input_specs(model, asked.shapes or {})
+    specs, baked = input_specs(model, asked.shapes or {}, open_length=asked.max_length is not None)
     filled = [spec for spec in specs if spec.size]
     table, stats = carried(model)
-    table = table or asked.table or find_table(model, filled, baked)
+    if not any(-1 in spec.shape for spec in specs):
+        table = table or asked.table or find_table(model, filled, baked)
     if table and table.imported and asked.rows:
         features = Rules(Codec(filled, table)).features(asked.rows)
         stats = Stats(columns=column_stats(table, features))

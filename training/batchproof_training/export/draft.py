@@ -32,6 +32,10 @@ class Options:
             raise BatchproofError(f"The arithmetic is exact or float32, not {self.arithmetic!r}.")
         if self.run_rows is not None and not 1 <= self.run_rows <= 65536:
             raise BatchproofError(f"A run has between 1 and 65536 rows, not {self.run_rows}.")
+        if self.max_length is not None and not 1 <= self.max_length <= 2**20:
+            raise BatchproofError(
+                f"The longest length is from 1 to {2**20}, not {self.max_length}."
+            )
 
 
 @dataclass
@@ -57,3 +61,6 @@ class Draft:
     served: Graph = field(init=False)
     arithmetic: Arithmetic = field(init=False)
     error: float = field(init=False)
+    wide_outputs: list[str] = field(
+        default_factory=list
+    )  # an exact graph's, before their last cast

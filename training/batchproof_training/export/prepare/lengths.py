@@ -1,0 +1,138 @@
+"""Finding the lengths that a model takes, and whether padding changes its answers."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from math import prod
+
+import numpy as np
+
+from batchproof.bundle.manifest import Length
+from batchproof.errors import BatchproofError, first_line
+from batchproof.runtime.session import open_session, run_session, usable_cores
+from batchproof.tensors import Array, Tensors, take
+from batchproof_training.export.draft import Draft
+from batchproof_training.graph.evaluate import relative_error, runtime_errors
+from batchproof_training.graph.layout import stretch
+from batchproof_training.graph.structure import Graph
+
+# Rows are checked at about this length.
+USUAL_LENGTH = 32
+# Larger runs fall out of the processor's cache, and cost more for each place.
+_VALUES_A_RUN = 2**19
+# Of the outputs' RMS. A float32 model's own rounding stays below this.
+_ROUNDING = 1e-5
+
+
+def find_lengths(draft: Draft) -> None:
+    graph, longest = draft.source, draft.options.max_length
+    if longest is None or not _open_axes(graph):
+        return
+    if draft.baked:
+        raise BatchproofError("An open length needs a model with a dynamic batch axis too.")
+    run, row = _runner(graph), take(draft.generated, [0])
+
+    def problem(length: int) -> str:
+        try:
+            run(stretch(graph, row, length))
+        except Exception as error:  # onnxruntime's exceptions share no other base.
+            return first_line(error)
+        return ""
+
+    if reason := problem(longest):
+        raise BatchproofError(
+            f"The model fails on a row of length {longest}. Give a --max-length that it takes, "
+            f"such as its number of positions. onnxruntime says: {reason}."
+        )
+    shortest = (
+        bisect_left(range(1, longest), True, key=lambda n: not problem(n)) + 1 if problem(1) else 1
+    )
+    # At a length of 1, that axis could be mistaken for one that is broadcast.
+    short = next((n for n in range(max(2, shortest), longest) if not problem(n)), shortest)
+    graph.lengths = short, longest
+    draft.length = Length(shortest, longest, padding=False, masks=(), run_places=0)
+    usual = next(
+        n for n in range(min(longest, max(short, USUAL_LENGTH)), longest + 1) if not problem(n)
+    )
+    draft.generated = stretch(graph, draft.generated, usual)
+    draft.sample = draft.sample if draft.options.rows else draft.generated
+
+
+def try_padding(draft: Draft) -> None:
+    """Exact graphs are compared in their float64 bits. A pass is evidence, not proof."""
+    if draft.length is None or draft.source.lengths is None:
+        return
+    graph, (short, longest) = draft.served, draft.source.lengths
+    axes, shortest = _open_axes(graph), draft.length.shortest
+    run = _runner(
+        replace(graph, outputs=list(dict.fromkeys([*draft.wide_outputs, *graph.outputs])))
+    )
+
+    def keeps(rows: Tensors, length: int, padded: int) -> bool:
+        longer = rows | {
+            name: _pad(rows[name], axis, padded - length) for name, axis in axes.items()
+        }
+        try:
+            pairs = zip(run(rows).values(), run(longer).values(), strict=True)
+        except Exception:  # It does not take one of these lengths.
+            return False
+        return all(
+            _agree(*pair, length, padded, exact=draft.arithmetic == "exact") for pair in pairs
+        )
+
+    lengths = [n for n in (shortest, short + 1, short + 11) if n < longest]
+    trials = [(n, min(longest, n + more)) for n, more in zip(lengths, (1, 70, 6), strict=False)]
+    rows = {
+        n: _ending_in_values(stretch(graph, take(draft.generated, slice(4)), n), axes)
+        for n in lengths
+    }
+    padding = bool(trials) and all(keeps(rows[n], n, padded) for n, padded in trials)
+    masks = [
+        name
+        for name in (axes if padding else ())
+        if not keeps(
+            rows[lengths[-1]] | {name: np.zeros_like(rows[lengths[-1]][name])}, *trials[-1]
+        )
+    ]
+    widest = max(prod(x.short or ()) // (2 * short) for x in draft.layouts.values() if x.from_rows)
+    places = min(2**14, max(1, _VALUES_A_RUN >> widest.bit_length()))
+    draft.length = Length(shortest, longest, padding, tuple(masks), places)
+    if not padding:
+        draft.notes.append(
+            "Padding changes this model's values, so a run holds rows of one length."
+        )
+
+
+def _open_axes(graph: Graph) -> dict[str, int]:
+    return {spec.name: spec.shape.index(-1) + 1 for spec in graph.inputs if -1 in spec.shape}
+
+
+def _runner(graph: Graph) -> Callable[[Tensors], Tensors]:
+    with runtime_errors():
+        session = open_session(graph.to_model().SerializeToString(), threads=usable_cores())
+    return partial(run_session, session)
+
+
+def _ending_in_values(rows: Tensors, axes: dict[str, int]) -> Tensors:
+    """Rows whose last place is not masked, whichever input is the mask."""
+    for name, axis in axes.items():
+        last = np.moveaxis(rows[name], axis, 0)[-1]
+        last[last == 0] = 1
+    return rows
+
+
+def _pad(array: Array, axis: int, count: int) -> Array:
+    return np.pad(array, [(0, count * (a == axis)) for a in range(array.ndim)])
+
+
+def _agree(alone: Array, padded: Array, length: int, longer: int, *, exact: bool) -> bool:
+    if any(
+        a != b and (a, b) != (length, longer)
+        for a, b in zip(alone.shape, padded.shape, strict=False)
+    ):
+        return False
+    cut = padded[tuple(map(slice, alone.shape))]
+    if exact or alone.dtype.kind != "f":
+        return alone.tobytes() == cut.tobytes()
+    return relative_error(cut, alone) < _ROUNDING
