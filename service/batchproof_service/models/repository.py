@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import threading
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,7 @@ class Version:
     fingerprint: Fingerprint
     served: ServedModel | None = None
     problem: str | None = None
+    used: float = 0.0
     lock: threading.Lock = field(default_factory=threading.Lock)
 
 
@@ -78,6 +80,19 @@ class Repository:
         current = [entry.current for entry in self.entries.values() if entry.current]
         older = [v.served for entry in self.entries.values() for v in entry.versions.values()]
         return current + [served for served in older if served and served not in current]
+
+    def serving(self, name: str, number: str | None) -> ServedModel | None:
+        """The version, if it is in memory. This never loads, waits or raises."""
+        entry = self.entries.get(name)
+        if entry is None:
+            return None
+        if entry.current and (number is None or number == entry.current.version):
+            return entry.current
+        version = entry.versions.get(number) if number else None
+        if version is None:
+            return None
+        version.used = time.monotonic()
+        return version.served
 
     async def find(self, name: str, number: str | None) -> ServedModel:
         """A name or number from a request is only ever looked up, never joined to a path."""

@@ -21,3 +21,4 @@ class Settings:
     max_queue_seconds: float = _option(10.0, "the longest that a request waits for its first run")
     poll_seconds: float = _option(1.0, "how often to look for new versions")
     access_log: bool = _option(False, "log every prediction, not only failed requests")
+    root_path: str = _option("", "the path prefix that a proxy strips, such as /scoring")
