@@ -1,13 +1,12 @@
-"""Reading a request's body, within limits."""
+"""Reading and decompressing a request's body, so that no body keeps a smaller one waiting."""
 
 import asyncio
-import re
+import threading
 import zlib
-from collections.abc import Mapping
-from typing import TypeVar
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
-import msgspec
-import numpy as np
 from starlette.types import Message, Receive
 
 from batchproof.serving.settings import Settings
@@ -16,41 +15,68 @@ from batchproof_service.errors import ClientGoneError, HttpError
 T = TypeVar("T")
 Headers = Mapping[bytes, bytes]
 
-# The key of a scope whose whole body is in its first message.
-ARRIVED = "batchproof.arrived"
-
 _SILENCE_SECONDS = 30
-# All the large bodies that are being read or decoded may hold this many times the limit for one.
+# All the bodies that are being read or decoded may hold this many times the limit for one.
 _BODIES_AT_ONCE = 4
+# Bodies under this size have a thread of their own, and a reserve that larger ones cannot touch.
+_MODEST = 2**20
+_RESERVE = 64 * _MODEST
 _WINDOW_BITS = {b"gzip": 31, b"x-gzip": 31, b"deflate": 15}
-
-_ESCAPE = re.compile(rb"\\.", re.DOTALL)
-_LONE_SURROGATE = re.compile(rb'\\ud[89ab][0-9a-f]{2}[^\\]*"', re.IGNORECASE)
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
-_STEP = np.zeros(256, np.int8)
-_STEP[list(b"[{")], _STEP[list(b"]}")] = 1, -1
 
 
 class BodyReader:
+    """It belongs to no event loop, and several threads may use it at once."""
+
     def __init__(self, settings: Settings) -> None:
         self._limit = settings.max_body_bytes
-        self._held = 0
+        self._held, self._lock = 0, threading.Lock()
+        # One large body at a time, so that only one is ever held decompressed.
+        self._large = ThreadPoolExecutor(1, thread_name_prefix="large-bodies")
+        self._modest = ThreadPoolExecutor(1, thread_name_prefix="modest-bodies")
 
-    async def read(self, headers: Headers, receive: Receive, *, arrived: bool) -> bytes:
-        """A body that is known to have `arrived` whole needs no timer."""
-        if int(headers.get(b"content-length", 0)) > self._limit:
+    async def read(self, headers: Headers, receive: Receive) -> bytes:
+        declared = content_length(headers) or 0
+        if declared > self._limit:
             raise self._too_large()
-        message = await (receive() if arrived else self._next(receive))
-        body: bytes = (
-            await self._rest(message, receive)
-            if message.get("more_body")
-            else message.get("body", b"")
-        )
-        if len(body) > self._limit:
-            raise self._too_large()
-        return body
+        pieces, size = [], 0
+        try:
+            while True:
+                message = await _next(receive)
+                piece = message.get("body", b"")
+                if size + len(piece) > self._limit:
+                    raise self._too_large()
+                pieces.append(piece)
+                if not message.get("more_body"):
+                    return b"".join(pieces)
+                self._hold(len(piece), of=max(declared, size + len(piece)))
+                size += len(piece)
+        finally:
+            self._release(size)
 
-    def decompress(self, headers: Headers, body: bytes) -> bytes:
+    async def work_on(
+        self, headers: Headers, body: bytes, work: Callable[[bytes], T], *, small: int
+    ) -> T:
+        """`work` on the plain body: at once if that is under `small` bytes, or else in a thread."""
+        plain = self._plain(headers, body, _MODEST) if len(body) < _MODEST else None
+        if plain is not None and len(plain) < small:
+            return work(plain)
+        thread = self._large if plain is None else self._modest
+        del plain  # A body waits as it was sent, which is what the budget counts.
+
+        def whole() -> T:
+            return work(self._plain(headers, body, self._limit) or b"")
+
+        self._hold(len(body), of=len(body))
+        try:
+            return await asyncio.get_running_loop().run_in_executor(thread, whole)
+        finally:
+            self._release(len(body))
+
+    async def in_thread(self, function: Callable[..., T], *arguments: Any) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._large, function, *arguments)
+
+    def _plain(self, headers: Headers, body: bytes, most: int) -> bytes | None:
+        """The body decompressed, or None if that makes over `most` bytes but not over the limit."""
         encoding = headers.get(b"content-encoding", b"identity").lower()
         if encoding == b"identity":
             return body
@@ -58,46 +84,30 @@ class BodyReader:
             raise HttpError(415, "The body's encoding must be gzip or deflate.")
         stream = zlib.decompressobj(_WINDOW_BITS[encoding])
         try:
-            plain = stream.decompress(body, self._limit + 1)
+            plain = stream.decompress(body, min(most, self._limit) + 1)
         except zlib.error:
             raise HttpError(400, f"The body is not valid {encoding.decode()}.") from None
         if len(plain) > self._limit:
             raise self._too_large()
+        if len(plain) > most:
+            return None
         if not stream.eof or stream.unused_data:
             raise HttpError(400, f"The body is not one whole {encoding.decode()} stream.")
         return plain
 
-    def hold(self, size: int) -> None:
-        """Count bytes against the budget that all bodies share. A negative size gives them back."""
-        if size > 0 and self._held + size > _BODIES_AT_ONCE * self._limit:
-            raise HttpError(503, "Too many large requests are arriving at once. Try again shortly.")
-        self._held += size
+    def _hold(self, size: int, *, of: int) -> None:
+        """Count `size` bytes, of a body that has `of`, against the budget that all bodies share."""
+        budget = _BODIES_AT_ONCE * self._limit + (_RESERVE if of < _MODEST else 0)
+        with self._lock:
+            if self._held + size > budget:
+                raise HttpError(
+                    503, "Too many large requests are arriving at once. Try again shortly."
+                )
+            self._held += size
 
-    async def _rest(self, message: Message, receive: Receive) -> bytes:
-        pieces, size = [], 0
-        try:
-            while True:
-                piece = message.get("body", b"")
-                if size + len(piece) > self._limit:
-                    raise self._too_large()
-                self.hold(len(piece))
-                size += len(piece)
-                pieces.append(piece)
-                if not message.get("more_body"):
-                    return b"".join(pieces)
-                message = await self._next(receive)
-        finally:
-            self.hold(-size)
-
-    async def _next(self, receive: Receive) -> Message:
-        try:
-            async with asyncio.timeout(_SILENCE_SECONDS):
-                message = await receive()
-        except TimeoutError:
-            raise HttpError(408, "The rest of the body did not arrive.") from None
-        if message["type"] != "http.request":
-            raise ClientGoneError
-        return message
+    def _release(self, size: int) -> None:
+        with self._lock:
+            self._held -= size
 
     def _too_large(self) -> HttpError:
         return HttpError(
@@ -105,35 +115,28 @@ class BodyReader:
         )
 
 
-def decode_json(text: bytes, decoder: msgspec.json.Decoder[T], settings: Settings) -> T:
-    openers = text.count(b"[") + text.count(b"{")
-    if openers > settings.max_depth:
-        _check_structure(text, settings)
+def content_length(headers: Headers) -> int | None:
+    text = headers.get(b"content-length")
+    if text is None:
+        return None
+    length = as_length(text)
+    if length is None:
+        raise HttpError(400, "Content-Length must be a number of bytes.")
+    return length
+
+
+def as_length(text: bytes) -> int | None:
+    """A header's digits as a number. Only 19 are read, which is already more than any limit."""
+    digits = text.strip()
+    return int(digits.lstrip(b"0")[:19] or b"0") if digits.isdigit() else None
+
+
+async def _next(receive: Receive) -> Message:
     try:
-        return decoder.decode(text)
-    except msgspec.ValidationError as error:
-        raise HttpError(400, f"The request is not as expected: {str(error)[:200]}.") from None
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        # msgspec takes half a surrogate pair near the end for a body that was cut off.
-        lone = "truncated" in str(error) and _LONE_SURROGATE.search(text[-32:])
-        reason = "A text has a lone surrogate" if lone else str(error)[:200]
-        raise HttpError(400, f"The body is not valid JSON: {reason}.") from None
-
-
-def check_row_count(rows: int, settings: Settings) -> None:
-    if rows < 1:
-        raise HttpError(400, "The request has no rows.")
-    if rows > settings.max_rows:
-        raise HttpError(413, f"The request has {rows} rows, over the limit of {settings.max_rows}.")
-
-
-def _check_structure(text: bytes, settings: Settings) -> None:
-    """Measure the nesting before anything is built. Brackets inside strings do not count."""
-    marks = (_ESCAPE.sub(b"", text) if b"\\" in text else text).translate(None, _NOT_STRUCTURE)
-    codes = np.frombuffer(marks.replace(b'""', b""), np.uint8)
-    steps = _STEP[codes[~np.logical_xor.accumulate(codes == ord('"'))]]
-    # An empty list costs 3 bytes to send and 64 to hold.
-    if len(steps) > 2 * (16 * settings.max_rows + 1024):
-        raise HttpError(413, "The body has too many lists and objects. Send fewer rows.")
-    if steps.cumsum().max(initial=0) > settings.max_depth:
-        raise HttpError(400, f"The JSON is nested more than {settings.max_depth} deep.")
+        async with asyncio.timeout(_SILENCE_SECONDS):
+            message = await receive()
+    except TimeoutError:
+        raise HttpError(408, "The rest of the body did not arrive.") from None
+    if message["type"] != "http.request":
+        raise ClientGoneError
+    return message

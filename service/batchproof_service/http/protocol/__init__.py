@@ -1,1 +1,1 @@
-"""The two request formats. Each turns a body into checked tensors, and outputs into a body."""
+"""The request formats. Each turns a body into checked tensors, and outputs into a body."""

@@ -1,43 +1,84 @@
 """`/v1/embeddings`, as OpenAI's clients send and read it."""
 
 import base64
-from typing import Any, Literal
+import re
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal
 
 import msgspec
+from msgspec import Meta
 
 from batchproof.bundle.manifest import TensorSpec
-from batchproof.columns.answers import TRUNCATED
+from batchproof.columns.texts import Tokens
 from batchproof.errors import brief
 from batchproof.serving.settings import Settings
 from batchproof.tensors import Array, Tensors
 from batchproof_service.errors import HttpError
-from batchproof_service.http.body import Headers, check_row_count, decode_json
+from batchproof_service.http.body import Headers
 from batchproof_service.http.protocol.call import JSON, Call, Reply
+from batchproof_service.http.protocol.decoding import WHOLE, decode, decode_around
+from batchproof_service.http.protocol.rows import (
+    check_row_count,
+    decode_row,
+    encode_batches,
+    row_batches,
+)
+from batchproof_service.http.protocol.structure import LongList, check_depth
 from batchproof_service.models.served import ServedModel
 
 PATH = "/v1/embeddings"
 
 # What --pooling calls its output, and what sentence-transformers' own exports call theirs.
 _OUTPUTS = ("embedding", "sentence_embedding")
+_LIST_OF_ROWS = re.compile(rb'\[\s*+["\[]')
+
+
+class Request(msgspec.Struct, gc=False):
+    """Texts to embed, and the model to do it."""
+
+    model: Annotated[str, Meta(description="NAME, or NAME/versions/V.")]
+    input: Annotated[
+        str | list[str | int | list[int]],
+        Meta(description="A text or a list of token ids, or a list of either."),
+    ]
+    encoding_format: Literal["float", "base64"] | None = None
+    dimensions: Annotated[int | None, Meta(description="Refused unless it is the model's own.")] = (
+        None
+    )
+
+
+class Embedding(msgspec.Struct, omit_defaults=True, gc=False):
+    """One text's vector. As base64, it is little-endian float32."""
+
+    object: Literal["embedding"]
+    index: int
+    embedding: list[float] | str
+    truncated: Annotated[bool, Meta(description="Whether the text was cut.")] = False
+
+
+class Response(msgspec.Struct, gc=False):
+    """An embedding for each text, in order."""
+
+    object: Literal["list"]
+    data: list[Embedding]
+    model: str
+    model_version: str
+    model_hash: str
+    usage: Annotated[dict[str, int], Meta(description="`prompt_tokens` and `total_tokens`.")]
 
 
 class _Addressee(msgspec.Struct, gc=False):
     model: str
 
 
-class _Request(msgspec.Struct, gc=False):
-    input: str | list[str | int | list[int]]
-    encoding_format: Literal["float", "base64"] | None = None
-    dimensions: int | None = None
-
-
-_ADDRESSEE = msgspec.json.Decoder(_Addressee)
-_DECODER = msgspec.json.Decoder(_Request)
-
-
 def addressee(body: bytes, settings: Settings) -> tuple[str, str | None]:
     """The name and version that `model` gives, as NAME or NAME/versions/V."""
-    name, _, version = decode_json(body, _ADDRESSEE, settings).model.partition("/versions/")
+    if len(body) <= WHOLE:
+        request = decode(body, _Addressee, settings)
+    else:
+        check_depth(body, settings)
+        request, _ = decode_around(body, _Addressee, None)
+    name, _, version = request.model.partition("/versions/")
     return name, version or None
 
 
@@ -49,17 +90,15 @@ def parse(body: bytes, headers: Headers, model: ServedModel, settings: Settings)
             f"Model {model.name!r} does not turn texts into embeddings. Export it with --tokenizer "
             "and --pooling, or use :predict.",
         )
-    request = decode_json(body, _DECODER, settings)
+    request, count, batches = _read(body, model, settings)
     if request.dimensions not in (None, output.size):
         raise HttpError(
             400,
             f"The model's embeddings have {output.size} dimensions, and cannot be given with "
             f"{brief(request.dimensions)}. Leave `dimensions` out.",
         )
-    given = request.input
-    rows = [given] if isinstance(given, str) or (given and isinstance(given[0], int)) else given
-    check_row_count(len(rows), settings)
-    inputs = tokenizer.encode_rows(rows)
+    check_row_count(count, settings)
+    inputs = encode_batches(batches, count, tokenizer.encode_rows)
     model.scorer.check(inputs)
     tokens = sum(map(len, inputs[tokenizer.inputs["ids"].name]))
 
@@ -69,20 +108,13 @@ def parse(body: bytes, headers: Headers, model: ServedModel, settings: Settings)
         return vector.tolist()
 
     def reply(outputs: Tensors) -> Reply:
+        cut = set(inputs.truncated if isinstance(inputs, Tokens) else ())
         data = [
-            {"object": "embedding", "index": index, "embedding": written(vector)}
+            Embedding("embedding", index, written(vector), index in cut)
             for index, vector in enumerate(outputs[output.name])
         ]
-        for row in inputs.truncated:
-            data[row][TRUNCATED] = True
-        response = {
-            "object": "list",
-            "data": data,
-            "model": model.name,
-            "model_version": model.version,
-            "model_hash": model.model_hash,
-            "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
-        }
+        usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+        response = Response("list", data, model.name, model.version, model.model_hash, usage)
         return msgspec.json.encode(response), [JSON]
 
     return Call(inputs, reply)
@@ -92,6 +124,24 @@ def error_object(error: HttpError) -> dict[str, str | None]:
     kind = "invalid_request_error" if error.status < 500 else "server_error"
     code = {401: "invalid_api_key", 404: "model_not_found", 429: "rate_limit_exceeded"}
     return {"message": str(error), "type": kind, "param": None, "code": code.get(error.status)}
+
+
+def _read(
+    body: bytes, model: ServedModel, settings: Settings
+) -> tuple[Request, int, Iterable[list[Any]]]:
+    """The request, the number of its rows, and those rows in batches."""
+    if len(body) <= WHOLE:
+        request = decode(body, Request, settings)
+        given = request.input
+    else:
+        check_depth(body, settings)
+        request, text = decode_around(body, Request, "input")
+        if _LIST_OF_ROWS.match(text):
+            listed = LongList(text)
+            return request, listed.count, row_batches(listed, model, list[str | list[int]])
+        given = decode_row(text, model, 0, str | list[str | int | list[int]])
+    rows = [given] if isinstance(given, str) or (given and isinstance(given[0], int)) else given
+    return request, len(rows), [rows]
 
 
 def _embedding(model: ServedModel) -> TensorSpec | None:
