@@ -1,9 +1,12 @@
 """The folder of models, watched while it is served."""
 
 import asyncio
+import errno
 import logging
 import threading
 import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,10 +18,17 @@ from batchproof.serving.settings import Settings
 from batchproof_service.errors import HttpError
 from batchproof_service.logs import log, log_failure
 from batchproof_service.metrics import Metrics
+from batchproof_service.models.backoff import Backoff
+from batchproof_service.models.memory import release_memory
 from batchproof_service.models.served import ServedModel
 
-# Older versions are loaded when they are asked for, and this many of them stay in memory.
-_OLDER_KEPT = 4
+# Older versions are loaded when they are asked for, and those used last stay in memory: from two,
+# so that a pair can be compared, up to four if their files together are within the size.
+_FEWEST_OLDER, _MOST_OLDER = 2, 4
+_OLDER_BYTES = 64 * 2**20
+# A want of memory or descriptors can surface as any error, so every failed load is tried again.
+_RETRY_SECONDS = 1.0, 300.0
+_SHORTAGES = {errno.EMFILE, errno.ENFILE, errno.ENOMEM}
 
 Fingerprint = frozenset[tuple[str, int, int]]
 
@@ -30,7 +40,12 @@ class Version:
     served: ServedModel | None = None
     problem: str | None = None
     used: float = 0.0
+    retry: Backoff = field(default_factory=lambda: Backoff(*_RETRY_SECONDS))
     lock: threading.Lock = field(default_factory=threading.Lock)
+
+    @property
+    def size(self) -> int:
+        return sum(size for _, size, _ in self.fingerprint)
 
 
 @dataclass(frozen=True)
@@ -46,7 +61,13 @@ class Entry:
 
 
 class Repository:
-    def __init__(self, root: Path, settings: Settings, metrics: Metrics) -> None:
+    def __init__(
+        self,
+        root: Path,
+        settings: Settings,
+        metrics: Metrics,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
         if not root.is_dir():
             raise BatchproofError(
                 f"There is no folder {root}. Give the folder that holds your models."
@@ -57,7 +78,9 @@ class Repository:
             )
         choose_card(settings.device)
         self._root, self._settings, self._metrics = root.absolute(), settings, metrics
-        self._older: list[Version] = []
+        self._clock = clock
+        # One at a time, since a load takes several times the model's size while it lasts.
+        self._loader = ThreadPoolExecutor(1, thread_name_prefix="older-versions")
         # Replaced whole by `refresh`, so the event loop reads it without a lock.
         self.entries: dict[str, Entry] = {}
         self.refresh()
@@ -81,6 +104,10 @@ class Repository:
         older = [v.served for entry in self.entries.values() for v in entry.versions.values()]
         return current + [served for served in older if served and served not in current]
 
+    def digest_traffic(self) -> None:
+        for model in self.loaded():
+            model.monitor.digest()
+
     def serving(self, name: str, number: str | None) -> ServedModel | None:
         """The version, if it is in memory. This never loads, waits or raises."""
         entry = self.entries.get(name)
@@ -91,21 +118,22 @@ class Repository:
         version = entry.versions.get(number) if number else None
         if version is None:
             return None
-        version.used = time.monotonic()
+        version.used = self._clock()
         return version.served
 
     async def find(self, name: str, number: str | None) -> ServedModel:
         """A name or number from a request is only ever looked up, never joined to a path."""
+        if served := self.serving(name, number):
+            return served
         entry = self.entries.get(name)
         if entry is None:
             raise HttpError(404, f"There is no model named {brief(name)}.")
-        if entry.current and number in (None, entry.current.version):
-            return entry.current
         version = entry.versions.get(number or [*entry.versions][-1])
         if version is None:
             raise HttpError(404, f"Model {name!r} has no version {brief(number)}.")
-        if served := version.served or await asyncio.to_thread(self._load, version):
-            self._keep(version)
+        if version.retry.due(self._clock()) and (
+            served := await asyncio.wrap_future(self._loader.submit(self._load_older, version))
+        ):
             return served
         raise HttpError(
             503, f"Version {version.path.name} of {name!r} is not served: {version.problem}"
@@ -113,15 +141,21 @@ class Repository:
 
     def refresh(self) -> None:
         """Look at the folder again. A new version takes traffic only once it has loaded."""
+        before = {id(served) for served in self.loaded()}
         for name, paths in (found := self._scan()).items():
-            old = self.entries.get(name, Entry({}, None))
-            known = {path.name: self._version(path, old.versions.get(path.name)) for path in paths}
-            current = self._newest(known, old.current)
-            self.entries = {**self.entries, name: Entry(known, current)}
-            for version in known.values():
-                if old.current and old.current is not current and version.served is old.current:
-                    version.served = None
+            self._refresh_model(name, paths)
         self.entries = {name: self.entries[name] for name in found}
+        if before - {id(served) for served in self.loaded()}:
+            release_memory()
+
+    def _refresh_model(self, name: str, paths: list[Path]) -> None:
+        old = self.entries.get(name, Entry({}, None))
+        known = {path.name: self._version(path, old.versions.get(path.name)) for path in paths}
+        current = self._newest(known, old.current)
+        self.entries = {**self.entries, name: Entry(known, current)}
+        for version in known.values():
+            if old.current and old.current is not current and version.served is old.current:
+                version.served = None
 
     def _newest(self, known: dict[str, Version], held: ServedModel | None) -> ServedModel | None:
         for number, version in reversed(known.items()):
@@ -141,51 +175,78 @@ class Repository:
         """What is known of a folder is forgotten when its files change, as during a copy."""
         try:
             files = [(file.name, file.stat()) for file in path.iterdir()]
-        except OSError:
+        except OSError as error:
+            if known and error.errno in _SHORTAGES:
+                return known
             files = []
         fingerprint = frozenset((name, stat.st_size, stat.st_mtime_ns) for name, stat in files)
         return known if known and known.fingerprint == fingerprint else Version(path, fingerprint)
 
     def _load(self, version: Version) -> ServedModel | None:
         with version.lock:
-            if version.served or version.problem:
+            if version.served or not version.retry.due(self._clock()):
                 return version.served
             about: dict[str, Any] = {
                 "model": version.path.parent.name,
                 "version": version.path.name,
             }
             try:
-                version.served = served = ServedModel(version.path, self._settings, self._metrics)
-            except BatchproofError as error:
-                version.problem = str(error).replace(f"{self._root}/", "")
-                log("model not loaded", logging.ERROR, **about, error=str(error))
-                return None
+                served = ServedModel(version.path, self._settings, self._metrics)
             except Exception as error:
-                version.problem = "It could not be loaded. The server's log has the place."
-                log_failure("model not loaded", error, **about)
+                self._note_failure(version, error, about)
                 return None
-            notes = served.scorer.engine.notes
+            version.served, version.problem = served, None
+            version.retry.reset()
             log(
                 "model loaded",
                 **about,
                 hash=served.model_hash,
                 arithmetic=served.manifest.arithmetic,
                 device=served.device,
-                notes=notes,
+                notes=served.scorer.engine.notes,
             )
             return served
 
-    def _keep(self, version: Version) -> None:
-        """Note that an older version was used, and unload the one that has been idle longest."""
-        self._older = [*(v for v in self._older if v is not version), version]
-        if len(self._older) > _OLDER_KEPT:
-            idle = self._older.pop(0)
-            if all(idle.served is not other.current for other in self.entries.values()):
-                idle.served = None
+    def _note_failure(self, version: Version, error: Exception, about: dict[str, Any]) -> None:
+        """A version that fails again in the same way is not logged again."""
+        known = version.problem
+        if isinstance(error, BatchproofError):
+            version.problem = str(error).replace(f"{self._root}/", "")
+            if version.problem != known:
+                log("model not loaded", logging.ERROR, **about, error=str(error))
+        else:
+            version.problem = "It could not be loaded. The server's log has the place."
+            if version.problem != known:
+                log_failure("model not loaded", error, **about)
+        version.retry.failed(self._clock())
+
+    def _load_older(self, version: Version) -> ServedModel | None:
+        if served := version.served:
+            return served
+        if served := self._load(version):
+            version.used = self._clock()
+            self._unload_idle()
+        release_memory()
+        return served
+
+    def _unload_idle(self) -> None:
+        older = [
+            version
+            for entry in self.entries.values()
+            for version in entry.versions.values()
+            if version.served and version.served is not entry.current
+        ]
+        older.sort(key=lambda version: version.used)
+        while len(older) > _MOST_OLDER or (
+            len(older) > _FEWEST_OLDER and sum(version.size for version in older) > _OLDER_BYTES
+        ):
+            older.pop(0).served = None
 
 
 def _versions(folder: Path) -> list[Path]:
     try:
         return versions(folder)
-    except OSError:  # such as a volume's lost+found
-        return []
+    except OSError as error:
+        if error.errno in _SHORTAGES:
+            raise  # The model is still there, and must not be unloaded as if it had gone.
+        return []  # such as a volume's lost+found
