@@ -2,13 +2,15 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable
+import weakref
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 
 from batchproof.serving.settings import Settings
-from batchproof_service.logs import log, log_failure
+from batchproof_service.logs import log
 from batchproof_service.metrics import Metrics
+from batchproof_service.models.chore import Chore
 from batchproof_service.models.repository import Repository
 
 _DRIFT_SECONDS = 1.0
@@ -21,6 +23,14 @@ class State:
         self.repository = Repository(models, settings, self.metrics)
         self.draining = False
         self.lost_device: str | None = None
+        # Apart, so that drift is kept up while a large version loads. Neither refers to the state,
+        # which lets it be collected.
+        self._chores = [
+            Chore(self.repository.refresh, settings.poll_seconds),
+            Chore(self.repository.digest_traffic, _DRIFT_SECONDS),
+        ]
+        for chore in self._chores:
+            weakref.finalize(self, chore.cancel)
 
     def lose_device(self, reason: str) -> None:
         """Turn liveness off, so that whatever supervises the process restarts it."""
@@ -35,31 +45,20 @@ class State:
             return "A model failed to load, or there is none. See /v1/models."
         return self.lost_device
 
+    def start(self) -> None:
+        """See that the background work runs. Any thread may call this, on every request."""
+        for chore in self._chores:
+            chore.start()
+
+    def stop(self) -> None:
+        """End the background work, and wait for what it is in the middle of."""
+        for chore in self._chores:
+            chore.stop()
+
     @asynccontextmanager
     async def running(self, _: object) -> AsyncIterator[None]:
-        tasks = [
-            asyncio.create_task(_every(self.settings.poll_seconds, self.repository.refresh)),
-            asyncio.create_task(_every(_DRIFT_SECONDS, self._digest_traffic)),
-        ]
+        self.start()
         try:
             yield
         finally:
-            for task in tasks:
-                task.cancel()
-
-    def _digest_traffic(self) -> None:
-        for model in self.repository.loaded():
-            model.monitor.digest()
-
-
-async def _every(seconds: float, work: Callable[[], None]) -> None:
-    failing = False
-    while True:
-        await asyncio.sleep(seconds)
-        try:
-            await asyncio.to_thread(work)
-            failing = False
-        except Exception as error:  # Serving goes on with what it has, and this is tried again.
-            if not failing:
-                log_failure("background work failed", error, work=work.__name__)
-            failing = True
+            await asyncio.to_thread(self.stop)

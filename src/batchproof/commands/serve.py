@@ -25,13 +25,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         value = (
             os.environ.get(f"BATCHPROOF_{name.lstrip('-').replace('-', '_').upper()}") or default
         )
-        meaning += "" if default is None else f" (default: {default})"
+        meaning += "" if default in (None, "") else f" (default: {default})"
         parser.add_argument(name, type=kind, default=value, help=meaning, **more)
 
     option("models", Path, "models", "the folder of models", nargs="?")
     option("--host", str, "127.0.0.1", "the address to listen on")
     option("--port", _whole(65535), 8000, "the port; 0 picks a free one", metavar="N")
-    option("--workers", positive, 1, "serving processes", metavar="N")
     option(
         "--drain-seconds",
         _whole(3600),
@@ -50,12 +49,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from batchproof.runtime.session import usable_cores
     from batchproof_service.process.server import bind, run_server
     from batchproof_service.process.workers import run_workers
 
-    # Each worker's event loop needs a core too.
-    args.threads = args.threads or max(1, usable_cores() // args.workers - 1)
     settings = Settings(
         **{field.name: getattr(args, field.name) for field in dataclasses.fields(Settings)}
     )
