@@ -92,3 +92,22 @@ def test_a_model_with_an_open_length_is_proved_on_rows_of_many_lengths(page, tex
         expect(page.locator(".answer")).to_contain_text(re.compile(r"^\[-?\d"))
         page.locator(".prove").click()
         expect(page.locator(".proof")).to_contain_text("All 24 rows have the same bits")
+
+
+def test_the_page_works_behind_a_proxy_that_strips_a_prefix(page, server, client):
+    def proxy(route):
+        request = route.request
+        path = request.url.removeprefix(f"{server.url}/scoring")
+        if path == request.url:
+            return route.abort()
+        answer = client.request(request.method, path or "/", content=request.post_data)
+        return route.fulfill(
+            status=answer.status_code, headers=dict(answer.headers), body=answer.content
+        )
+
+    page.route("**/*", proxy)
+    page.goto(f"{server.url}/scoring")
+    expect(page.locator("h2").first).to_be_visible()
+    expect(page.get_by_role("link", name="API")).to_have_attribute(
+        "href", f"{server.url}/scoring/docs"
+    )

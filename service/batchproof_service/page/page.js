@@ -5,6 +5,8 @@ const PROOF_ROWS = 24;
 const MOST_FIELDS = 100;
 const MOST_PLACES = 24;
 const WORDS = "the a my new card loan was never came paid late early and today".split(" ");
+// Behind a proxy the page may be at /prefix, where a relative path would lose the prefix.
+const ROOT = location.origin + location.pathname.replace(/\/?$/, "/");
 let key = "";
 
 const pick = (items) => items[Math.floor(Math.random() * items.length)];
@@ -15,7 +17,7 @@ function element(tag, text = "", properties = {}) {
 }
 
 async function call(path, body) {
-  const response = await fetch(path, {
+  const response = await fetch(ROOT + path, {
     method: body ? "POST" : "GET",
     headers: key ? { authorization: `Bearer ${key}` } : {},
     body: body && JSON.stringify(body),
@@ -188,4 +190,5 @@ document.getElementById("unlock").onsubmit = (event) => {
   key = document.getElementById("key").value;
   drawPage();
 };
+for (const link of document.querySelectorAll("header a")) link.href = ROOT + link.getAttribute("href");
 drawPage();

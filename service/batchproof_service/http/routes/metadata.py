@@ -58,8 +58,11 @@ def _add_model_routes(
     async def metadata(model: Annotated[ServedModel, found]) -> ModelMetadata:
         return _metadata(model, state)
 
+    @api.get(f"/v1{path}", **options)
+    @api.head(f"/v2{path}/ready", include_in_schema=False)
     @api.get(f"/v2{path}/ready", **options)
     async def ready(model: Annotated[ServedModel, found]) -> dict[str, str | bool]:
+        """The model's name and readiness, as both of KServe's protocols have them."""
         if state.lost_device:
             raise HttpError(503, state.lost_device)
         return {"name": model.name, "ready": True}
@@ -75,6 +78,7 @@ def _add_model_routes(
             "input": [_configured(s, model.input_datatypes[s.name]) for s in model.manifest.inputs],
             "output": [_configured(s, model.datatypes[s.name]) for s in model.manifest.outputs],
             "dynamic_batching": {},
+            "tokenizer": model.manifest.tokenizer,
             **(
                 {"length": msgspec.to_builtins(length)} if (length := model.manifest.length) else {}
             ),
@@ -117,4 +121,6 @@ def _tensor(spec: TensorSpec, datatype: str) -> TensorMetadata:
 
 def _configured(spec: TensorSpec, datatype: str) -> dict[str, Any]:
     kind = "STRING" if datatype == TEXT else datatype
-    return {"name": spec.name, "data_type": f"TYPE_{kind}", "dims": spec.shape}
+    # Triton allows no empty `dims`, so there a row of one bare value is a list of one, reshaped.
+    shape = {"dims": spec.shape} if spec.shape else {"dims": [1], "reshape": {"shape": []}}
+    return {"name": spec.name, "data_type": f"TYPE_{kind}", **shape}

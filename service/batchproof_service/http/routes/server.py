@@ -14,6 +14,7 @@ def add_routes(api: FastAPI, state: State) -> None:
         extensions = ["binary_tensor_data", "model_configuration"]
         return ServerMetadata(name="batchproof", version=__version__, extensions=extensions)
 
+    @api.head("/v2/health/live", include_in_schema=False)
     @api.get("/v2/health/live", responses=errors(503), tags=["server"])
     async def live() -> dict[str, bool]:
         """Fails only when the process needs a restart."""
@@ -21,6 +22,7 @@ def add_routes(api: FastAPI, state: State) -> None:
             raise HttpError(503, state.lost_device)
         return {"live": True}
 
+    @api.head("/v2/health/ready", include_in_schema=False)
     @api.get("/v2/health/ready", responses=errors(503), tags=["server"])
     async def ready() -> dict[str, bool]:
         if reason := state.why_not_ready():
