@@ -13,6 +13,7 @@ from batchproof.columns.values import (
     PLAIN,
     Cells,
     Notation,
+    check_length,
     convert_each,
     is_missing,
     to_category,
@@ -68,6 +69,7 @@ def _category_reader(column: Column) -> Reader:
     def read(value: object, notation: Notation = PLAIN) -> float:
         if type(value) is str and notation == PLAIN and value in as_spelled:
             return as_spelled[value]
+        check_length(value)
         category = to_category(value, notation)
         return math.nan if category is None else indices.get(category.casefold(), UNSEEN)
 
@@ -88,6 +90,7 @@ def _text_reader(column: Column, trimmed: bool) -> Reader:
             text = text.removesuffix(".0")
         if text in indices:
             return indices[text]
+        check_length(text)
         missing = value is None or is_missing(text)
         if column.closed and not (missing and blank != UNSEEN):
             raise InputError(NO_VALUE if missing else unknown_category(text, column))
@@ -98,6 +101,7 @@ def _text_reader(column: Column, trimmed: bool) -> Reader:
 
 def _typed_number(dtype: np.dtype[Any], value: object, notation: Notation = PLAIN) -> float:
     """pandas' dummy columns are True and False, and their models were fitted on 1 and 0."""
+    check_length(value)
     if isinstance(value, bool | np.bool_ | str):
         value = _TRUTHS.get(str(value).strip().casefold(), value)
     if dtype.kind == "f":

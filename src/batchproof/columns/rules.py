@@ -31,6 +31,11 @@ class Rules:
             for spec in (codec.inputs if columns else ())
         }
 
+    @property
+    def takes_any_finite(self) -> bool:
+        """Whether `check` passes all inputs of the right shape whose values are finite."""
+        return not self._limited and not self._codec.length
+
     def check(self, inputs: Tensors) -> Tensors:
         """Refuse values that the graph has no meaning for. NaN is a missing value."""
         if len(inputs) > 1 and len({len(array) for array in inputs.values()}) > 1:

@@ -41,11 +41,26 @@ _AMBIGUOUS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}", re.ASCII)
 _CURRENCY = re.compile(r"[$€£¥] ?| ?[$€£¥]")
 _NOT_PLAIN = re.compile(r"[^0-9eE+\-. ]")
 _LONGEST_NUMBER = 400
+# Every combining mark is among these characters. No language puts 32 of them in a row.
+_RUN_OF_MARKS = re.compile(r"([^\w\x00-\x7f]{32})")
+
+# In characters, for the columns that a model reads. Texts for a tokenizer have their own limit.
+LONGEST_CELL = 10_000
 
 
 def tidy(text: str) -> str:
     """Text with single spaces, and one spelling for each accented letter."""
-    return " ".join(unicodedata.normalize("NFC", text).split())
+    if not text.isascii():
+        # Normalising sorts each run of marks in quadratic time, so a long run goes in parts.
+        text = "".join(unicodedata.normalize("NFC", part) for part in _RUN_OF_MARKS.split(text))
+    return " ".join(text.split())
+
+
+def check_length(cell: object) -> None:
+    if isinstance(cell, str) and len(cell) > LONGEST_CELL:
+        raise InputError(
+            f"The cell has {len(cell):,} characters, over the limit of {LONGEST_CELL:,}."
+        )
 
 
 def name_key(name: object) -> str:
@@ -59,6 +74,7 @@ def is_missing(value: object) -> bool:
 
 def to_number(value: object, notation: Notation = PLAIN, dtype: str = "float32") -> float:
     """A cell as a number that fits `dtype`, or NaN if it is missing."""
+    check_length(value)
     if isinstance(value, float | int | Real) and not isinstance(value, bool):
         number = float(value) if not isinstance(value, int) or abs(value) < 2**1023 else math.inf
     elif is_missing(value):
