@@ -37,7 +37,7 @@ def texts_from_bytes(
         raise InputError(mismatch)
     step = max(_TEXTS_AT_ONCE // spec.size, 1) * spec.size
     for first in range(0, count, step):
-        texts = []
+        texts: list[bytes] = []
         for index in range(first, min(first + step, count)):
             start = end + 4
             end = start + int.from_bytes(binary[end:start], "little")

@@ -27,7 +27,7 @@ def decode(text: bytes, kind: type[S], settings: Settings) -> S:
 
 
 def decode_around(text: Text, kind: type[S], bulk: str | None) -> tuple[S, memoryview]:
-    """A large object with its field `bulk` emptied, and that field's text. Unknown keys are free."""
+    """A large object with its field `bulk` emptied, and the text of that field."""
     outline = decode_as(text, _outline(kind))
     fields = {name: raw for name, raw in msgspec.structs.asdict(outline).items() if len(raw)}
     held = memoryview(b"")

@@ -144,10 +144,8 @@ def _parse_floats(body: bytes, length: int, model: ServedModel, settings: Settin
             and 0 < shape[0] <= settings.max_rows
         ):
             return None
-        count, size = (
-            shape[0] * floats.size,
-            tensor.parameters and tensor.parameters.binary_data_size,
-        )
+        count = shape[0] * floats.size
+        size = tensor.parameters.binary_data_size if tensor.parameters else None
         if data is not None and size is None and len(data) == count and length == len(body):
             pack = floats.pack if shape[0] == 1 else struct.Struct(f"<{count}f").pack
             array: Array = np.ndarray(shape, floats.dtype, pack(*data))
@@ -211,7 +209,7 @@ def _decode_large(
         tensor, data = decode_around(memoryview(item), Tensor, "data")
         if len(item) - len(data) > WHOLE // listed.count:
             raise HttpError(413, f"The inputs take over {WHOLE} bytes, not counting their data.")
-        given.append((tensor, None if data in (b"", b"null") else LongList(data)))
+        given.append((tensor, None if bytes(data[:4]) in (b"", b"null") else LongList(data)))
     return request, given
 
 

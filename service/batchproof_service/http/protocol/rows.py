@@ -34,7 +34,7 @@ def row_batches(rows: LongList, model: ServedModel, kind: Any) -> Iterator[list[
     """Each part of a list, decoded as `kind`."""
     for text, first in rows.parts:
         if len(text) <= WHOLE:
-            yield decode_as(b"[%b]" % text, kind)
+            yield decode_as(b"".join((b"[", text, b"]")), kind)
         else:
             yield [decode_row(text, model, first, kind.__args__[0])]
 

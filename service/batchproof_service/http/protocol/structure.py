@@ -32,7 +32,7 @@ class LongList:
     """A list in valid JSON, counted and cut into parts. A part over two blocks is a single item."""
 
     def __init__(self, text: memoryview) -> None:
-        if text[:1] != b"[":
+        if bytes(text[:1]) != b"[":
             raise HttpError(400, "The request is not as expected: its rows are not in an array.")
         self.text, self.parts = text, list[Part]()
         start, first, commas = 1, 0, 0
