@@ -1,6 +1,7 @@
 """JSON as typed values, or a refusal that says what is wrong with it."""
 
 import re
+import time
 from functools import cache
 from typing import Any, TypeVar
 
@@ -14,6 +15,10 @@ S = TypeVar("S", bound=msgspec.Struct)
 
 # The most bytes that are decoded without first counting what they hold.
 WHOLE = 2**20
+# Even skimming holds the interpreter, for some 3 ms a megabyte. A pause before each long call lets
+# the event loop answer what came during the last, so that no request waits for two of them.
+_LONG = 16 * WHOLE
+_PAUSE_SECONDS = 0.05
 
 _LONE_SURROGATE = re.compile(rb'\\ud[89ab][0-9a-f]{2}[^\\]*"', re.IGNORECASE)
 _PLACE = re.compile(r"\(byte (\d+)\)")
@@ -40,6 +45,8 @@ def decode_around(text: Text, kind: type[S], bulk: str | None) -> tuple[S, memor
 
 
 def decode_as(text: Text, kind: Any) -> Any:
+    if len(text) > _LONG:
+        time.sleep(_PAUSE_SECONDS)
     try:
         return _decoder(kind).decode(text)
     except msgspec.ValidationError as error:

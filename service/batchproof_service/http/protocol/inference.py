@@ -6,7 +6,7 @@ A binary body is a JSON header, whose length an HTTP header gives, and then each
 import re
 import struct
 from collections.abc import Iterable, Iterator
-from functools import partial
+from functools import lru_cache, partial
 from typing import Annotated, Any
 
 import msgspec
@@ -23,7 +23,7 @@ from batchproof_service.errors import HttpError
 from batchproof_service.http.body import Headers, as_length
 from batchproof_service.http.protocol.binary import array_from_bytes, texts_from_bytes
 from batchproof_service.http.protocol.call import JSON, Call, Reply
-from batchproof_service.http.protocol.decoding import WHOLE, decode, decode_around
+from batchproof_service.http.protocol.decoding import WHOLE, decode, decode_around, decode_as
 from batchproof_service.http.protocol.floats import floats_of
 from batchproof_service.http.protocol.rows import check_row_count, encode_batches, row_batches
 from batchproof_service.http.protocol.structure import LongList, check_depth
@@ -115,6 +115,9 @@ class _FloatRequest(msgspec.Struct, forbid_unknown_fields=True, gc=False):
 
 _FLOAT_REQUEST = msgspec.json.Decoder(_FloatRequest)
 _FLOAT_REQUEST_DEPTH = 4
+# A client of binary tensors sends the same short header again and again.
+_decode_header = lru_cache(maxsize=256)(_FLOAT_REQUEST.decode)
+_SHORT_HEADER = 512
 _ENCODER = msgspec.json.Encoder()
 _NONE = Parameters()
 
@@ -133,8 +136,11 @@ def _parse_floats(body: bytes, length: int, model: ServedModel, settings: Settin
     floats = floats_of(model)
     if floats is None or length > WHOLE or settings.max_depth < _FLOAT_REQUEST_DEPTH:
         return None
+    read = (
+        _decode_header if length < len(body) and length < _SHORT_HEADER else _FLOAT_REQUEST.decode
+    )
     try:
-        request = _FLOAT_REQUEST.decode(body[:length])
+        request = read(body[:length])
         tensor = request.inputs[0]
         shape, data = tensor.shape, tensor.data
         if not (
@@ -205,7 +211,7 @@ def _decode_large(
     if listed.count > len(model.inputs) + _SPARE_INPUTS:
         raise _wrong_inputs(model)
     given: _Given = []
-    for item in msgspec.json.decode(inputs, type=list[msgspec.Raw]):
+    for item in decode_as(inputs, list[msgspec.Raw]):
         tensor, data = decode_around(memoryview(item), Tensor, "data")
         if len(item) - len(data) > WHOLE // listed.count:
             raise HttpError(413, f"The inputs take over {WHOLE} bytes, not counting their data.")

@@ -1,5 +1,6 @@
 """A request's rows: how many it may have, and how a large one's are read a few at a time."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -21,6 +22,7 @@ from batchproof_service.models.served import ServedModel
 _SPARE_VALUES = 2**16
 _SPARE_BYTES = 4 * 2**20
 _BYTES_A_VALUE = 128
+_OBJECT = re.compile(rb"\s*+{")
 
 
 def check_row_count(rows: int, settings: Settings) -> None:
@@ -92,10 +94,9 @@ def _most_values(model: ServedModel) -> int:
 
 def _without_ignored_keys(text: memoryview, model: ServedModel) -> memoryview | None:
     """An object less its large members that name no column, or None if it is no object."""
-    try:
-        members = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
-    except (msgspec.DecodeError, UnicodeDecodeError):
+    if not _OBJECT.match(text):
         return None
+    members = decode_as(text, dict[str, msgspec.Raw])
     read = {name_key(name) for name in (*model.scorer.codec.names, *model.inputs)}
     kept = {
         key: raw
