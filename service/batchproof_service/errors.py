@@ -16,6 +16,14 @@ class HttpError(BatchproofError):
         self.headers = _HEADERS.get(status, [])
 
 
+class QueueFullError(BatchproofError):
+    """A model has as many rows waiting as it may."""
+
+
+class UnavailableError(BatchproofError):
+    """The rows are fine, and cannot be answered now."""
+
+
 class ClientGoneError(Exception):
     """The client hung up, so there is nobody to answer."""
 
@@ -25,6 +33,8 @@ def as_http_error(error: Exception) -> HttpError:
         return error
     if isinstance(error, InputError):
         return HttpError(400, str(error))
-    if isinstance(error, DeviceError):
+    if isinstance(error, QueueFullError):
+        return HttpError(429, str(error))
+    if isinstance(error, DeviceError | UnavailableError):
         return HttpError(503, str(error))
     return HttpError(500, "The server failed on this request. Its log has the request's id.")

@@ -1,6 +1,5 @@
 """An open length over the Open Inference Protocol, and in the batcher."""
 
-import asyncio
 import json
 
 import numpy as np
@@ -12,8 +11,8 @@ from batchproof.runtime.engine import Engine
 from batchproof.scoring.scorer import Scorer
 from batchproof.serving.settings import Settings
 from batchproof.tensors import split
-from batchproof_service.errors import HttpError
-from batchproof_service.models.batcher import Batcher
+from batchproof_service.errors import QueueFullError
+from batchproof_service.models.queue import Job, Queue
 from batchproof_service.models.turns import next_turn
 from tests.graphs import export, graph
 from tests.lengths import LONGEST, masked_mean, rows_of
@@ -121,14 +120,15 @@ def test_widths_take_turns_so_long_rows_hold_a_short_one_up_once():
 
 
 def test_the_queue_is_bounded_in_values_and_frees_them(scorer):
-    async def fill():
-        # 28 bytes a place, so there is room for 100 places.
-        batcher = Batcher(scorer, Settings(max_body_bytes=700), lambda _: None, lambda _: None)
-        for _ in range(2):
-            answers = [batcher.submit(rows_of(scorer.manifest.inputs, [40])) for _ in range(2)]
-            with pytest.raises(HttpError, match="queue is full"):
-                batcher.submit(rows_of(scorer.manifest.inputs, [40]))
-            answers.append(batcher.submit(rows_of(scorer.manifest.inputs, [4] * 5)))
-            await asyncio.gather(*answers)
+    def put(lengths):
+        queue.put(Job(rows_of(scorer.manifest.inputs, lengths), b"id", None, None), 0)
 
-    asyncio.run(fill())
+    # 28 bytes a place, so there is room for 100 places.
+    queue = Queue(scorer.manifest, Settings(max_body_bytes=700))
+    for _ in range(2):
+        put([40, 40])
+        with pytest.raises(QueueFullError):
+            put([40])
+        put([4] * 5)
+        while queue.rows:
+            queue.take(64, 0)

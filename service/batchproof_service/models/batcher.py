@@ -1,65 +1,62 @@
 """Merging requests into runs.
 
-Nothing ever waits for a batch to fill: a run takes whatever arrived during the one before it.
+Nothing ever waits for a batch to fill: a run takes whatever arrived during the one before it. A
+request costs no task and no future, and any number of event loops may share a batcher.
 """
 
-import asyncio
+import threading
 import time
-from collections import deque
+from asyncio import AbstractEventLoop
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass
 
 from batchproof.errors import InputError
 from batchproof.scoring.scorer import Scorer
 from batchproof.serving.settings import Settings
-from batchproof.tensors import Array, Tensors, count_rows, join, row_lengths, take
-from batchproof_service.errors import HttpError
-from batchproof_service.models.turns import next_turn
+from batchproof.tensors import Tensors, join, take
+from batchproof_service.errors import UnavailableError
+from batchproof_service.models.queue import Job, Outcome, Part, Queue
 
 # A run measured to be this quick is made on the event loop, which saves two thread switches.
 _QUICK_SECONDS = 0.0005
-# Up to this many runs are handed to the model's thread ahead of time, so that it works while the
-# event loop reads more requests. Such a run has at least this many rows, or it would be wasteful.
-_RUNS_AHEAD = 3
+# This many rows start the model's thread at once, so that it works while the loop reads more.
 _WORTH_A_RUN = 32
 # Runs are kept to about this long, so that a request never waits long behind one.
 _RUN_SECONDS = 0.1
 _MOST_ROWS = 1024
 
-
-@dataclass(slots=True)
-class _Job:
-    inputs: Tensors
-    rows: int
-    answer: asyncio.Future[Tensors]
-    queued_at: float
-    lengths: Array | None  # of each row, if the model has an open length
-    taken: int = 0  # rows handed to runs so far
-    outputs: list[Tensors] = field(default_factory=list)
-
-    def places(self, start: int, rows: int) -> int:
-        return 0 if self.lengths is None else int(self.lengths[start : start + rows].sum())
-
-
-@dataclass(slots=True)
-class _Part:
-    job: _Job
-    start: int
-    rows: int
-    inputs: Tensors
+Finished = list[tuple[Job, Outcome]]
 
 
 @dataclass(slots=True)
 class Run:
-    """What the batcher reports after each run."""
+    """What the batcher reports of each run."""
 
     inputs: Tensors
     waited: float
     took: float
 
 
-Outcome = Tensors | Exception
+class Pace:
+    """Run sizes follow the clock, which is safe: no answer depends on how rows are grouped."""
+
+    def __init__(self, fewest: int, usual: int, *, may_be_quick: bool) -> None:
+        self._fewest, self._most, self._may_be_quick = fewest, max(usual, _MOST_ROWS), may_be_quick
+        self.run_rows = usual
+        self.quick_rows = 0  # the largest run that is known to be quick
+
+    def learn(self, rows: int, seconds: float, busy: float) -> None:
+        """`busy` is the processor's time, to which a wait for the interpreter does not add."""
+        if busy < _QUICK_SECONDS and self._may_be_quick:
+            self.quick_rows = max(self.quick_rows, rows * 4 if busy < _QUICK_SECONDS / 4 else rows)
+        else:
+            self.quick_rows = min(self.quick_rows, rows - 1)
+        if seconds > _RUN_SECONDS:
+            self.run_rows = max(self._fewest, rows // 2)
+        elif rows == self.run_rows and seconds < _RUN_SECONDS / 4:
+            self.run_rows = min(2 * rows, self._most)
 
 
 class Batcher:
@@ -67,188 +64,134 @@ class Batcher:
         self,
         scorer: Scorer,
         settings: Settings,
+        *,
         on_run: Callable[[Run], None],
         on_depth: Callable[[int], None],
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self._scorer = scorer
-        self._on_run, self._on_depth = on_run, on_depth
-        self._patience = settings.max_queue_seconds
-        # Rows can be as large as images, so the queue is bounded in bytes too.
-        specs, most_bytes = scorer.manifest.inputs, 4 * settings.max_body_bytes
-        self._capacity = min(settings.max_queue_rows, most_bytes // sum(s.row_bytes for s in specs))
-        self._length, self._open = scorer.manifest.length, scorer.manifest.open_inputs
-        self._most_places = most_bytes // (sum(s.row_bytes for s in specs if s.is_open) or 1)
-        self._places = 0  # the lengths of the rows queued or running, added up
-        self._queue: deque[_Job] = deque()
-        self._depth = 0  # rows queued or running
-        self._reported = 0
-        self._scheduled = False
-        self._waiting = 0  # rows not yet in a run
-        self._running = 0  # runs handed to the thread
-        self._slow = True  # until a run shows otherwise
-        self._on_cpu = scorer.engine.device == "cpu"
-        self._quick_rows = 0  # the largest run that is known to be quick
-        self._run_rows = scorer.engine.run_rows
+        engine, manifest = scorer.engine, scorer.manifest
+        self._run, self._on_run, self._on_depth, self._clock = scorer.run, on_run, on_depth, clock
+        self._queue = Queue(manifest, settings)
+        # With an open length, a count of rows says nothing of how long a run will take.
+        fewest = engine.run_rows if manifest.length else engine.fewest_rows
+        quick = engine.device == "cpu" and not manifest.length
+        self._pace = Pace(fewest, engine.run_rows, may_be_quick=quick)
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="model")
+        self._lock = threading.Lock()  # over the queue and what follows
+        self._running = False
+        self._turn: AbstractEventLoop | None = None  # the loop that is about to start a run
+        self._reported = 0
 
-    @property
-    def backlogged(self) -> bool:
-        """Whether a request may wait long enough for it to matter that its client has left."""
-        return self._depth > _MOST_ROWS or (self._slow and self._running > 0)
+    def submit(self, job: Job) -> None:
+        """Call this on the job's loop. To withdraw the rows that have not run, clear `job.open`."""
+        with self._lock:
+            self._queue.put(job, self._clock())
+            if not self._running and self._queue.rows >= max(
+                _WORTH_A_RUN, self._pace.quick_rows + 1
+            ):
+                self._start_thread()
+            elif self._turn is not job.loop:
+                # The requests that were read in this turn of the loop all get here before it ends.
+                self._turn = job.loop
+                job.loop.call_soon(self._end_turn, job.loop)
 
-    def submit(self, inputs: Tensors) -> asyncio.Future[Tensors]:
-        """Queue checked rows. Cancelling the future withdraws those that have not run."""
-        rows = count_rows(inputs)
-        lengths = row_lengths(inputs, self._open) if self._length else None
-        places = self._places + (0 if lengths is None else int(lengths.sum()))
-        if self._depth and (self._depth + rows > self._capacity or places > self._most_places):
-            raise HttpError(429, "This model's queue is full. Try again shortly.")
-        loop = asyncio.get_running_loop()
-        job = _Job(inputs, rows, loop.create_future(), time.monotonic(), lengths)
-        self._places = places
-        self._queue.append(job)
-        self._depth += rows
-        self._waiting += rows
-        if self._waiting > self._quick_rows and self._waiting >= _WORTH_A_RUN and self._has_room():
-            self._start_run()
-        elif not self._scheduled:
-            # The requests that were read in this turn of the loop all get here before it starts.
-            self._scheduled = True
-            loop.call_soon(self._end_turn)
-        return job.answer
+    def _end_turn(self, loop: AbstractEventLoop) -> None:
+        with self._lock:
+            self._turn = None
+            if self._running or not self._queue.rows:
+                return None
+            if self._queue.rows > self._pace.quick_rows:
+                return self._start_thread()
+            self._running = True
+        self._step(loop)
+        with self._lock:
+            self._running = False
+            return self._start_thread() if self._queue.rows else None
 
-    def _has_room(self) -> bool:
-        return self._running < (1 if self._slow else _RUNS_AHEAD)
+    def _start_thread(self) -> None:
+        self._running = True
+        self._thread.submit(self._work)
 
-    def _end_turn(self) -> None:
-        self._scheduled = False
-        if not self._running or (self._waiting >= _WORTH_A_RUN and self._has_room()):
-            self._start_run()
-        self._report_depth()
+    def _work(self) -> None:
+        while True:
+            self._step(None)
+            with self._lock:
+                if not self._queue.rows:
+                    self._running = False
+                    return self._report_depth(0)
 
-    def _start_run(self) -> None:
-        parts = self._take()
-        if not parts:
-            return
-        if not self._running and sum(part.rows for part in parts) <= self._quick_rows:
-            self._finish_run(parts, *self._compute(parts))
-        else:
-            self._running += 1
-            self._report_depth()
-            self._thread.submit(self._run_in_thread, parts, asyncio.get_running_loop())
+    def _step(self, here: AbstractEventLoop | None) -> None:
+        """Make one run, and hand out what it finished. It never raises."""
+        began, spent = self._clock(), time.thread_time()
+        with self._lock:
+            parts, expired = self._queue.take(self._pace.run_rows, began)
+            rows = sum(end - start for _, start, end in parts)
+            if here is None:
+                self._report_depth(rows)
+        late = UnavailableError("The request waited too long in the queue.")
+        finished: Finished = [(job, late) for job in expired]
+        inputs = self._compute(parts, finished) if parts else None
+        took, busy = self._clock() - began, time.thread_time() - spent
+        _hand_out(finished, here)
+        if inputs:
+            self._pace.learn(rows, took, busy)
+            self._on_run(Run(inputs, began - min(job.queued_at for job, _, _ in parts), took))
 
-    def _run_in_thread(self, parts: list[_Part], loop: asyncio.AbstractEventLoop) -> None:
-        def finish() -> None:
-            self._running -= 1
-            self._finish_run(parts, *results)
-
-        results = self._compute(parts)
-        loop.call_soon_threadsafe(finish)
-
-    def _take(self) -> list[_Part]:
-        """Rows for one run. What is left of a large request goes to the back, so all take turns."""
-        parts: list[_Part] = []
-        room, expired = self._run_rows, time.monotonic() - self._patience
-        if self._length:
-            jobs = [job for job in self._queue if not self._drop(job, expired)]
-            waiting = [job.lengths[job.taken :] for job in jobs if job.lengths is not None]
-            order, room = next_turn(waiting, self._length, _MOST_ROWS)
-            self._queue = deque(jobs[index] for index in order)
-        while self._queue and room:
-            job = self._queue.popleft()
-            if self._drop(job, expired):
-                continue
-            start, rows = job.taken, min(room, job.rows - job.taken)
-            inputs = (
-                job.inputs if rows == job.rows else take(job.inputs, slice(start, start + rows))
-            )
-            parts.append(_Part(job, start, rows, inputs))
-            job.taken += rows
-            room -= rows
-            self._waiting -= rows
-            if job.taken < job.rows:
-                self._queue.append(job)
-        return parts
-
-    def _drop(self, job: _Job, expired: float) -> bool:
-        """Give up the rest of a job if it has expired, failed or been withdrawn."""
-        if not job.taken and job.queued_at < expired and not job.answer.done():
-            job.answer.set_exception(HttpError(503, "The request waited too long in the queue."))
-        if not job.answer.done():
-            return False
-        left = job.rows - job.taken
-        self._depth -= left
-        self._waiting -= left
-        self._places -= job.places(job.taken, left)
-        return True
-
-    def _compute(self, parts: list[_Part]) -> tuple[list[Outcome], Run, float]:
-        """Each part's outcome, and the processor time that they took. It never raises."""
-        began, spent = time.monotonic(), time.thread_time()
-        inputs: Tensors = {}
-        outcomes: list[Outcome] = []
+    def _compute(self, parts: list[Part], finished: Finished) -> Tensors | None:
+        inputs = None
         try:
-            inputs = join([part.inputs for part in parts])
-            outputs, start = self._scorer.run(inputs), 0
-            for part in parts:
-                outcomes.append(take(outputs, slice(start, start := start + part.rows)))
+            inputs = join([_rows_of(*part) for part in parts])
+            outputs, at = self._run(inputs), 0
+            for job, start, end in parts:
+                _collect(job, end, take(outputs, slice(at, at := at + end - start)), finished)
         except InputError:
             # Some row is to blame. Run apart, the others get the bits that they would have had.
-            outcomes = [self._compute_alone(part) for part in parts]
+            for job, start, end in parts:
+                _collect(job, end, self._alone(job, start, end), finished)
         except Exception as error:
-            outcomes = [error] * len(parts)
-        waited = began - min(part.job.queued_at for part in parts)
-        return outcomes, Run(inputs, waited, time.monotonic() - began), time.thread_time() - spent
+            finished += [(job, error) for job, _, _ in parts]
+        return inputs
 
-    def _compute_alone(self, part: _Part) -> Outcome:
+    def _alone(self, job: Job, start: int, end: int) -> Outcome:
         try:
-            return self._scorer.run(part.inputs)
-        except InputError as error:
-            return error.shifted(part.start)
+            return self._run(_rows_of(job, start, end))
         except Exception as error:
-            return error
+            return error.shifted(start) if isinstance(error, InputError) else error
 
-    def _finish_run(
-        self, parts: list[_Part], outcomes: list[Outcome], run: Run, spent: float
-    ) -> None:
-        rows = 0
-        for part, outcome in zip(parts, outcomes, strict=True):
-            job, rows = part.job, rows + part.rows
-            self._places -= job.places(part.start, part.rows)
-            if job.answer.done():
-                continue
-            if isinstance(outcome, Exception):
-                job.answer.set_exception(outcome)
-                continue
-            job.outputs.append(outcome)
-            if part.start + part.rows == job.rows:
-                job.answer.set_result(join(job.outputs))
-        self._depth -= rows
-        self._learn_speed(rows, spent if self._on_cpu else run.took)
-        loop = asyncio.get_running_loop()
-        if self._queue and not self._scheduled:
-            self._scheduled = True
-            loop.call_soon(self._end_turn)
-        self._report_depth()
-        if run.inputs:
-            loop.call_soon(self._on_run, run)  # after the answers have gone out
+    def _report_depth(self, running: int) -> None:
+        depth = self._queue.rows + running
+        self._on_depth(depth - self._reported)
+        self._reported = depth
 
-    def _learn_speed(self, rows: int, seconds: float) -> None:
-        """Sizes follow the clock here, which is safe: no answer depends on how rows are grouped."""
-        # With an open length, a count of rows says nothing of how long the next run will take.
-        if seconds < _QUICK_SECONDS and self._on_cpu and not self._length:
-            likely = rows * 4 if seconds < _QUICK_SECONDS / 4 else rows
-            self._quick_rows = max(self._quick_rows, likely)
+
+def _rows_of(job: Job, start: int, end: int) -> Tensors:
+    return job.inputs if end - start == job.rows else take(job.inputs, slice(start, end))
+
+
+def _collect(job: Job, end: int, outcome: Outcome, finished: Finished) -> None:
+    if isinstance(outcome, Exception) or not (job.outputs or end < job.rows):
+        finished.append((job, outcome))
+        return
+    job.outputs.append(outcome)
+    if end == job.rows:
+        finished.append((job, join(job.outputs)))
+
+
+def _hand_out(finished: Finished, here: AbstractEventLoop | None) -> None:
+    """Each loop is woken once, for all of its jobs."""
+    by_loop: dict[AbstractEventLoop, Finished] = {}
+    for pair in finished:
+        if (job := pair[0]).open:
+            job.open = False
+            by_loop.setdefault(job.loop, []).append(pair)
+    for loop, theirs in by_loop.items():
+        if loop is here:
+            _tell(theirs)
         else:
-            self._quick_rows = min(self._quick_rows, rows - 1)
-        self._slow = seconds > _RUN_SECONDS / 4
-        unit = self._scorer.engine.run_rows
-        if seconds > _RUN_SECONDS:
-            self._run_rows = max(self._scorer.engine.fewest_rows, rows // 2)
-        elif rows == self._run_rows and not self._slow:
-            self._run_rows = min(2 * rows, max(unit, _MOST_ROWS))
+            with suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
+                loop.call_soon_threadsafe(_tell, theirs)
 
-    def _report_depth(self) -> None:
-        if self._depth != self._reported:
-            self._on_depth(self._depth - self._reported)
-            self._reported = self._depth
+
+def _tell(finished: Finished) -> None:
+    for job, outcome in finished:
+        job.done(outcome)

@@ -8,6 +8,7 @@ from batchproof.scoring.scorer import Scorer
 from batchproof.serving.datatypes import DATATYPES, TEXT
 from batchproof.serving.settings import Settings
 from batchproof.tensors import count_rows
+from batchproof_service.logs import log_failure
 from batchproof_service.metrics import Metrics
 from batchproof_service.models.batcher import Batcher, Run
 from batchproof_service.models.drift.monitor import Monitor
@@ -33,7 +34,10 @@ class ServedModel:
         self.monitor = Monitor(bundle)
         recorder = _Recorder(self.name, self.scorer, self.monitor, metrics)
         self.batcher = Batcher(
-            self.scorer, settings, recorder.record, metrics.queue_rows.labels(self.name).inc
+            self.scorer,
+            settings,
+            on_run=recorder.record,
+            on_depth=metrics.queue_rows.labels(self.name).inc,
         )
 
 
@@ -48,6 +52,12 @@ class _Recorder:
         self._took = metrics.compute_seconds.labels(name)
 
     def record(self, run: Run) -> None:
+        try:
+            self._record(run)
+        except Exception as error:  # The answers are right all the same.
+            log_failure("bookkeeping failed", error, model=self._name)
+
+    def _record(self, run: Run) -> None:
         self._rows.observe(count_rows(run.inputs))
         self._waited.observe(run.waited)
         self._took.observe(run.took)
