@@ -12,7 +12,7 @@ from batchproof import __version__
 from batchproof.serving.settings import Settings
 from batchproof_service.errors import HttpError
 from batchproof_service.http.gateway import Gateway
-from batchproof_service.http.routes import metadata, openapi, overview, server
+from batchproof_service.http.routes import metadata, overview, predictions, server
 from batchproof_service.models.state import State
 
 
@@ -34,14 +34,16 @@ def _api(state: State) -> FastAPI:
         summary="A row's answer has the same bits whatever it is batched with.",
         version=__version__,
         lifespan=state.running,
+        root_path=state.settings.root_path,
         redoc_url=None,
         redirect_slashes=False,
         # Its spans and logs could hold what users send.
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
         exception_handlers={HttpError: _our_error, HTTPException: _router_error},
     )
-    for module in (openapi, metadata, server, overview):
+    for module in (metadata, server, overview):
         module.add_routes(api, state)
+    predictions.describe(api)
     return api
 
 

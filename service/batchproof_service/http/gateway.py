@@ -1,7 +1,8 @@
-"""The front of the service: the key, request ids, and the prediction routes.
+"""The ASGI door: the key, request ids and the prediction routes. All others go on to FastAPI.
 
-Predictions are handled here, ahead of FastAPI, whose routing and middleware would take more time
-than everything else in a request. All other routes go on to it.
+Predictions are handled ahead of FastAPI, whose routing and middleware would take more time than
+everything else in a request. `connection.py` is a quicker door for small ones, and shares the
+methods that do not wait.
 """
 
 import asyncio
@@ -11,10 +12,6 @@ import logging
 import re
 import secrets
 import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache
-from typing import Any, TypeVar
 
 import msgspec
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -22,29 +19,27 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from batchproof.runtime.diagnosis import DeviceLostError
 from batchproof.tensors import Tensors, count_rows
 from batchproof_service.errors import ClientGoneError, HttpError, as_http_error
-from batchproof_service.http.body import ARRIVED, BodyReader, Headers
-from batchproof_service.http.protocol import embeddings, inference, instances
+from batchproof_service.http.body import BodyReader, Headers
+from batchproof_service.http.protocol import embeddings
 from batchproof_service.http.protocol.call import JSON, Call, Header, Reply
+from batchproof_service.http.routes.predictions import Target, find_target
 from batchproof_service.logs import log, log_failure
+from batchproof_service.models.queue import Job, Outcome
 from batchproof_service.models.served import ServedModel
 from batchproof_service.models.state import State
 from batchproof_service.page import PAGE, PAGE_HEADERS
 
-T = TypeVar("T")
-Parser = Callable[..., Call]
+CLIENT_GONE = 499  # as nginx logs it
+# An answer with more values is written in a thread, so that other requests get their turn.
+LARGE_ANSWER = 2**15
 
-_MODEL = r"/models/([^/]+)(?:/versions/([^/]+))?"
-_FORMATS = [
-    (re.compile(f"/v1{_MODEL}:predict"), instances.parse),
-    (re.compile(f"/v2{_MODEL}/infer"), inference.parse),
-]
 _OPEN_PATHS = {"/v2/health/live", "/v2/health/ready"}
 _REQUEST_ID = re.compile(rb"[\w.:-]{1,128}")
-# A larger body or answer is worked on in a thread, so that other requests get their turn.
-_LARGE = 2**20
-# The same for a body of texts, which take far longer to tokenise than to decode.
-_LARGE_TEXT = 2**14
-_CLIENT_GONE = 499  # as nginx logs it
+
+
+def small_body(model: ServedModel | None) -> int:
+    """A larger one is parsed in a thread. Texts take far longer to tokenise than to decode."""
+    return 2**14 if model and model.manifest.tokenizer else 2**20
 
 
 class Gateway:
@@ -55,104 +50,19 @@ class Gateway:
         self._settings = state.settings
         self._reader = BodyReader(state.settings)
         self._ids = map(f"{secrets.token_hex(4)}-%d".encode().__mod__, itertools.count(1))
-        # One at a time: decoded JSON takes many times the memory of its text.
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="large-bodies")
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            await self._api(scope, receive, send)
-            return
-        headers = dict(scope["headers"])
+    def request_id(self, headers: Headers) -> bytes:
         given = headers.get(b"x-request-id")
-        request_id = given if given and _REQUEST_ID.fullmatch(given) else next(self._ids)
-        path = scope["path"].removeprefix(scope.get("root_path", ""))
-        route = _route(path) if scope["method"] == "POST" and len(path) < 1024 else None
-        allowed = self._key is None or path in _OPEN_PATHS or self._has_key(headers)
-        if allowed and route is None:
-            await self._api(scope, receive, _with_id(send, request_id))
-            return
+        return given if given and _REQUEST_ID.fullmatch(given) else next(self._ids)
 
-        began, status = time.monotonic(), 200
-        name = route[1] if route else ""
-        try:
-            if route is None or not allowed:
-                raise HttpError(401, "Send the server's key, as Authorization: Bearer KEY.")
-            parse, _, version = route
-            # Where the path names the model, a wrong name is refused before the body is read.
-            served = await self.state.repository.find(name, version) if name else None
-            body = await self._reader.read(headers, receive, arrived=ARRIVED in scope)
-            if served is None:
-                name, version = await self._addressee(body, headers)
-                served = await self.state.repository.find(name, version)
-            large = _LARGE_TEXT if served.manifest.tokenizer else _LARGE
-            if len(body) < large and b"content-encoding" not in headers:
-                call = parse(body, headers, served, self._settings)
-            else:
-                call = await self._parse_large(parse, body, headers, headers, served)
-            del body
-            body, reply_headers = await self._answer(call, served, receive)
-            del call  # A slow reader of the answer must not keep the rows in memory.
-        except ClientGoneError:
-            status = _CLIENT_GONE
-        except Exception as error:
-            status, body, reply_headers = self._refusal(error, request_id, path)
-            if path == "/" and b"text/html" in headers.get(b"accept", b""):
-                # A browser cannot send a key until it has the page, which holds no data.
-                body, reply_headers = PAGE, [*PAGE_HEADERS, *reply_headers[1:]]
-
-        model = name if name in self.state.repository.entries else ""
-        self.state.metrics.count(model, status)
-        if status != 200 or self._settings.access_log:
-            level = logging.INFO if status == 200 else logging.WARNING
-            seconds = round(time.monotonic() - began, 6)
-            log(
-                "request",
-                level,
-                request_id=request_id.decode(),
-                model=model,
-                status=status,
-                seconds=seconds,
-            )
-        if status != _CLIENT_GONE:
-            reply_headers += [(b"content-length", b"%d" % len(body)), (b"x-request-id", request_id)]
-            await send({"type": "http.response.start", "status": status, "headers": reply_headers})
-            await send({"type": "http.response.body", "body": body})
-
-    async def _addressee(self, body: bytes, headers: Headers) -> tuple[str, str | None]:
-        if len(body) < _LARGE and b"content-encoding" not in headers:
-            return embeddings.addressee(body, self._settings)
-        return await self._parse_large(embeddings.addressee, body, headers)
-
-    async def _answer(self, call: Call, model: ServedModel, receive: Receive) -> Reply:
-        answer = model.batcher.submit(call.inputs)
-        outputs = await (
-            _unless_client_leaves(answer, receive) if model.batcher.backlogged else answer
-        )
-        if count_rows(outputs) * model.output_size < _LARGE // 32:
-            return call.reply(outputs)
-        return await self._in_thread(call.reply, outputs)
-
-    async def _parse_large(
-        self, parse: Callable[..., T], body: bytes, headers: Headers, *arguments: Any
-    ) -> T:
-        def work() -> T:
-            return parse(self._reader.decompress(headers, body), *arguments, self._settings)
-
-        self._reader.hold(len(body))
-        try:
-            return await self._in_thread(work)
-        finally:
-            self._reader.hold(-len(body))
-
-    def _in_thread(self, work: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
-        return asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
-
-    def _has_key(self, headers: Headers) -> bool:
+    def admits(self, headers: Headers) -> bool:
+        if self._key is None:
+            return True
         scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
-        return hmac.compare_digest(token.strip(), self._key or b"") and scheme.lower() == b"bearer"
+        return hmac.compare_digest(token.strip(), self._key) and scheme.lower() == b"bearer"
 
-    def _refusal(
-        self, error: Exception, request_id: bytes, path: str
+    def refusal(
+        self, error: Exception, target: Target | None, request_id: bytes
     ) -> tuple[int, bytes, list[Header]]:
         refusal = as_http_error(error)
         if isinstance(error, DeviceLostError):
@@ -161,33 +71,121 @@ class Gateway:
             log_failure("request failed", error, request_id=request_id.decode())
         # The frames that it passed through hold the request's rows, and a cycle would keep them.
         error.__traceback__ = None
-        said = embeddings.error_object(refusal) if path == embeddings.PATH else str(refusal)
+        said = target.route.explain(refusal) if target else str(refusal)
         return refusal.status, msgspec.json.encode({"error": said}), [JSON, *refusal.headers]
 
+    def account(self, model: str, status: int, request_id: bytes, began: float) -> None:
+        """`model` is a name from the repository, or empty."""
+        self.state.metrics.count(model, status)
+        if status != 200 or self._settings.access_log:
+            level = logging.INFO if status == 200 else logging.WARNING
+            seconds = round(time.monotonic() - began, 6)
+            fields = {"request_id": request_id.decode(), "model": model, "status": status}
+            log("request", level, **fields, seconds=seconds)
 
-@lru_cache(maxsize=256)
-def _route(path: str) -> tuple[Parser, str, str | None] | None:
-    if path == embeddings.PATH:
-        return embeddings.parse, "", None
-    for pattern, parse in _FORMATS:
-        if match := pattern.fullmatch(path):
-            return parse, match[1], match[2]
-    return None
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._api(scope, receive, send)
+            return
+        self.state.start()  # A host that mounts this app gives it no lifespan.
+        headers = dict(scope["headers"])
+        request_id, path = self.request_id(headers), _own_path(scope)
+        target = find_target(path) if scope["method"] == "POST" else None
+        allowed = path in _OPEN_PATHS or self.admits(headers)
+        if allowed and target is None:
+            await self._api(scope, receive, _with_id(send, request_id))
+            return
+
+        began, status, name = time.monotonic(), 200, target.name if target else ""
+        try:
+            if target is None or not allowed:
+                raise HttpError(401, "Send the server's key, as Authorization: Bearer KEY.")
+            model, call = await self._read(target, headers, receive)
+            name = model.name
+            body, reply_headers = await self._answer(call, model, request_id, receive)
+            del call  # A slow reader of the answer must not keep the rows in memory.
+        except ClientGoneError:
+            status = CLIENT_GONE
+        except Exception as error:
+            status, body, reply_headers = self.refusal(error, target, request_id)
+            if path == "/" and b"text/html" in headers.get(b"accept", b""):
+                # A browser cannot send a key until it has the page, which holds no data.
+                body, reply_headers = PAGE, [*PAGE_HEADERS, *reply_headers[1:]]
+
+        self.account(
+            name if name in self.state.repository.entries else "", status, request_id, began
+        )
+        if status != CLIENT_GONE:
+            reply_headers = [
+                *reply_headers,
+                (b"content-length", b"%d" % len(body)),
+                (b"x-request-id", request_id),
+            ]
+            await send({"type": "http.response.start", "status": status, "headers": reply_headers})
+            await send({"type": "http.response.body", "body": body})
+
+    async def _read(
+        self, target: Target, headers: Headers, receive: Receive
+    ) -> tuple[ServedModel, Call]:
+        find, reader, settings = self.state.repository.find, self._reader, self._settings
+        # Where the path names the model, a wrong name is refused before the body is read.
+        named = await find(target.name, target.version) if target.name else None
+        body = await reader.read(headers, receive)
+        model = named or await find(
+            *await reader.work_on(
+                headers,
+                body,
+                lambda plain: embeddings.addressee(plain, settings),
+                small=small_body(None),
+            )
+        )
+        return model, await reader.work_on(
+            headers,
+            body,
+            lambda plain: target.route.parse(plain, headers, model, settings),
+            small=small_body(model),
+        )
+
+    async def _answer(
+        self, call: Call, model: ServedModel, request_id: bytes, receive: Receive
+    ) -> Reply:
+        loop = asyncio.get_running_loop()
+        answer: asyncio.Future[Outcome] = loop.create_future()
+
+        def settle(outcome: Outcome) -> None:
+            if not answer.done():
+                answer.set_result(outcome)
+
+        job = Job(call.inputs, request_id, loop, settle)
+        model.batcher.submit(job)
+        watcher = loop.create_task(_until_gone(receive))
+        watcher.add_done_callback(lambda _: settle(ClientGoneError()))
+        try:
+            outputs = await answer
+        finally:
+            job.open = False
+            watcher.cancel()
+        if isinstance(outputs, Exception):
+            raise outputs
+        return await self._reply(call, outputs, model)
+
+    async def _reply(self, call: Call, outputs: Tensors, model: ServedModel) -> Reply:
+        if count_rows(outputs) * model.output_size < LARGE_ANSWER:
+            return call.reply(outputs)
+        return await self._reader.in_thread(call.reply, outputs)
 
 
-async def _unless_client_leaves(answer: asyncio.Future[Tensors], receive: Receive) -> Tensors:
+def _own_path(scope: Scope) -> str:
+    """The path without the prefix that the app is mounted at."""
+    path: str = scope["path"]
+    prefix = scope.get("root_path", "")
+    return path[len(prefix) :] if prefix and path.startswith(f"{prefix}/") else path
+
+
+async def _until_gone(receive: Receive) -> None:
     """Once the body has been read, `receive` returns only when the client has gone."""
-
-    def withdraw(watcher: asyncio.Future[Message]) -> None:
-        if not watcher.cancelled() and not answer.done():
-            answer.set_exception(ClientGoneError())
-
-    watcher = asyncio.ensure_future(receive())
-    watcher.add_done_callback(withdraw)
-    try:
-        return await answer
-    finally:
-        watcher.cancel()
+    if (await receive())["type"] != "http.disconnect":
+        await asyncio.Event().wait()
 
 
 def _with_id(send: Send, request_id: bytes) -> Send:
