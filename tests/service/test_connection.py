@@ -1,13 +1,19 @@
-"""However a request is framed, the short way and uvicorn's own give the same answer."""
+"""However a request is framed, it gets the same answer, and no client holds the server."""
 
 import asyncio
+import signal
+import socket
 import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
+from fastapi.testclient import TestClient
 
 from batchproof_service import create_app
 from batchproof_service.http import body
-from tests.wire import connect, instances, raw, read_answer
+from batchproof_service.http import connection as quick_door
+from tests.wire import connect, instances, predict, raw, read_answer, serving
 
 PATH = "/v1/models/sums:predict"
 BODY = instances([[1, 2, 3]])
@@ -72,3 +78,72 @@ def test_a_body_that_stalls_is_refused(models, monkeypatch, pieces):
     app = create_app(models / "sums", device="cpu")
     asyncio.run(asyncio.wait_for(app(scope, incoming.get, sent.put), 60))
     assert sent.get_nowait()["status"] == 408
+
+
+def memory(server):
+    status = Path(f"/proc/{server.process.pid}/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) * 1024
+
+
+def pour(connection, piece, count):
+    """Send until the server stops reading, or hangs up. Returns how many pieces it took."""
+    connection.settimeout(1)
+    for sent in range(count):
+        try:
+            connection.sendall(piece)
+        except OSError:
+            return sent
+    return count
+
+
+def test_a_client_that_never_reads_takes_little_memory_and_does_not_hold_the_stop(models):
+    with serving(models / "sums") as (server, client), connect(server.url) as connection:
+        before = memory(server)
+        assert pour(connection, WHOLE * 1000, 400) < 400
+        assert client.get("/v2/health/live").is_success
+        assert memory(server) - before < 30 * 2**20
+        server.process.send_signal(signal.SIGTERM)
+        assert server.process.wait(40) == 0
+
+
+@pytest.mark.parametrize(
+    "start",
+    [b"GET /", b"GET / HTTP/1.1\r\nx: ", CHUNKED.removesuffix(b"\r\n") + b"x: "],
+    ids=["URL", "header", "trailer"],
+)
+def test_a_head_without_end_is_cut_off(server, start):
+    with connect(server.url) as connection:
+        connection.sendall(start)
+        assert pour(connection, b"a" * 2**16, 2000) < 2000
+
+
+def test_headers_have_a_limit(talk):
+    assert talk(raw(PATH, BODY, "x: " + "a" * 60_000))[0][0] == 200
+    assert talk(raw(PATH, BODY, "x: " + "a" * 70_000))[0][0] == 431
+
+
+def test_a_client_that_stops_reading_or_stays_silent_is_closed(models):
+    async def ages():
+        front = quick_door.Front(create_app(models / "sums", device="cpu"))
+        pairs = [socket.socketpair() for _ in range(2)]
+        loop = asyncio.get_running_loop()
+        (stuck, _), (silent, _) = [await loop.connect_accepted_socket(front, a) for a, _ in pairs]
+        stuck.write(b" " * 2**22)
+        closed = []
+        for age in (0, quick_door.STUCK_SECONDS + 1, quick_door.IDLE_SECONDS + 1):
+            for connection in [*front.connections]:
+                connection.inspect(time.monotonic() + age, stopping=False)
+            await asyncio.sleep(0)
+            closed.append((stuck.is_closing(), silent.is_closing()))
+        for _, theirs in pairs:
+            theirs.close()
+        return closed
+
+    assert asyncio.run(ages()) == [(False, False), (True, False), (True, True)]
+
+
+def test_many_event_loops_may_share_an_app(models):
+    client = TestClient(create_app(models / "sums", device="cpu"))
+    with ThreadPoolExecutor(4) as pool:
+        answers = pool.map(lambda n: predict(client, "sums", [[n, 0, 0]]).json(), range(200))
+        assert [a["predictions"][0]["y"] for a in answers] == [[4 * n, n] for n in range(200)]

@@ -1,5 +1,6 @@
 """One process that serves: uvicorn on a socket, and a clean way down."""
 
+import asyncio
 import dataclasses
 import gc
 import os
@@ -7,6 +8,7 @@ import signal
 import socket
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from types import FrameType
 
@@ -15,12 +17,9 @@ import uvicorn
 from batchproof.errors import BatchproofError
 from batchproof.serving.settings import Settings
 from batchproof_service.http.app import create_app
-from batchproof_service.http.connection import Connection
-from batchproof_service.http.gateway import Gateway
+from batchproof_service.http.connection import Front
 from batchproof_service.logs import log, log_to_stderr
 
-# Longer than the 60 s for which nginx and most load balancers reuse an idle connection.
-_KEEP_ALIVE_SECONDS = 75
 _FINISH_SECONDS = 60
 
 
@@ -51,27 +50,24 @@ def run_server(
     """Serve until a signal says to stop or, for a worker, until its `parent` process has gone."""
     log_to_stderr()
     app = create_app(models, **dataclasses.asdict(settings))
+    front = Front(app)
     config = uvicorn.Config(
         app,
-        http=Connection,
+        http=front,  # type: ignore[arg-type]  # It only calls this, as it would a class.
         ws="none",
         lifespan="on",
         log_config=None,
-        access_log=False,
-        proxy_headers=False,
-        server_header=False,
-        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        timeout_lame_duck=drain_seconds,
-        timeout_graceful_shutdown=_FINISH_SECONDS,
     )
-    _Server(config, app, parent).run([listener])
+    _Server(config, front, drain_seconds, parent).run([listener])
     log("stopped")
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, app: Gateway, parent: int | None) -> None:
+    def __init__(
+        self, config: uvicorn.Config, front: Front, drain_seconds: int, parent: int | None
+    ) -> None:
         super().__init__(config)
-        self._state, self._parent = app.state, parent
+        self._front, self._drain_seconds, self._parent = front, drain_seconds, parent
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
@@ -92,14 +88,30 @@ class _Server(uvicorn.Server):
 
     async def on_tick(self, counter: int) -> bool:
         if counter % 10 == 0:
-            expired = time.monotonic() - _KEEP_ALIVE_SECONDS
-            for connection in [*self.server_state.connections]:
-                if isinstance(connection, Connection) and connection.idle_since < expired:
-                    connection.shutdown()
+            self._front.sweep()
         orphaned = self._parent is not None and os.getppid() != self._parent
         return await super().on_tick(counter) or orphaned
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Serve on while load balancers notice, stop listening, and finish what was accepted."""
+        await self._wait(self._drain_seconds, lambda: False)
+        for server in self.servers:
+            server.close()
+
+        def finished() -> bool:
+            self._front.sweep(stopping=True)
+            return not self._front.connections
+
+        await self._wait(_FINISH_SECONDS, finished)
+        self._front.abort()
+        await super().shutdown(sockets)
+
+    async def _wait(self, seconds: float, over: Callable[[], bool]) -> None:
+        deadline = time.monotonic() + seconds
+        while not (over() or self.force_exit) and time.monotonic() < deadline:
+            await asyncio.sleep(0.05)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Unlike uvicorn's, this does not raise the signal again: an orderly stop exits with 0."""
         self.force_exit = self.should_exit and sig == signal.SIGINT and self._parent is None
-        self._state.draining = self.should_exit = True
+        self._front.gateway.state.draining = self.should_exit = True
