@@ -2,15 +2,19 @@
 
 import json
 import socket
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from http.client import HTTPConnection
+from types import SimpleNamespace
 
 import httpx
+import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
 from batchproof.serving.launch import launch
+from batchproof_service import create_app
 
 
 @contextmanager
@@ -20,6 +24,30 @@ def serving(models, *flags, **options):
         httpx.Client(base_url=server.url, trust_env=False, timeout=60) as client,
     ):
         yield server, client
+
+
+@contextmanager
+def hosted(app):
+    """The ASGI door: an app under uvicorn's own protocol, in this process."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        host = uvicorn.Server(uvicorn.Config(app, ws="none", log_config=None))
+        (thread := threading.Thread(target=host.run, args=([listener],))).start()
+        server = SimpleNamespace(url=f"http://127.0.0.1:{listener.getsockname()[1]}")
+        try:
+            with httpx.Client(base_url=server.url, trust_env=False, timeout=60) as client:
+                yield server, client
+        finally:
+            host.should_exit = True
+            thread.join()
+
+
+DOORS = ["quick door", "ASGI door"]
+
+
+def through(door, models, **options):
+    if door == "ASGI door":
+        return hosted(create_app(models, device="cpu", **options))
+    return serving(models, *(f"--{key.replace('_', '-')}={v}" for key, v in options.items()))
 
 
 def predict(client, name, rows):

@@ -3,6 +3,7 @@ import shutil
 import pytest
 
 from tests.graphs import export, simple
+from tests.wire import DOORS, through
 
 
 @pytest.fixture(scope="session")
@@ -13,3 +14,15 @@ def slow_models(tmp_path_factory, models):
     export(simple(1, body, size=[1, 2**21], axes=[1]), folder / "slow")
     shutil.copytree(models / "sums", folder / "sums")
     return folder
+
+
+@pytest.fixture(scope="session")
+def asgi_door(models):
+    with through("ASGI door", models) as pair:
+        yield pair
+
+
+@pytest.fixture(scope="session", params=DOORS)
+def doors(request, server, client):
+    """The shared models' server and its client, through each door in turn."""
+    return request.getfixturevalue("asgi_door") if "ASGI" in request.param else (server, client)

@@ -10,6 +10,7 @@ import httpx
 import pytest
 
 from tests.wire import (
+    DOORS,
     connect,
     eventually,
     flood,
@@ -19,16 +20,25 @@ from tests.wire import (
     raw,
     read_answer,
     serving,
+    through,
 )
 
 SUMS, SLOW = "/v1/models/sums:predict", "/v1/models/slow:predict"
 
 
-@pytest.fixture(scope="module")
-def strict(slow_models):
-    env = os.environ | {"BATCHPROOF_MAX_ROWS": "5"}
-    with serving(slow_models / "sums", "--max-body-bytes=2000", "--max-depth=6", env=env) as pair:
+@pytest.fixture(scope="module", params=DOORS)
+def strict(slow_models, request):
+    limits = {"max_rows": 5, "max_body_bytes": 2000, "max_depth": 6}
+    with through(request.param, slow_models / "sums", **limits) as pair:
         yield pair
+
+
+def test_an_option_may_be_a_variable(slow_models):
+    with serving(slow_models / "sums", env=os.environ | {"BATCHPROOF_MAX_ROWS": "1"}) as (
+        _,
+        client,
+    ):
+        assert predict(client, "sums", [[1, 2, 3]] * 2).status_code == 413
 
 
 @pytest.mark.parametrize(
@@ -68,8 +78,11 @@ def occupy(stack, server, client, rows):
     return connection
 
 
-def test_a_full_queue_refuses_while_others_serve_and_a_client_that_leaves_frees_it(slow_models):
-    with serving(slow_models, "--max-queue-rows=60000") as (server, client), ExitStack() as stack:
+@pytest.mark.parametrize("door", DOORS)
+def test_a_full_queue_refuses_while_others_serve_and_a_client_that_leaves_frees_it(
+    door, slow_models
+):
+    with through(door, slow_models, max_queue_rows=60000) as (server, client), ExitStack() as stack:
         busy = occupy(stack, server, client, 60_000)
         refused = predict(client, "slow", [[1]] * 30_000)
         assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
@@ -82,8 +95,9 @@ def test_a_full_queue_refuses_while_others_serve_and_a_client_that_leaves_frees_
         assert metric(client, "batchproof_batch_rows_sum", model="slow") < 30_000
 
 
-def test_a_request_that_waits_too_long_is_refused_and_never_run(slow_models):
-    with serving(slow_models, "--max-queue-seconds=0.01") as (server, client):
+@pytest.mark.parametrize("door", DOORS)
+def test_a_request_that_waits_too_long_is_refused_and_never_run(door, slow_models):
+    with through(door, slow_models, max_queue_seconds=0.01) as (server, client):
         statuses = [status for status, _ in flood(server.url, [(SLOW, instances([[1]] * 9))] * 64)]
         assert set(statuses) == {200, 503}
         assert metric(client, "batchproof_batch_rows_sum") == 9 * statuses.count(200)

@@ -96,7 +96,8 @@ def test_no_good_request_is_harmed_by_bad_neighbours(models):
     assert all(json.loads(alone[request][1]).keys() == {"error"} for request in BAD)
 
 
-def test_a_bad_value_is_named_by_row_and_column(client):
+def test_a_bad_value_is_named_by_row_and_column(doors):
+    _, client = doors
     response = predict(client, "batch-exact", [ROWS[0], ROWS[1] | {"age": "old"}])
     assert response.json() == {"error": "In row 1, column 'age': 'old' is not a number."}
     late = predict(client, "sums", [[1, 2, 3]] * 3000 + [[3e38] * 3])

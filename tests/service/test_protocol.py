@@ -41,7 +41,8 @@ def test_health_and_metadata(peer):
 
 
 @pytest.mark.parametrize("compression", [None, "gzip", "deflate"])
-def test_binary_json_and_predict_give_the_same_bits(peer, client, models, compression):
+def test_binary_json_and_predict_give_the_same_bits(doors, peer, models, compression):
+    _, client = doors
     model = load(models / "batch-exact", device="cpu")
     result = peer.infer(
         "batch-exact",
@@ -94,7 +95,8 @@ def test_errors_reach_the_client_in_the_protocols_shape(peer, arrays, message):
     sent=st.integers(0, 36),
     off=st.integers(-2, 2),
 )
-def test_a_binary_body_is_accepted_only_when_every_length_agrees(client, rows, size, sent, off):
+def test_a_binary_body_is_accepted_only_when_every_length_agrees(doors, rows, size, sent, off):
+    _, client = doors
     for declared, length in ((size, sent), (12 * rows, sent), (12 * rows, max(0, 12 * rows))):
         tensor = {"name": "x", "datatype": "FP32", "shape": [rows, 3]}
         head = json.dumps({"inputs": [tensor | {"parameters": {"binary_data_size": declared}}]})
