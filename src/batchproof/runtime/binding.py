@@ -5,7 +5,8 @@ CUDA graph needs to be replayed.
 """
 
 from collections.abc import Sequence
-from threading import Lock
+from functools import partial
+from queue import Empty, SimpleQueue
 
 import numpy as np
 import onnxruntime as ort
@@ -25,25 +26,37 @@ def run_shapes(manifest: Manifest, sizes: Sequence[int]) -> list[tuple[int, int]
 
 
 class BoundRunner:
-    """Pads each run to the smallest of `sizes` that holds it."""
+    """Pads each run to the smallest of `sizes` that holds it.
+
+    On the CPU, runs that overlap get buffers of their own. On a GPU they take turns, since a
+    captured graph knows one set of addresses.
+    """
 
     def __init__(
         self, session: Session, manifest: Manifest, sizes: Sequence[int], card: int | None = None
     ) -> None:
         self.session = session
         self._open = manifest.open_inputs
-        self._slots = [
-            _Slot(session, manifest, shape, number, card)
-            for number, shape in enumerate(run_shapes(manifest, sizes), 1)
-        ]
-        self._lock = Lock()
+        self._new_slot = partial(_Slot, session, manifest, card=card)
+        self._on_card = card is not None
+        self._free: dict[tuple[int, int], SimpleQueue[_Slot]] = {}
+        for number, shape in enumerate(run_shapes(manifest, sizes), 1):
+            self._free[shape] = SimpleQueue()
+            self._free[shape].put(self._new_slot(shape, number))
 
     def __call__(self, inputs: Tensors) -> Tensors:
         rows = count_rows(inputs)
         width = row_lengths(take(inputs, slice(1)), self._open)[0] if self._open else 0
-        slot = next(slot for slot in self._slots if slot.width == width and slot.size >= rows)
-        with self._lock:
+        shape = next(shape for shape in self._free if shape[0] == width and shape[1] >= rows)
+        free = self._free[shape]
+        try:
+            slot = free.get(block=self._on_card)
+        except Empty:
+            slot = self._new_slot(shape, 0)
+        try:
             return slot.run(inputs, rows)
+        finally:
+            free.put(slot)
 
 
 class _Slot:

@@ -10,6 +10,7 @@ from batchproof.bundle.manifest import TABLE_KEY, TOKENIZER_KEY, Table
 from batchproof.errors import BatchproofError, InputError, first_line
 from batchproof.runtime.binding import run_shapes
 from batchproof.runtime.diagnosis import device_error, gist
+from batchproof.runtime.lanes import Lanes
 from batchproof.runtime.lengths import filled_run, fixed_width, rows_at, run_at, run_ragged
 from batchproof.runtime.placement import place
 from batchproof.runtime.runners import open_runner
@@ -28,7 +29,10 @@ from batchproof.tensors import (
 
 
 class Engine:
-    """Runs any number of rows. `notes` holds whatever a user should know about how."""
+    """Runs any number of rows, for any number of threads at once.
+
+    `notes` holds whatever a user should know about how.
+    """
 
     def __init__(self, bundle: Bundle, *, device: str = "auto", threads: int | None = None) -> None:
         if threads is not None and threads < 1:
@@ -40,8 +44,10 @@ class Engine:
         model = bundle.read(MODEL)
         self._card, self.notes = place(bundle.manifest, model, device)
         self.device = "cpu" if self._card is None else f"cuda:{self._card}"
-        # The thread count changes float32 sums, so only exact models may use more than one.
-        self.threads = (threads or usable_cores()) if self._exact and self._card is None else 1
+        self.threads = (threads or usable_cores()) if self._card is None else 1
+        # Threads within a run change float32 sums, so there they take whole runs instead.
+        self._threads_in_a_run = self.threads if self._exact else 1
+        self._lanes = Lanes(1 if self._exact else self.threads)
         try:
             self._load(model)
         except InputError as error:
@@ -63,10 +69,12 @@ class Engine:
         try:
             if manifest.length:
                 fixed = not self._exact or self._card is not None
-                return run_ragged(self._runner, manifest, inputs, self.run_rows, fixed=fixed)
+                return run_ragged(
+                    self._runner, manifest, inputs, self.run_rows, self._lanes, fixed=fixed
+                )
             if rows <= self.run_rows:
                 return self._runner(inputs)
-            return join([self._runner(part) for part in split(inputs, self.run_rows)])
+            return join(self._lanes.map(self._runner, [*split(inputs, self.run_rows)]))
         except MemoryError as error:
             raise _failure(error) from error
 
@@ -102,7 +110,7 @@ class Engine:
     def _open(self, model: bytes, sizes: Sequence[int]) -> Callable[[Tensors], Tensors]:
         manifest = self.bundle.manifest
         try:
-            runner = open_runner(model, manifest, sizes, self._card, threads=self.threads)
+            runner = open_runner(model, manifest, sizes, self._card, threads=self._threads_in_a_run)
             self._check_table(runner.metadata)
             self._check_tokenizer(runner.metadata)
         except BatchproofError:

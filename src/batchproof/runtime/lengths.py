@@ -6,6 +6,7 @@ import numpy as np
 
 from batchproof.bundle.manifest import Length, Manifest
 from batchproof.errors import InputError
+from batchproof.runtime.lanes import Lanes
 from batchproof.tensors import Array, Tensors, count_rows, cut, join, pad, row_lengths, take
 
 Run = Callable[[Tensors], Tensors]
@@ -57,14 +58,25 @@ def plan_runs(
 
 
 def run_ragged(
-    run: Run, manifest: Manifest, inputs: Tensors, run_rows: int, *, fixed: bool
+    run: Run,
+    manifest: Manifest,
+    inputs: Tensors,
+    run_rows: int,
+    lanes: Lanes | None = None,
+    *,
+    fixed: bool,
 ) -> Tensors:
     length, sizes = manifest.length, row_lengths(inputs, manifest.open_inputs)
     assert length is not None
     if sizes.min() < length.shortest or sizes.max() > length.longest:
         raise InputError(f"A row's length is from {length.shortest} to {length.longest}.")
     runs = list(plan_runs(sizes, length, run_rows, fixed=fixed))
-    outputs = join([run_at(run, manifest, take(inputs, rows), width) for rows, width in runs])
+
+    def make(planned: tuple[list[int], int]) -> Tensors:
+        rows, width = planned
+        return run_at(run, manifest, take(inputs, rows), width)
+
+    outputs = join((lanes or Lanes(1)).map(make, runs))
     return take(outputs, np.argsort([row for rows, _ in runs for row in rows]))
 
 

@@ -44,6 +44,11 @@ def verify_bundle(path: Path, data: Path | None, device: str) -> Report:
             _setting("1 thread", Engine(bundle, device="cpu", threads=1).run),
             _setting(f"{engine.threads} threads", engine.run),
         ]
+        if manifest.arithmetic == "float32":
+            notes.append(
+                "Each float32 run keeps to one thread. More threads make whole runs side by side, "
+                "unless a run is too quick to gain by it."
+            )
     trials, _ = run_trials(settings, inputs)
     if length := manifest.length:
         axes = manifest.open_inputs

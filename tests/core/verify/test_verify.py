@@ -27,7 +27,7 @@ def verify(cli, tmp_path):
 @pytest.mark.parametrize("name", ["batch-exact", "layer-float32", "lookup"])
 def test_a_bundle_passes_here_and_when_served(verify, models, server, name):
     for subject, last in (
-        (models / name, set() if "float32" in name else {"threads"}),
+        (models / name, {"threads"}),
         (f"{server.url}/v2/models/{name}", {"concurrency"}),
     ):
         report = verify(subject, "--device=cpu")
@@ -36,14 +36,15 @@ def test_a_bundle_passes_here_and_when_served(verify, models, server, name):
         assert varied == {"nothing", "neighbours", "position", "size", *last}
 
 
-def test_a_float32_bundle_is_reported_on_the_one_thread_that_it_uses(cli, root):
+def test_a_float32_bundle_is_reported_with_what_its_threads_do(cli, root):
     exact, float32 = (
         cli("verify", root / "tests/stored/format-1" / name, "--device=cpu").out
         for name in ("categories", "float32")
     )
     assert "4 threads" in exact
-    assert "4 threads" not in float32
-    assert "threads were not varied" in float32
+    assert "4 threads" in float32
+    assert "side by side" in float32
+    assert "side by side" not in exact
 
 
 def test_a_pass_on_given_rows_claims_no_more(cli, models, tmp_path):
