@@ -54,6 +54,14 @@ def test_pipelined_requests_are_answered_in_order(talk):
     assert talk(WHOLE) == singly[:1]
 
 
+def test_a_head_that_was_seen_before_is_not_trusted_for_its_body(talk):
+    other = raw(PATH, instances([[3, 2, 1]]))
+    first, again, different = (talk(request)[0] for request in (WHOLE, WHOLE, other))
+    assert first == again != different
+    assert talk(WHOLE[:-2], WHOLE[-2:] + other, answers=2) == [first, different]
+    assert talk(raw(PATH, WHOLE)[: -len(WHOLE)], WHOLE)[0][0] == 400  # It is a body there.
+
+
 def test_a_client_may_wait_for_leave_to_send(talk):
     assert talk(raw(PATH, BODY, "expect: 100-continue")[: -len(BODY)]) == [(100, b"")]
     assert talk(BODY) == talk(WHOLE)

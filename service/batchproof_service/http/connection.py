@@ -25,6 +25,9 @@ IDLE_SECONDS = 75
 # How long a client may read nothing of its answer: as a rule, and once the server is stopping.
 STUCK_SECONDS, STUCK_SECONDS_AT_STOP = 30, 2
 
+# How many heads are remembered, and how long one of them may be.
+_MOST_HEADS = 1024
+_UNUSUAL = {b"expect", b"transfer-encoding", b"x-request-id"}
 _STATUS = {s.value: f"HTTP/1.1 {s.value} {s.phrase}\r\n".encode() for s in HTTPStatus}
 
 
@@ -34,10 +37,19 @@ class Front:
     def __init__(self, gateway: Gateway) -> None:
         self.gateway = gateway
         self.connections: set[Connection] = set()
+        self.heads: dict[bytes, tuple[bytes, dict[bytes, bytes], int]] = {}  # URL, headers, length
         self.sweep()
 
     def __call__(self, **_: Any) -> "Connection":
         return Connection(self)
+
+    def remember(self, head: bytes, exchange: Exchange, length: int) -> None:
+        headers = exchange.headers
+        plain = exchange.method == b"POST" and exchange.keep_alive and _UNUSUAL.isdisjoint(headers)
+        if plain and headers.get(b"content-length") == b"%d" % length and len(head) < _MOST_HEADS:
+            if len(self.heads) >= _MOST_HEADS:
+                self.heads.clear()
+            self.heads[head] = exchange.url, headers, length
 
     def sweep(self, *, stopping: bool = False) -> None:
         self.date = formatdate(usegmt=True).encode()
@@ -61,6 +73,7 @@ class Connection(asyncio.Protocol):
         self._arriving: Exchange | None = None  # whose body is being read
         self._exchanges: deque[Exchange] = deque()  # the first is being answered
         self._reading = self._writing = True
+        self._midway = False  # whether the parser is inside a request
         # What the last sweeps saw, and since when: answers sent, and bytes still to be sent.
         self._answers, self._seen, self._since = 0, (0, 0), time.monotonic()
 
@@ -169,6 +182,22 @@ class Connection(asyncio.Protocol):
         self._proceed()
 
     def data_received(self, data: bytes) -> None:
+        """A client sends the same few heads again and again, so each is parsed once."""
+        if self._midway or self._exchanges or not self._writing:
+            return self._feed(data)
+        head, _, body = data.partition(b"\r\n\r\n")
+        known = self._front.heads.get(head)
+        if known and known[2] == len(body):
+            exchange = Exchange(self, b"POST", known[0], known[1], keep_alive=True)
+            exchange.pieces, exchange.buffered, exchange.complete = [body], len(body), True
+            self._exchanges.append(exchange)
+            return exchange.start()
+        self._feed(data)
+        if len(self._exchanges) == 1 and not self._midway:
+            self._front.remember(head, self._exchanges[0], len(body))
+        return None
+
+    def _feed(self, data: bytes) -> None:
         self._head_bytes += len(data)
         try:
             while data:
@@ -201,6 +230,9 @@ class Connection(asyncio.Protocol):
 
     # What the parser calls.
 
+    def on_message_begin(self) -> None:
+        self._midway = True
+
     def on_url(self, url: bytes) -> None:
         self._url += url
 
@@ -230,6 +262,7 @@ class Connection(asyncio.Protocol):
     def on_message_complete(self) -> None:
         if self._parser.should_upgrade():
             return
+        self._midway = False
         self._headers.clear()  # A chunked body may end with more.
         if exchange := self._arriving:
             exchange.complete, self._arriving = True, None

@@ -20,7 +20,7 @@ from batchproof_service.errors import UnavailableError
 from batchproof_service.models.queue import Job, Outcome, Part, Queue
 
 # A run measured to be this quick is made on the event loop, which saves two thread switches.
-_QUICK_SECONDS = 0.0005
+_QUICK_SECONDS = 0.0015
 # This many rows start the model's thread at once, so that it works while the loop reads more.
 _WORTH_A_RUN = 32
 # Runs are kept to about this long, so that a request never waits long behind one.

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from batchproof.bundle.folder import open_bundle
 from batchproof.runtime.engine import Engine
+from batchproof.runtime.session import usable_cores
 from batchproof.scoring.scorer import Scorer
 from batchproof.serving.datatypes import DATATYPES, TEXT
 from batchproof.serving.settings import Settings
@@ -19,7 +20,8 @@ class ServedModel:
 
     def __init__(self, path: Path, settings: Settings, metrics: Metrics) -> None:
         bundle = open_bundle(path)
-        self.scorer = Scorer(Engine(bundle, device=settings.device, threads=settings.threads))
+        threads = settings.threads_for(bundle.manifest.arithmetic, usable_cores())
+        self.scorer = Scorer(Engine(bundle, device=settings.device, threads=threads))
         self.manifest = bundle.manifest
         self.name, self.version, self.model_hash = bundle.name, bundle.version, bundle.model_hash
         self.device = self.scorer.engine.device
