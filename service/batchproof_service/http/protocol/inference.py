@@ -275,6 +275,8 @@ def _at_length(tensor: Tensor, spec: TensorSpec, length: Length) -> TensorSpec:
 
 
 def _count_rows(tensor: Tensor, spec: TensorSpec, datatype: str) -> int:
+    if not spec.shape and tensor.shape[1:] == [1]:  # as /config describes a row of one value
+        tensor.shape = tensor.shape[:1]
     if tensor.datatype != datatype:
         raise InputError(f"Input {spec.name!r} is {datatype}, not {brief(tensor.datatype)}.")
     if not tensor.shape or tuple(tensor.shape[1:]) != spec.shape:
