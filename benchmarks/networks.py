@@ -15,7 +15,7 @@ from batchproof_training.demo import breast_cancer
 from batchproof_training.export.files import export_file
 
 READY = Path(__file__).parents[1] / "models" / "breast-cancer" / "1"
-SMALL, LARGE = "30-64-64-2", "784-1024-1024-10"
+SMALL, IMPORTED, LARGE = "30-64-64-2", "30-64-64-2 imported", "784-1024-1024-10"
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ def build(name: str, folder: Path) -> Network:
         source.write_bytes((READY / SOURCE).read_bytes())
         rows = np.column_stack(list(breast_cancer().values())[:-1])
     else:
-        widths = [int(width) for width in name.split("-")]
+        widths = [int(width) for width in name.split()[0].split("-")]
         onnx.save(random_network(widths), source)
         rows = np.random.default_rng(1).standard_normal((1024, widths[0])).round(4)
     return Network(name, source, rows.astype(np.float32))

@@ -18,7 +18,7 @@ import httpx
 
 from batchproof.runtime.session import usable_cores
 from benchmarks.formats import BINARY_TENSOR, LISTS, RAW, TENSOR, Format
-from benchmarks.networks import SMALL, Network
+from benchmarks.networks import LARGE, Network
 
 ENVIRONMENTS = Path(__file__).parents[1] / "build" / "peers"
 
@@ -64,7 +64,7 @@ def start_peer(peer: Peer, network: Network) -> Iterator[str]:
     env = os.environ | {
         "BENCH_MODEL": str(network.source),
         "BENCH_WIDTH": str(network.rows.shape[1]),
-        "BENCH_THREADS": str(1 if network.name == SMALL else usable_cores()),
+        "BENCH_THREADS": str(usable_cores() if network.name == LARGE else 1),
         "BENCH_PORT": str(port),
         "BENCH_SPARE_PORTS": " ".join(map(str, spare)),
         "LD_LIBRARY_PATH": sysconfig.get_config_var("LIBDIR"),  # PyTriton links libpython.

@@ -7,24 +7,21 @@ import random
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 
-from batchproof.runtime.session import usable_cores
 from batchproof.serving.launch import launch
 from benchmarks.formats import BINARY_TENSOR, NAMED, TENSOR, Format
 from benchmarks.load import drive
-from benchmarks.networks import LARGE, SMALL, Network, build
+from benchmarks.networks import IMPORTED, LARGE, SMALL, Network, build
 from benchmarks.servers import PEERS, start_peer
 from benchmarks.serving_report import report
 
-# Name: arithmetic, workers. The second uses every core, as Mosec, PyTriton and LitServe do.
 OURS = {
-    "batchproof exact": ("exact", 1),
-    "batchproof exact, a worker a core": ("exact", usable_cores()),
-    "batchproof float32": ("float32", 1),
+    "batchproof exact": "exact",
+    "batchproof float32": "float32",
 }
 
 
@@ -34,20 +31,26 @@ def start(name: str, network: Network) -> Iterator[tuple[str, dict[str, Format]]
         with start_peer(PEERS[name], network) as url:
             yield url, PEERS[name].formats
         return
-    arithmetic, workers = OURS[name]
+    arithmetic = OURS[name]
     named = {"named": NAMED} if network.name == SMALL else {}
-    with launch(network.source.parent / arithmetic, "--device=cpu", workers=workers) as server:
+    with launch(network.source.parent / arithmetic, "--device=cpu") as server:
         yield server.url, {"JSON": TENSOR, **named, "binary": BINARY_TENSOR}
 
 
-def measure(
-    name: str, network: Network, seconds: int, sizes: tuple[int, ...]
-) -> Iterator[dict[str, object]]:
+def cases(network: Network, forms: Iterable[str]) -> Iterator[tuple[int, int, str]]:
+    """Rows a request, connections, and the format."""
+    yield from ((1, 64, form) for form in forms if network.name != IMPORTED or form == "JSON")
+    if network.name != IMPORTED:
+        yield 1, 1, "JSON"
+        yield from ((256, 64, form) for form in forms if form == "binary")
+
+
+def measure(name: str, network: Network, seconds: int) -> Iterator[dict[str, object]]:
     with start(name, network) as (url, formats):
         drive(url, network, formats["JSON"], rows=1, connections=64, seconds=1)  # to warm it
-        for rows, connections, form in itertools.product(sizes, (1, 64), formats):
+        for rows, connections, form in cases(network, formats):
             # 64 requests of 256 rows take the slower servers seconds to work through.
-            length = seconds * (8 if rows * connections > 256 and network.name == LARGE else 1)
+            length = seconds * (4 if rows * connections > 256 and network.name == LARGE else 1)
             case = {"rows": rows, "connections": connections}
             result = drive(url, network, formats[form], **case, seconds=length)
             yield {"network": network.name, "server": name, "format": form, **case} | asdict(result)
@@ -65,14 +68,13 @@ if __name__ == "__main__":
     names = [*OURS, *dict.fromkeys(["FastAPI tutorial", *args.peers])]
     results = []
     with tempfile.TemporaryDirectory() as folder:
-        networks = [build(name, Path(folder)) for name in (SMALL, LARGE)]
+        networks = [build(name, Path(folder)) for name in (SMALL, IMPORTED, LARGE)]
         for network, arithmetic in itertools.product(networks, ("exact", "float32")):
             network.export(arithmetic)
         for number, network in itertools.product(range(args.rounds), networks):
             for name in random.Random(f"{number} {network.name}").sample(names, len(names)):
                 print(f"Round {number + 1}: {network.name} on {name}", file=sys.stderr)
-                sizes = (1,) if number else (1, 256)  # No ratio is taken of the large requests.
-                measured = measure(name, network, args.seconds, sizes)
+                measured = measure(name, network, args.seconds)
                 results += [result | {"round": number} for result in measured]
     args.out.mkdir(exist_ok=True)
     (args.out / "serving.json").write_text(json.dumps(results, indent=1))

@@ -6,7 +6,7 @@ from typing import Any
 import matplotlib.pyplot as plt
 import pandas as pd
 
-from benchmarks.networks import LARGE, SMALL
+from benchmarks.networks import IMPORTED, LARGE, SMALL
 from benchmarks.tables import print_table
 
 _CASE = ["network", "format", "rows", "connections"]
@@ -45,7 +45,7 @@ def _ratios(frame: pd.DataFrame, servers: list[str]) -> list[tuple[str, str]]:
     rivals = [name for name in peers if name in (TUTORIAL, "Mosec", "PyTriton")]
     lines = [
         (f"{network}: {name} / {peer}", spread(of(network, name).rate / of(network, peer).rate))
-        for network in (SMALL, LARGE)
+        for network in (SMALL, IMPORTED, LARGE)
         for name in ours
         for peer in rivals
     ]
@@ -55,6 +55,10 @@ def _ratios(frame: pd.DataFrame, servers: list[str]) -> list[tuple[str, str]]:
     for network, name in ((SMALL, EXACT), (LARGE, FLOAT32), (LARGE, EXACT)):
         loaded = of(network, name)
         lines.append((f"{network}: p99 / median of {name}", spread(loaded.p99 / loaded["median"])))
+    bulk = frame[(frame.rows > 1) & (frame.network == LARGE)].pivot_table("rate", "round", "server")
+    if others := [name for name in peers if name in bulk]:
+        best = bulk[FLOAT32] / bulk[others].max(axis=1)
+        lines.append((f"{LARGE}, 256 rows in binary: {FLOAT32} / the best peer", spread(best)))
     named = of(SMALL, EXACT, form="named").rate / of(SMALL, EXACT).rate
     return [*lines, ("Named columns / a plain tensor", spread(named))]
 
