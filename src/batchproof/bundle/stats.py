@@ -1,4 +1,6 @@
-"""The contents of a bundle's `stats.json`: what training saw."""
+"""The contents of a bundle's `stats.json`: what training saw, and what made the model."""
+
+from typing import Any
 
 import msgspec
 
@@ -45,6 +47,24 @@ class Score(msgspec.Struct, frozen=True):
     rows: int
 
 
+class Input(msgspec.Struct, frozen=True):
+    """A file that a model was made from, or a table in memory, which has no name."""
+
+    role: str  # data, test, source, calibration or tokenizer
+    name: str | None  # without its folder
+    sha256: str  # of a file's bytes, or of a table's names and cells
+    rows: int | None = None
+
+
+class Origin(msgspec.Struct, frozen=True):
+    """All that is needed to make the same model again."""
+
+    command: str
+    inputs: tuple[Input, ...]
+    options: dict[str, Any]  # by their names in Python; None left the choice to the command
+    libraries: dict[str, str]
+
+
 class Stats(msgspec.Struct, frozen=True):
     rows: int | None = None
     columns: tuple[ColumnStats, ...] = ()
@@ -54,3 +74,5 @@ class Stats(msgspec.Struct, frozen=True):
     fallback: tuple[str, ...] = ()
     # The operators that ran in float32 in the reference that the error was measured against.
     float32_reference: tuple[str, ...] = ()
+    # None in a bundle that was written before this was recorded.
+    origin: Origin | None = None

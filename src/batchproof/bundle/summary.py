@@ -1,7 +1,9 @@
 """A bundle in a few lines of text."""
 
+import json
+
 from batchproof.bundle.manifest import PROMISES, Column, Manifest, text_inputs
-from batchproof.bundle.stats import ColumnStats, Stats
+from batchproof.bundle.stats import ColumnStats, Input, Stats
 from batchproof.terminal import aligned
 
 _MOST_COLUMNS = 40
@@ -13,6 +15,19 @@ def score_lines(stats: Stats) -> list[str]:
         f"on {score.rows:,} rows (baseline {score.baseline:.4f})"
         for score in stats.scores
     ]
+
+
+def origin_lines(stats: Stats) -> list[str]:
+    """What made the model, or nothing if the bundle does not say."""
+    if (origin := stats.origin) is None:
+        return []
+    options = [f"{k}={json.dumps(v, ensure_ascii=False)}" for k, v in origin.options.items()]
+    facts = [
+        *((given.role, _input_detail(given)) for given in origin.inputs),
+        ("options", ", ".join(options)),
+        ("libraries", ", ".join(map(" ".join, origin.libraries.items()))),
+    ]
+    return [f"Made by {origin.command}:", *aligned(facts)]
 
 
 def export_lines(manifest: Manifest, stats: Stats) -> list[str]:
@@ -94,3 +109,8 @@ def _column_detail(column: Column, seen: ColumnStats | None, *, imported: bool) 
     facts += [f"an index below {column.index_into}"] * bool(column.index_into)
     facts += ["may be missing"] * (imported and column.missing and column.kind != "text")
     return "; ".join(facts)
+
+
+def _input_detail(given: Input) -> str:
+    rows = "" if given.rows is None else f", {given.rows:,} row{'s' * (given.rows != 1)}"
+    return f"{given.name or 'a table in memory'}{rows}, SHA-256 {given.sha256}"
