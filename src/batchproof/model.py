@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from batchproof.bundle.manifest import Arithmetic
 from batchproof.columns.names import BY_POSITION
 from batchproof.errors import InputError
 from batchproof.runtime.engine import Engine
+from batchproof.scoring.explainer import Explainer
 from batchproof.scoring.scorer import Scorer
 from batchproof.tensors import Array, Tensors, is_ragged
 
@@ -50,6 +52,14 @@ class Model:
         inputs = self._encode(rows)
         return self._scorer.answers(inputs, self._scorer.run(inputs))
 
+    def explain(self, rows: Any) -> list[dict[str, Any]]:
+        """The answers of `predict` with their `reasons`, as the `:explain` route gives them.
+
+        Each column's contribution is its Shapley value against a reference row. Together they make
+        up the difference in the score that `explained` names.
+        """
+        return self._explainer.explain(self._encode(rows))
+
     def run(self, inputs: Mapping[str, Any]) -> Tensors:
         """The graph's output tensors for its input tensors, both by name.
 
@@ -67,6 +77,10 @@ class Model:
         tensors = {spec.name: codec.encode_tensor(inputs[spec.name], spec) for spec in codec.inputs}
         outputs = self._scorer.run(self._scorer.check(tensors))
         return {name: _stacked(array) for name, array in outputs.items()}
+
+    @cached_property
+    def _explainer(self) -> Explainer:
+        return Explainer(self._scorer)
 
     def _encode(self, rows: Any) -> Tensors:
         scorer, codec = self._scorer, self._scorer.codec

@@ -1,0 +1,27 @@
+"""A model's input tensors, back as the values that people know."""
+
+import math
+from typing import Any
+
+from batchproof.bundle.manifest import Column
+from batchproof.columns.codec import Codec
+from batchproof.tensors import Array, Tensors
+
+# The model kept only that it did not know the category.
+UNSEEN_WORD = "(unseen)"
+
+
+def in_words(codec: Codec, inputs: Tensors) -> list[dict[str, Any]]:
+    """Each row by column name. Encoding it again gives the same tensors."""
+    columns = [_cells(column, codec.values(inputs, i)) for i, column in enumerate(codec.columns)]
+    return [dict(zip(codec.names, row, strict=True)) for row in zip(*columns, strict=True)]
+
+
+def _cells(column: Column, values: Array) -> list[Any]:
+    if column.kind in ("category", "text"):
+        known = dict(enumerate(column.categories))
+        return [None if math.isnan(v) else known.get(v, UNSEEN_WORD) for v in values.tolist()]
+    if values.dtype.kind != "f":
+        return list(values.tolist())
+    # numpy prints the fewest digits that give back a float of its size.
+    return [None if math.isnan(value) else float(str(value)) for value in values]
