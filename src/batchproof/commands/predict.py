@@ -1,7 +1,7 @@
 import argparse
 from pathlib import Path
 
-from batchproof.commands.arguments import DEVICE_HELP
+from batchproof.commands.arguments import DEVICE_HELP, positive
 from batchproof.terminal import warn
 
 HELP = "Score every row of a file, in order."
@@ -18,6 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=".csv, .tsv, .jsonl or .parquet (default: print CSV)",
     )
     add("--keep", action="append", default=[], metavar="COLUMN", help="copy a column to the output")
+    add("--reasons", type=positive, default=0, metavar="K", help="add each row's K main reasons")
+    add("--stamp", action="store_true", help="add the model's version and hash as columns")
     add("--device", default="auto", help=DEVICE_HELP)
 
 
@@ -26,13 +28,14 @@ def run(args: argparse.Namespace) -> None:
 
     from batchproof.bundle.folder import open_bundle
     from batchproof.runtime.engine import Engine
-    from batchproof.scoring.files import score_file
+    from batchproof.scoring.files import Extras, score_file
     from batchproof.scoring.scorer import Scorer
 
     bundle = open_bundle(args.model)
     engine = Engine(bundle, device=args.device)
+    extras = Extras(keep=args.keep, reasons=args.reasons, stamp=args.stamp)
     with tqdm(desc="Scoring", unit=" rows", unit_scale=True, leave=False, disable=None) as bar:
-        tally = score_file(Scorer(engine), args.data, args.out, args.keep, bar.update)
+        tally = score_file(Scorer(engine), args.data, args.out, extras, bar.update)
     warn(*tally.notices, *engine.notes)
     for name, count in tally.unseen.items():
         warn(f"Column {name!r}: {count:,} of the rows had a category unseen in training.")

@@ -7,7 +7,7 @@ import secrets
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -21,8 +21,11 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _NUMBER = re.compile(r"[+-]?[\d.,]*\d[\d.,]{0,40}([eE][+-]?\d+)?", re.ASCII)
 
 
-def write_table(chunks: Iterable[Columns], path: Path | None) -> None:
-    """Write in the format that the path's ending names, or CSV to standard output."""
+def write_table(chunks: Iterable[Columns], path: Path | None, metadata: Mapping[str, str]) -> None:
+    """Write in the format that the path's ending names, or CSV to standard output.
+
+    Only Parquet has a place for `metadata`.
+    """
     if path is None:
         with tempfile.TemporaryFile("w+", encoding="utf-8", newline="") as file:
             _write_text(chunks, file, ".csv")
@@ -38,7 +41,7 @@ def write_table(chunks: Iterable[Columns], path: Path | None) -> None:
     draft = path.with_name(f".draft-{secrets.token_hex(6)}")
     try:
         if suffix == ".parquet":
-            _write_parquet(chunks, draft)
+            _write_parquet(chunks, draft, metadata)
         else:
             opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
             with opener(draft, "wt", encoding="utf-8", newline="") as file:
@@ -70,7 +73,7 @@ def _write_text(chunks: Iterable[Columns], file: IO[str], suffix: str) -> None:
         writer.writerows(zip(*(map(as_text, cells) for cells in columns.values()), strict=True))
 
 
-def _write_parquet(chunks: Iterable[Columns], path: Path) -> None:
+def _write_parquet(chunks: Iterable[Columns], path: Path, metadata: Mapping[str, str]) -> None:
     import pyarrow
     import pyarrow.parquet
 
@@ -78,7 +81,8 @@ def _write_parquet(chunks: Iterable[Columns], path: Path) -> None:
     try:
         first = pyarrow.table(next(parts))
         text = pyarrow.string()
-        schema = pyarrow.schema(f.with_type(text) if f.type == "null" else f for f in first.schema)
+        fields = [f.with_type(text) if f.type == "null" else f for f in first.schema]
+        schema = pyarrow.schema(fields, dict(metadata))
         with pyarrow.parquet.ParquetWriter(path, schema) as writer:
             writer.write_table(first.cast(schema))
             for columns in parts:
