@@ -17,3 +17,5 @@ class Call:
 
     inputs: Tensors
     reply: Callable[[Tensors], Reply]
+    # If set, only this many rows are the client's. For each, equally many made-up ones follow.
+    real: int | None = None

@@ -10,7 +10,7 @@ import msgspec
 from fastapi import FastAPI
 
 from batchproof_service.errors import HttpError
-from batchproof_service.http.protocol import embeddings, inference, instances
+from batchproof_service.http.protocol import embeddings, inference, instances, reasons
 from batchproof_service.http.protocol.call import Call
 
 _MODEL_PATHS = ("{name}", "{name}/versions/{version}")
@@ -45,6 +45,13 @@ ROUTES = [
         instances.parse,
         instances.Request,
         instances.Response,
+    ),
+    Route(
+        "/v1/models/MODEL:explain",
+        "Score rows, and give the reasons",
+        reasons.parse,
+        instances.Request,
+        reasons.Response,
     ),
     Route(
         "/v2/models/MODEL/infer",

@@ -1,0 +1,55 @@
+import shutil
+
+import pytest
+
+from batchproof import load
+from tests.loans import loans, records
+from tests.wire import metric, serving
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory, root, ready):
+    folder = tmp_path_factory.mktemp("explained")
+    for name in ("categories", "imported"):
+        shutil.copytree(root / "tests/stored/format-1" / name / "1", folder / name / "1")
+    shutil.copytree(ready, folder / "cancer/1")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def client(folder):
+    with serving(folder, "--max-rows=20000", "--max-body-bytes=1000000") as (_, client):
+        yield client
+
+
+def explain(client, model, rows):
+    return client.post(f"/v1/models/{model}:explain", json={"instances": rows})
+
+
+@pytest.mark.parametrize("count", [1, 625])
+def test_the_route_gives_the_reasons_that_python_does(client, folder, count):
+    rows, model = records(loans(count)), load(folder / "categories")
+    response = explain(client, "categories/versions/1", rows).json()
+    assert response["predictions"] == model.explain(rows)
+    assert response["model_hash"] == model.model_hash
+
+
+def test_made_up_rows_count_against_both_limits(client):
+    for model, rows, most in [
+        ("categories", records(loans(626)), 625),
+        ("cancer", [[1.0] * 30] * 9, 8),
+    ]:
+        response = explain(client, model, rows)
+        assert response.status_code == 413
+        assert f"Send at most {most} at a time" in response.json()["error"]
+
+
+def test_made_up_rows_are_not_traffic(client):
+    explain(client, "categories", records(loans(3).assign(région="east")))
+    assert metric(client, "batchproof_unseen_categories_total", column="région") == 3
+
+
+def test_a_model_without_columns_says_what_to_export_with(client):
+    response = explain(client, "imported", [[1]])
+    assert response.status_code == 400
+    assert "--calibrate" in response.json()["error"]
