@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
+from batchproof.bundle.folder import versions
 from batchproof.serving.settings import Settings
 from batchproof_service import create_app
 from batchproof_service.errors import HttpError
@@ -166,7 +167,7 @@ def test_only_the_older_versions_used_last_stay_in_memory(tmp_path, megabytes, k
     first = times(1, tmp_path / "m").path
     for number in "234567":
         shutil.copytree(first, first.with_name(number))
-    for folder in first.parent.iterdir():
+    for folder in versions(first.parent):
         with (folder / "ballast").open("wb") as file:
             file.truncate(megabytes * 2**20)
     repository, engines = repository_of(tmp_path, clock := Clock()), {}

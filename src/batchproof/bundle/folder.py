@@ -7,11 +7,23 @@ import secrets
 import shutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
 from pathlib import Path
 
 import msgspec
 
+from batchproof.bundle.disk import write_durably
+from batchproof.bundle.history import (
+    History,
+    Promotion,
+    Written,
+    history_lock,
+    now,
+    read_history,
+    save_history,
+)
 from batchproof.bundle.manifest import FORMAT, Manifest
+from batchproof.bundle.naming import is_hash, name_version
 from batchproof.bundle.stats import Stats
 from batchproof.errors import BatchproofError, first_line
 
@@ -74,6 +86,10 @@ class _Header(msgspec.Struct):
     format: int
 
 
+class _Listing(msgspec.Struct):
+    files: dict[str, str]
+
+
 def sha256(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
@@ -90,10 +106,71 @@ def versions(model: Path) -> list[Path]:
     return sorted(found, key=lambda path: int(path.name))
 
 
+def stated_hash(version: Path) -> str | None:
+    """The hash that a version's manifest gives, if it can be read. No file is checked."""
+    try:
+        return msgspec.json.decode((version / MANIFEST).read_bytes(), type=_Listing).files[MODEL]
+    except (OSError, ValueError, KeyError, RecursionError, msgspec.DecodeError):
+        return None
+
+
+def version_hashes(model: Path) -> dict[str, str | None]:
+    return {path.name: stated_hash(path) for path in versions(model)}
+
+
+def survey(model: Path) -> History:
+    """The stored history, and the versions it lacks: those copied in, or older than it is."""
+    paths, history = versions(model), read_history(model)
+    known = {record.version for record in history.written}
+    return history.with_written(*(_found(path) for path in paths if path.name not in known))
+
+
+def _found(version: Path) -> Written:
+    dated = version / MANIFEST if (version / MANIFEST).exists() else version
+    time = datetime.fromtimestamp(int(dated.stat().st_mtime), UTC)
+    return Written(version.name, stated_hash(version), time, found=True)
+
+
 def open_bundle(path: Path) -> Bundle:
-    """Open `models/NAME/VERSION`, or the newest version under `models/NAME`."""
-    if not (path / MANIFEST).exists() and (found := versions(path)):
-        path = found[-1]
+    """Open `models/NAME/VERSION`, `models/NAME/HASH`, or the version that `models/NAME` serves.
+
+    That is the promoted version, or the newest if none ever was.
+    """
+    if (path / MANIFEST).exists():
+        return _open(path)
+    if is_hash(path.name) and not path.exists() and versions(path.parent):
+        return open_version(path.parent, path.name)
+    # In this order, a version written after a promotion is never seen without the promotion.
+    found, promoted = versions(path), read_history(path).promoted
+    if promoted is None:
+        return _open(found[-1] if found else path)
+    version = path / promoted.version
+    if not version.is_dir():
+        raise BatchproofError(broken_promotion(path, promoted, "is missing"))
+    bundle = _open(version)
+    if bundle.model_hash != promoted.hash:
+        raise BatchproofError(broken_promotion(path, promoted, "holds another model"))
+    return bundle
+
+
+def broken_promotion(model: Path, promoted: Promotion, fault: str) -> str:
+    return (
+        f"{model / promoted.version} was promoted with the hash {promoted.hash}, and now {fault}. "
+        "Restore it, or choose another version with `batchproof promote`."
+    )
+
+
+def open_version(model: Path, wanted: str) -> Bundle:
+    """Open the version with this number or hash. `wanted` is looked up, never joined to a path."""
+    try:
+        promoted = read_history(model).promoted
+    except BatchproofError:
+        promoted = None  # It only chooses among copies of one model.
+    hashes, name = version_hashes(model), model.absolute().name
+    return _open(model / name_version(name, wanted, hashes, promoted.version if promoted else None))
+
+
+def _open(path: Path) -> Bundle:
     try:
         text = (path / MANIFEST).read_bytes()
         if (version := msgspec.json.decode(text, type=_Header).format) > FORMAT:
@@ -130,6 +207,7 @@ def check_destination(model: Path) -> None:
     existing = next(path for path in (model, *model.absolute().parents) if path.exists())
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         raise BatchproofError(f"Cannot write to {model}: {existing} is not a writable folder.")
+    read_history(model)
 
 
 def write_bundle(
@@ -146,22 +224,24 @@ def write_bundle(
     draft.mkdir(parents=True)
     try:
         for name, content in {**files, MANIFEST: pretty_json(manifest)}.items():
-            with (draft / name).open("wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-        return Bundle(_publish(draft).absolute(), manifest)
+            write_durably(draft / name, content)
+        return Bundle(_publish(draft, hashes[MODEL]).absolute(), manifest)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def _publish(draft: Path) -> Path:
-    number = max((int(path.name) for path in versions(draft.parent)), default=0)
-    while True:
-        number += 1
-        try:
-            return draft.rename(draft.with_name(str(number)))
-        except OSError as error:
-            # A rename never replaces a folder that has files, so racing writers get a number each.
-            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR):
-                raise
+def _publish(draft: Path, model_hash: str) -> Path:
+    """A number is on record before its folder exists, so a kill can skip one but not repeat it."""
+    model = draft.parent
+    with history_lock(model):
+        history = survey(model)
+        number = history.last_number
+        while True:
+            number += 1
+            save_history(model, history.with_written(Written(str(number), model_hash, now())))
+            try:
+                return draft.rename(model / str(number))
+            except OSError as error:
+                # Something that takes no lock has the name. A rename never replaces its files.
+                if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR):
+                    raise

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from batchproof import BatchproofError, load
-from batchproof.bundle.folder import open_bundle, sha256, write_bundle
+from batchproof.bundle.folder import open_bundle, sha256, versions, write_bundle
+from batchproof.bundle.history import read_history
 from batchproof_training.demo import breast_cancer
 
 # models/breast-cancer/1 is a stored bundle in format 1. These never change.
@@ -25,7 +26,8 @@ def test_racing_writers_get_a_version_each(ready, tmp_path):
     bundle = open_bundle(ready).in_memory()
     with ThreadPoolExecutor(6) as pool:
         list(pool.map(lambda _: write_bundle(tmp_path, bundle.manifest, bundle.held), range(12)))
-    assert sorted(int(path.name) for path in tmp_path.iterdir()) == list(range(1, 13))
+    assert [int(path.name) for path in versions(tmp_path)] == list(range(1, 13))
+    assert [int(record.version) for record in read_history(tmp_path).written] == [*range(1, 13)]
     assert load(tmp_path).version == "12"
 
 
