@@ -8,10 +8,13 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from batchproof.bundle.folder import MANIFEST, versions
+from batchproof.bundle.folder import MANIFEST, broken_promotion, stated_hash, versions
+from batchproof.bundle.history import HISTORY, NO_HISTORY, History, Promotion, read_history
+from batchproof.bundle.naming import has_hash, name_version
 from batchproof.errors import BatchproofError, brief
 from batchproof.runtime.diagnosis import choose_card
 from batchproof.serving.settings import Settings
@@ -37,6 +40,7 @@ Fingerprint = frozenset[tuple[str, int, int]]
 class Version:
     path: Path
     fingerprint: Fingerprint
+    model_hash: str | None = None
     served: ServedModel | None = None
     problem: str | None = None
     used: float = 0.0
@@ -50,14 +54,40 @@ class Version:
 
 @dataclass(frozen=True)
 class Entry:
-    """A model's versions, oldest first, and the newest of them that loaded."""
+    """A model's versions, oldest first, and the one that takes its traffic."""
 
     versions: dict[str, Version]
     current: ServedModel | None
+    history: History = NO_HISTORY
+    fault: str | None = None  # why the promotion cannot be followed
+
+    @property
+    def promoted(self) -> str | None:
+        return self.history.promoted.version if self.history.promoted else None
+
+    @property
+    def waiting(self) -> list[str]:
+        return [number for number in self.versions if self.history.waits(number)]
 
     @property
     def problems(self) -> dict[str, str]:
-        return {number: v.problem for number, v in self.versions.items() if v.problem}
+        problems = {number: v.problem for number, v in self.versions.items() if v.problem}
+        return problems | ({self.promoted or "promoted": self.fault} if self.fault else {})
+
+    @property
+    def why_unserved(self) -> str:
+        problems = self.problems
+        return problems.get(self.promoted or "") or [*problems.values()][-1]
+
+    def number(self, name: str, wanted: str) -> str:
+        """The version that a number or a hash names. It may be one that is only in memory."""
+        preferred = self.current.version if self.current else self.promoted
+        return name_version(name, wanted, self._hashes, preferred)
+
+    @cached_property
+    def _hashes(self) -> dict[str, str | None]:
+        held = {self.current.version: self.current.model_hash} if self.current else {}
+        return {number: version.model_hash for number, version in self.versions.items()} | held
 
 
 class Repository:
@@ -86,7 +116,7 @@ class Repository:
         self.refresh()
         self._awaited = {name for name, entry in self.entries.items() if entry.current is None}
         if self.entries and len(self._awaited) == len(self.entries):
-            raise BatchproofError([*next(iter(self.entries.values())).problems.values()][-1])
+            raise BatchproofError(next(iter(self.entries.values())).why_unserved)
         if not self.entries:
             log("no models yet", logging.WARNING, folder=str(root))
 
@@ -108,36 +138,46 @@ class Repository:
         for model in self.loaded():
             model.monitor.digest()
 
-    def serving(self, name: str, number: str | None) -> ServedModel | None:
-        """The version, if it is in memory. This never loads, waits or raises."""
+    def serving(self, name: str, wanted: str | None) -> ServedModel | None:
+        """The version with this number or hash, if in memory. This never loads, waits or raises."""
         entry = self.entries.get(name)
         if entry is None:
             return None
-        if entry.current and (number is None or number == entry.current.version):
+        if wanted is None:
             return entry.current
-        version = entry.versions.get(number) if number else None
-        if version is None:
+        try:
+            number = entry.number(name, wanted)
+        except BatchproofError:
             return None
+        if entry.current and number == entry.current.version:
+            return entry.current
+        version = entry.versions[number]
         version.used = self._clock()
-        return version.served
+        return _if_named(version.served, wanted)
 
-    async def find(self, name: str, number: str | None) -> ServedModel:
-        """A name or number from a request is only ever looked up, never joined to a path."""
-        if served := self.serving(name, number):
-            return served
+    async def find(self, name: str, wanted: str | None) -> ServedModel:
+        """A name, number or hash from a request is only ever looked up, never joined to a path."""
         entry = self.entries.get(name)
+        if served := self.serving(name, wanted):
+            return served
         if entry is None:
             raise HttpError(404, f"There is no model named {brief(name)}.")
-        version = entry.versions.get(number or [*entry.versions][-1])
-        if version is None:
-            raise HttpError(404, f"Model {name!r} has no version {brief(number)}.")
-        if version.retry.due(self._clock()) and (
-            served := await asyncio.wrap_future(self._loader.submit(self._load_older, version))
-        ):
-            return served
-        raise HttpError(
-            503, f"Version {version.path.name} of {name!r} is not served: {version.problem}"
-        )
+        if wanted is None:
+            if entry.current:
+                return entry.current
+            if entry.promoted or entry.fault:
+                raise HttpError(503, f"Model {name!r} is not served: {entry.why_unserved}")
+            wanted = [*entry.versions][-1]
+        try:
+            number = entry.number(name, wanted)
+        except BatchproofError as error:
+            raise HttpError(404, str(error)) from None
+        if (version := entry.versions.get(number)) and version.retry.due(self._clock()):
+            loaded = await asyncio.wrap_future(self._loader.submit(self._load_older, version))
+            if served := _if_named(loaded, wanted):
+                return served
+        problem = (version and version.problem) or "Its folder has just changed."
+        raise HttpError(503, f"Version {number} of {name!r} is not served: {problem}")
 
     def refresh(self) -> None:
         """Look at the folder again. A new version takes traffic only once it has loaded."""
@@ -151,11 +191,38 @@ class Repository:
     def _refresh_model(self, name: str, paths: list[Path]) -> None:
         old = self.entries.get(name, Entry({}, None))
         known = {path.name: self._version(path, old.versions.get(path.name)) for path in paths}
-        current = self._newest(known, old.current)
-        self.entries = {**self.entries, name: Entry(known, current)}
+        entry = self._choose(paths[0].parent, known, old)
+        self.entries = {**self.entries, name: entry}
+        current = entry.current
+        if entry.fault and entry.fault != old.fault:
+            log("promotion not followed", logging.ERROR, model=name, error=entry.fault)
+        if current and entry.promoted == current.version and current is not old.current:
+            log("promotion followed", model=name, version=current.version, hash=current.model_hash)
         for version in known.values():
             if old.current and old.current is not current and version.served is old.current:
                 version.served = None
+
+    def _choose(self, model: Path, known: dict[str, Version], old: Entry) -> Entry:
+        """While a promotion cannot be followed, traffic stays where it is, or is refused."""
+        history = old.history
+        try:
+            history = _history(model, old)
+            if history.promoted is None:
+                return Entry(known, self._newest(known, old.current), history)
+            promoted = self._promoted(model, known, history.promoted)
+            return Entry(known, promoted or old.current, history)
+        except BatchproofError as error:
+            return Entry(known, old.current, history, self._without_root(error))
+
+    def _promoted(
+        self, model: Path, known: dict[str, Version], promotion: Promotion
+    ) -> ServedModel | None:
+        if promotion.version not in known:
+            raise BatchproofError(broken_promotion(model, promotion, "is missing"))
+        served = self._load(known[promotion.version])
+        if served and served.model_hash != promotion.hash:
+            raise BatchproofError(broken_promotion(model, promotion, "holds another model"))
+        return served
 
     def _newest(self, known: dict[str, Version], held: ServedModel | None) -> ServedModel | None:
         for number, version in reversed(known.items()):
@@ -180,7 +247,11 @@ class Repository:
                 return known
             files = []
         fingerprint = frozenset((name, stat.st_size, stat.st_mtime_ns) for name, stat in files)
-        return known if known and known.fingerprint == fingerprint else Version(path, fingerprint)
+        version = (
+            known if known and known.fingerprint == fingerprint else Version(path, fingerprint)
+        )
+        version.model_hash = version.model_hash or stated_hash(path)
+        return version
 
     def _load(self, version: Version) -> ServedModel | None:
         with version.lock:
@@ -211,7 +282,7 @@ class Repository:
         """A version that fails again in the same way is not logged again."""
         known = version.problem
         if isinstance(error, BatchproofError):
-            version.problem = str(error).replace(f"{self._root}/", "")
+            version.problem = self._without_root(error)
             if version.problem != known:
                 log("model not loaded", logging.ERROR, **about, error=str(error))
         else:
@@ -219,6 +290,9 @@ class Repository:
             if version.problem != known:
                 log_failure("model not loaded", error, **about)
         version.retry.failed(self._clock())
+
+    def _without_root(self, error: BatchproofError) -> str:
+        return str(error).replace(f"{self._root}/", "")
 
     def _load_older(self, version: Version) -> ServedModel | None:
         if served := version.served:
@@ -241,6 +315,23 @@ class Repository:
             len(older) > _FEWEST_OLDER and sum(version.size for version in older) > _OLDER_BYTES
         ):
             older.pop(0).served = None
+
+
+def _history(model: Path, old: Entry) -> History:
+    """A history can vanish before the versions do, as while a model is deleted or copied over."""
+    history = read_history(model)
+    if old.promoted and not history.promoted:
+        raise BatchproofError(
+            f"{model / HISTORY} no longer records a promotion. Restore it, promote a version, or "
+            "restart the server to serve the newest."
+        )
+    return history
+
+
+def _if_named(served: ServedModel | None, wanted: str) -> ServedModel | None:
+    """A folder can change between a look at its hash and its loading."""
+    named = served and (served.version == wanted or has_hash(served.model_hash, wanted))
+    return served if named else None
 
 
 def _versions(folder: Path) -> list[Path]:

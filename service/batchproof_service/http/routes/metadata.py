@@ -24,23 +24,25 @@ _PLATFORM = "onnxruntime_onnx"
 
 
 def add_routes(api: FastAPI, state: State) -> None:
-    async def newest(name: str) -> ServedModel:
+    async def current(name: str) -> ServedModel:
         return await state.repository.find(name, None)
 
-    async def numbered(name: str, version: str) -> ServedModel:
+    async def named(name: str, version: str) -> ServedModel:
         return await state.repository.find(name, version)
 
-    _add_model_routes(api, state, "/models/{name}", newest)
-    _add_model_routes(api, state, "/models/{name}/versions/{version}", numbered)
+    _add_model_routes(api, state, "/models/{name}", current)
+    _add_model_routes(api, state, "/models/{name}/versions/{version}", named)
 
     @api.get("/v1/models", tags=["models"])
     async def list_models() -> ModelList:
-        """Every model, and why any version is not served."""
+        """Every model, which version is promoted, which wait, and why any version is not served."""
         return ModelList(
             models=[
                 ListedModel(
                     name=name,
                     serving=_metadata(entry.current, state) if entry.current else None,
+                    promoted=entry.promoted,
+                    waiting=entry.waiting,
                     problems=entry.problems,
                 )
                 for name, entry in state.repository.entries.items()

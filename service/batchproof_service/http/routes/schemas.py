@@ -49,6 +49,8 @@ class ModelMetadata(Schema):
 class ListedModel(Schema):
     name: str
     serving: ModelMetadata | None
+    promoted: str | None = Field(description="The promoted version. With none, the newest serves.")
+    waiting: list[str] = Field(description="Versions newer than it that were never promoted.")
     problems: dict[str, str] = Field(description="Why a version is not served, by its number.")
 
 

@@ -1,0 +1,108 @@
+import asyncio
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from threading import Event
+
+import pytest
+
+from batchproof import BatchproofError
+from batchproof.bundle.folder import open_bundle
+from batchproof.bundle.promotion import promote
+from batchproof.serving.settings import Settings
+from batchproof_service.errors import HttpError
+from batchproof_service.metrics import Metrics
+from batchproof_service.models.repository import Repository
+from tests.graphs import export, simple
+from tests.wire import eventually, predict, serving
+
+DAMAGE = {
+    "is missing": lambda model: shutil.rmtree(model / "2"),
+    "does not match the hash": lambda model: (model / "2/model.onnx").write_bytes(b"cut short"),
+    "holds another model": lambda model: shutil.copytree(
+        model / "3", model / "2", dirs_exist_ok=True
+    ),
+    "Cannot read": lambda model: (model / "history.json").write_text("{"),
+}
+
+
+def times(factor, model):
+    return export(simple(1, "y = Mul(x, k)", k=float(factor)), model)
+
+
+def ask(client, name="m"):
+    answer = predict(client, name, [[1]]).raise_for_status().json()
+    assert float(answer["model_version"]) == answer["predictions"][0]["y"][0]
+    return answer["model_version"]
+
+
+def repository_of(model):
+    return Repository(model.parent, Settings(device="cpu"), Metrics())
+
+
+@pytest.fixture
+def model(tmp_path):
+    for factor in (1, 2, 3):
+        times(factor, tmp_path / "m")
+    promote(tmp_path / "m", "2")
+    return tmp_path / "m"
+
+
+def test_every_worker_follows_promotions_with_no_request_dropped(model):
+    done = Event()
+    with serving(model.parent, "--poll-seconds=0.05", workers=2) as (server, client):
+
+        def traffic():
+            seen = {ask(client)}
+            while not done.is_set():
+                seen.add(ask(client))
+            return seen
+
+        def followed(version):
+            return sum(e["version"] == version for e in server.events("promotion followed")) == 2
+
+        with ThreadPoolExecutor(3) as pool:
+            callers = [pool.submit(traffic) for _ in range(3)]
+            try:
+                waiting = times(4, model)
+                for version in "31":
+                    promote(model, version)
+                    eventually(lambda version=version: followed(version))
+                    assert ask(client) == version
+            finally:
+                done.set()
+        assert set().union(*(caller.result() for caller in callers)) <= {"1", "2", "3"}
+
+        (listed,) = client.get("/v1/models").json()["models"]
+        assert (listed["promoted"], listed["waiting"], listed["problems"]) == ("1", ["4"], {})
+        for wanted in ("4", waiting.model_hash, waiting.model_hash[:8]):
+            assert ask(client, f"m/versions/{wanted}") == "4"
+            assert client.get(f"/v2/models/m/versions/{wanted}").json()["model_version"] == "4"
+        for wanted in (waiting.model_hash[:7], "0" * 64):
+            assert predict(client, f"m/versions/{wanted}", [[1]]).status_code == 404
+
+
+@pytest.mark.parametrize("problem", [*DAMAGE, "no longer records"])
+def test_damage_to_a_promotion_is_reported_and_moves_no_traffic(model, problem):
+    repository = repository_of(model)
+    held = repository.serving("m", None)
+    DAMAGE.get(problem, lambda model: (model / "history.json").unlink())(model)
+    for _ in range(2):
+        repository.refresh()
+        for wanted in (None, "2", held.model_hash):
+            assert repository.serving("m", wanted) is held
+        assert problem in repository.entries["m"].problems["2"]
+
+
+@pytest.mark.parametrize("problem", DAMAGE)
+def test_a_server_that_starts_on_a_damaged_promotion_serves_no_other_version(model, problem):
+    first = open_bundle(model / "1").model_hash
+    DAMAGE[problem](model)
+    with pytest.raises(BatchproofError, match=problem):
+        repository_of(model)
+
+    shutil.copytree(model / "1", model.with_name("other") / "1")
+    repository = repository_of(model)
+    assert asyncio.run(repository.find("m", first)).version == "1"
+    with pytest.raises(HttpError, match=problem):
+        asyncio.run(repository.find("m", None))
+    assert not repository.ready
