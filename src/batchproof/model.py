@@ -125,7 +125,7 @@ def _stacked(array: Array) -> Array:
 def load(
     path: str | os.PathLike[str], *, device: str = "auto", threads: int | None = None
 ) -> Model:
-    """Load `models/NAME` at its newest version, or `models/NAME/VERSION`.
+    """Load `models/NAME/VERSION`, `models/NAME/HASH`, or the version that `models/NAME` serves.
 
     `device` is "auto", "cpu", "cuda" or "cuda:N". `threads` never changes an answer.
     """
