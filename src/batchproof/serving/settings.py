@@ -3,6 +3,7 @@
 import math
 import re
 from dataclasses import dataclass, field, fields
+from os import PathLike
 from typing import Any
 
 from batchproof.errors import BatchproofError, brief
@@ -29,6 +30,7 @@ class Settings:
     poll_seconds: float = _option(1.0, "how often to look for new versions")
     access_log: bool = _option(False, "log every prediction, not only failed requests")
     root_path: str = _option("", "the path prefix that a proxy strips, such as /scoring")
+    decision_log: str = _option("", "a folder in which to record every answer")
 
     def threads_for(self, arithmetic: str, cores: int) -> int:
         """An exact run waits for its slowest thread, so it leaves the event loop a core.
@@ -39,6 +41,8 @@ class Settings:
         return self.threads or max(1, share - 1 if arithmetic == "exact" else share)
 
     def __post_init__(self) -> None:
+        if isinstance(self.decision_log, PathLike):
+            object.__setattr__(self, "decision_log", str(self.decision_log))
         for option in fields(self):
             value = getattr(self, option.name)
             if wanted := _unmet(value, option.default):

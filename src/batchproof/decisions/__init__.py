@@ -1,0 +1,1 @@
+"""The decision log: what was answered, written as it is served, and replayed later."""
