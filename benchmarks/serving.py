@@ -17,10 +17,11 @@ from benchmarks.formats import BINARY_TENSOR, NAMED, TENSOR, Format
 from benchmarks.load import drive
 from benchmarks.networks import IMPORTED, LARGE, SMALL, Network, build
 from benchmarks.servers import PEERS, start_peer
-from benchmarks.serving_report import report
+from benchmarks.serving_report import LOGGED, report
 
 OURS = {
     "batchproof exact": "exact",
+    LOGGED: "exact",
     "batchproof float32": "float32",
 }
 
@@ -33,7 +34,14 @@ def start(name: str, network: Network) -> Iterator[tuple[str, dict[str, Format]]
         return
     arithmetic = OURS[name]
     named = {"named": NAMED} if network.name == SMALL else {}
-    with launch(network.source.parent / arithmetic, "--device=cpu") as server:
+    with (
+        tempfile.TemporaryDirectory() as log,
+        launch(
+            network.source.parent / arithmetic,
+            "--device=cpu",
+            *[f"--decision-log={log}"] * (name == LOGGED),
+        ) as server,
+    ):
         yield server.url, {"JSON": TENSOR, **named, "binary": BINARY_TENSOR}
 
 

@@ -11,6 +11,7 @@ from benchmarks.tables import print_table
 
 _CASE = ["network", "format", "rows", "connections"]
 TUTORIAL, EXACT, FLOAT32 = "FastAPI tutorial", "batchproof exact", "batchproof float32"
+LOGGED = "batchproof exact, with a decision log"
 
 
 def spread(ratios: pd.Series) -> str:
@@ -59,6 +60,7 @@ def _ratios(frame: pd.DataFrame, servers: list[str]) -> list[tuple[str, str]]:
     if others := [name for name in peers if name in bulk]:
         best = bulk[FLOAT32] / bulk[others].max(axis=1)
         lines.append((f"{LARGE}, 256 rows in binary: {FLOAT32} / the best peer", spread(best)))
+    lines.append((f"{LOGGED} / without", spread(of(SMALL, LOGGED).rate / of(SMALL, EXACT).rate)))
     named = of(SMALL, EXACT, form="named").rate / of(SMALL, EXACT).rate
     return [*lines, ("Named columns / a plain tensor", spread(named))]
 

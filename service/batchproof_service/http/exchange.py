@@ -99,7 +99,7 @@ class Exchange:
         self._id, self._began = gateway.request_id(headers), time.monotonic()
         try:
             self._call = call = target.route.parse(b"".join(self.pieces), headers, model, settings)
-            job = Job(call.inputs, self._id, self._line.loop, self._finish)
+            job = Job(call.inputs, self._id, self._line.loop, self._finish, call.real)
             if job.rows * model.output_size >= LARGE_ANSWER:
                 return False
             model.batcher.submit(job)

@@ -156,7 +156,7 @@ class Gateway:
             if not answer.done():
                 answer.set_result(outcome)
 
-        job = Job(call.inputs, request_id, loop, settle)
+        job = Job(call.inputs, request_id, loop, settle, call.real)
         model.batcher.submit(job)
         watcher = loop.create_task(_until_gone(receive))
         watcher.add_done_callback(lambda _: settle(ClientGoneError()))

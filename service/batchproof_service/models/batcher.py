@@ -17,7 +17,7 @@ from batchproof.scoring.scorer import Scorer
 from batchproof.serving.settings import Settings
 from batchproof.tensors import Tensors, join, take
 from batchproof_service.errors import UnavailableError
-from batchproof_service.models.queue import Job, Outcome, Part, Queue
+from batchproof_service.models.queue import Finished, Job, Outcome, Part, Queue
 
 # A run measured to be this quick is made on the event loop, which saves two thread switches.
 _QUICK_SECONDS = 0.0015
@@ -27,14 +27,13 @@ _WORTH_A_RUN = 32
 _RUN_SECONDS = 0.1
 _MOST_ROWS = 1024
 
-Finished = list[tuple[Job, Outcome]]
-
 
 @dataclass(slots=True)
 class Run:
     """What the batcher reports of each run."""
 
-    inputs: Tensors
+    rows: int
+    traffic: Tensors  # the rows that clients sent
     waited: float
     took: float
 
@@ -67,10 +66,12 @@ class Batcher:
         *,
         on_run: Callable[[Run], None],
         on_depth: Callable[[int], None],
+        record: Callable[[Finished], Finished] | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         engine, manifest = scorer.engine, scorer.manifest
         self._run, self._on_run, self._on_depth, self._clock = scorer.run, on_run, on_depth, clock
+        self._record = record
         self._queue = Queue(manifest, settings)
         # With an open length, a count of rows says nothing of how long a run will take.
         fewest = engine.run_rows if manifest.length else engine.fewest_rows
@@ -132,10 +133,11 @@ class Batcher:
         finished: Finished = [(job, late) for job in expired]
         inputs = self._compute(parts, finished) if parts else None
         took, busy = self._clock() - began, time.thread_time() - spent
-        _hand_out(finished, here)
+        _hand_out(self._record(finished) if self._record else finished, here)
         if inputs:
             self._pace.learn(rows, took, busy)
-            self._on_run(Run(inputs, began - min(job.queued_at for job, _, _ in parts), took))
+            waited = began - min(job.queued_at for job, _, _ in parts)
+            self._on_run(Run(rows, _traffic(parts, inputs), waited, took))
 
     def _compute(self, parts: list[Part], finished: Finished) -> Tensors | None:
         inputs = None
@@ -156,7 +158,7 @@ class Batcher:
         try:
             return self._run(_rows_of(job, start, end))
         except Exception as error:
-            return error.shifted(start) if isinstance(error, InputError) else error
+            return _blamed(job, error.shifted(start)) if isinstance(error, InputError) else error
 
     def _report_depth(self, running: int) -> None:
         depth = self._queue.rows + running
@@ -166,6 +168,20 @@ class Batcher:
 
 def _rows_of(job: Job, start: int, end: int) -> Tensors:
     return job.inputs if end - start == job.rows else take(job.inputs, slice(start, end))
+
+
+def _traffic(parts: list[Part], inputs: Tensors) -> Tensors:
+    if all(job.real >= end for job, _, end in parts):
+        return inputs
+    return join([take(job.inputs, slice(start, min(end, job.real))) for job, start, end in parts])
+
+
+def _blamed(job: Job, error: InputError) -> InputError:
+    """A made-up row's failure, as that of the row that it was made from."""
+    if error.row is None or error.row < job.real:
+        return error
+    row = (error.row - job.real) * job.real // (job.rows - job.real)
+    return InputError(f"The model fails on a mix of it and the reference. {error.problem}", row)
 
 
 def _collect(job: Job, end: int, outcome: Outcome, finished: Finished) -> None:

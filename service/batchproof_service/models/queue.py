@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from batchproof.bundle.manifest import Manifest
 from batchproof.serving.settings import Settings
-from batchproof.tensors import Array, Tensors, count_rows, row_lengths
+from batchproof.tensors import Array, Tensors, count_rows, row_lengths, take
 from batchproof_service.errors import QueueFullError
 from batchproof_service.models.turns import next_turn
 
@@ -24,6 +24,7 @@ class Job:
         "open",
         "outputs",
         "queued_at",
+        "real",
         "request_id",
         "rows",
         "taken",
@@ -35,9 +36,12 @@ class Job:
         request_id: bytes,
         loop: AbstractEventLoop,
         done: Callable[[Outcome], None],
+        real: int | None = None,
     ) -> None:
         self.inputs, self.request_id, self.loop, self.done = inputs, request_id, loop, done
         self.rows = count_rows(inputs)
+        # Rows after these were made up to explain them. They are neither traffic nor decisions.
+        self.real = real or self.rows
         self.taken = 0  # rows handed to runs so far
         self.open = True  # until it has its outcome, or is withdrawn
         self.queued_at = 0.0
@@ -46,6 +50,11 @@ class Job:
 
 
 Part = tuple[Job, int, int]  # and the start and end of some of its rows
+Finished = list[tuple[Job, Outcome]]
+
+
+def real_rows(job: Job, tensors: Tensors) -> Tensors:
+    return tensors if job.real == job.rows else take(tensors, slice(job.real))
 
 
 class Queue:

@@ -1,5 +1,6 @@
 """One version of a model as it is served: its scorer, its batcher and its drift monitor."""
 
+from functools import partial
 from pathlib import Path
 
 from batchproof.bundle.folder import open_bundle
@@ -12,6 +13,7 @@ from batchproof.tensors import count_rows
 from batchproof_service.logs import log_failure
 from batchproof_service.metrics import Metrics
 from batchproof_service.models.batcher import Batcher, Run
+from batchproof_service.models.decisions import decision_log
 from batchproof_service.models.drift.monitor import Monitor
 
 
@@ -35,10 +37,12 @@ class ServedModel:
         self.output_size = sum(spec.at(longest).size for spec in self.manifest.outputs)
         self.monitor = Monitor(bundle)
         recorder = _Recorder(self.name, self.scorer, self.monitor, metrics)
+        decisions = decision_log(settings)
         self.batcher = Batcher(
             self.scorer,
             settings,
             on_run=recorder.record,
+            record=partial(decisions.record, bundle) if decisions else None,
             on_depth=metrics.queue_rows.labels(self.name).inc,
         )
 
@@ -60,9 +64,11 @@ class _Recorder:
             log_failure("bookkeeping failed", error, model=self._name)
 
     def _record(self, run: Run) -> None:
-        self._rows.observe(count_rows(run.inputs))
+        self._rows.observe(run.rows)
         self._waited.observe(run.waited)
         self._took.observe(run.took)
-        self._monitor.observe(run.inputs)
-        for _, column in self._rules.unseen(run.inputs):
+        if not count_rows(run.traffic):
+            return
+        self._monitor.observe(run.traffic)
+        for _, column in self._rules.unseen(run.traffic):
             self._unseen.labels(self._name, column).inc()

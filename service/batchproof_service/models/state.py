@@ -11,24 +11,28 @@ from batchproof.serving.settings import Settings
 from batchproof_service.logs import log
 from batchproof_service.metrics import Metrics
 from batchproof_service.models.chore import Chore
+from batchproof_service.models.decisions import decision_log
 from batchproof_service.models.repository import Repository
 
-_DRIFT_SECONDS = 1.0
+_DRIFT_SECONDS = _SYNC_SECONDS = 1.0
 
 
 class State:
     def __init__(self, models: Path, settings: Settings) -> None:
         self.settings = settings
         self.metrics = Metrics()
+        self._decisions = decision_log(settings)
         self.repository = Repository(models, settings, self.metrics)
         self.draining = False
         self.lost_device: str | None = None
-        # Apart, so that drift is kept up while a large version loads. Neither refers to the state,
+        # Apart, so that drift is kept up while a large version loads. None refers to the state,
         # which lets it be collected.
         self._chores = [
             Chore(self.repository.refresh, settings.poll_seconds),
             Chore(self.repository.digest_traffic, _DRIFT_SECONDS),
         ]
+        if self._decisions:
+            self._chores.append(Chore(self._decisions.writer.sync, _SYNC_SECONDS))
         for chore in self._chores:
             weakref.finalize(self, chore.cancel)
 
@@ -54,6 +58,8 @@ class State:
         """End the background work, and wait for what it is in the middle of."""
         for chore in self._chores:
             chore.stop()
+        if self._decisions:
+            self._decisions.writer.close()
 
     @asynccontextmanager
     async def running(self, _: object) -> AsyncIterator[None]:

@@ -43,6 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         kind = kinds.get(type(field.default), positive)
         more = {"nargs": "?", "const": True, "metavar": "true|false"} if kind is _switch else {}
         more = more or ({} if kind is str else {"metavar": "N"})
+        more = {"metavar": "FOLDER"} if field.name == "decision_log" else more
         option(
             f"--{field.name.replace('_', '-')}", kind, field.default, field.metadata["help"], **more
         )
