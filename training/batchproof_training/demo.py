@@ -14,6 +14,9 @@ import onnx
 from batchproof.bundle.folder import SOURCE, open_bundle
 from batchproof.bundle.summary import export_lines, score_lines
 from batchproof.columns.codec import FEATURES
+from batchproof.decisions.record import read_log
+from batchproof.decisions.replay import Models, Tally, replay
+from batchproof.decisions.telling import tally_lines
 from batchproof.runtime.session import open_session
 from batchproof.serving.launch import launch
 from batchproof.tensors import Array, changed_rows
@@ -78,12 +81,16 @@ def run_demo() -> bool:
 
     with tempfile.TemporaryDirectory() as folder:
         say(f"Training with batch norm on the {len(rows)} tumours of the Wisconsin data.")
-        bundle = open_bundle(train_example(Path(folder)).path)
+        bundle = open_bundle(train_example(Path(folder, "models")).path)
         say(*score_lines(bundle.stats()), *export_lines(bundle.manifest, bundle.stats()), "")
         env = {
             name: value for name, value in os.environ.items() if not name.startswith("BATCHPROOF_")
         }
-        with launch(Path(folder), env=env) as server, httpx.Client(trust_env=False) as client:
+        models, log = bundle.path.parents[1], Path(folder, "decisions")
+        with (
+            launch(models, f"--decision-log={log}", env=env) as server,
+            httpx.Client(trust_env=False) as client,
+        ):
             url, device = server.url, server.events("model loaded")[0]["device"]
             say(f"Serving at {url} on {device}.")
             say(f"Sending each row alone, then all of them in {len(groups)} random groups.")
@@ -102,6 +109,9 @@ def run_demo() -> bool:
                     _in_order(singles, list(map(served, singles))),
                     _in_order(groups, list(pool.map(served, groups))),
                 )
+        tally = Tally()
+        for _ in replay(read_log(log), Models(models, "cpu"), tally):
+            pass
         live = open_session(in_training_mode(onnx.load(bundle.path / SOURCE)).SerializeToString())
 
     def unfrozen(batches: list[Array]) -> Array:
@@ -121,8 +131,9 @@ def run_demo() -> bool:
         for name, (alone, grouped) in results.items()
     ]
     say("", *aligned([("", "Rows that changed", "One row's risk alone", "and in a group"), *table]))
-    say(*_NEXT.split("\n"))
-    return changed["batchproof"] == 0
+    say("", "The server kept a decision log. With the server gone, `batchproof replay` says:")
+    say(*(f"  {line}" for line in tally_lines(tally)), *_NEXT.split("\n"))
+    return changed["batchproof"] == tally.different == 0 and tally.same == 2 * len(rows)
 
 
 def _in_order(batches: list[Array], answers: list[Any]) -> Array:

@@ -4,7 +4,17 @@ import argparse
 from collections.abc import Sequence
 
 from batchproof import __version__
-from batchproof.commands import demo, export, inspect, predict, serve, train, verify
+from batchproof.commands import (
+    demo,
+    export,
+    inspect,
+    predict,
+    promote,
+    replay,
+    serve,
+    train,
+    verify,
+)
 from batchproof.errors import BatchproofError
 from batchproof.terminal import warn
 
@@ -20,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"batchproof {__version__}")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (demo, train, export, inspect, predict, verify, serve):
+    for command in (demo, train, export, inspect, predict, verify, serve, promote, replay):
         name = command.__name__.rpartition(".")[2]
         subparser = subparsers.add_parser(
             name, help=command.HELP, description=command.HELP, allow_abbrev=False

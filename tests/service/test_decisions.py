@@ -1,0 +1,185 @@
+"""The decision log, and replaying it."""
+
+import json
+import os
+import resource
+import shutil
+import signal
+import stat
+import threading
+from contextlib import suppress
+
+import httpx
+import pandas as pd
+import pytest
+
+from batchproof import load
+from batchproof.bundle.folder import open_bundle
+from batchproof.decisions import writer
+from batchproof_training import train
+from tests.loans import OUTCOME, loans, records
+from tests.wire import DOORS, eventually, predict, serving, through
+
+ROWS = records(loans(40, seed=9))
+ROWS[3]["région"] = "nowhere"
+
+
+def lines(log):
+    return [line for path in sorted(log.glob("*.jsonl")) for line in path.read_text().splitlines()]
+
+
+@pytest.fixture(scope="module")
+def served(models, text_models, tmp_path_factory):
+    """A folder of models, the log of some traffic on every route, and the first answers."""
+    folder = tmp_path_factory.mktemp("served")
+    for name in ("batch-exact", "lookup", "sums"):
+        shutil.copytree(models / name, folder / "models" / name)
+    shutil.copytree(text_models, folder / "models", dirs_exist_ok=True)
+    embedder = next(p.name for p in text_models.iterdir() if embeds(p))
+    with serving(folder / "models", f"--decision-log={folder / 'log'}") as (_, client):
+        client.headers["x-request-id"] = "first"
+        answers = predict(client, "batch-exact", ROWS).json()["predictions"]
+        client.headers["x-request-id"] = "other"
+        tensor = {"name": "x", "datatype": "FP32", "shape": [1, 3], "data": [-0.0, 1e-40, 0.1]}
+        responses = [
+            client.post("/v2/models/sums/infer", json={"inputs": [tensor]}),
+            predict(client, "lookup", [{"item": 3, "context": [1, 2, 3, 4]}]),
+            client.post("/v1/embeddings", json={"model": embedder, "input": ["the loan", "a"]}),
+            client.post("/v1/models/batch-exact:explain", json={"instances": ROWS[:2]}),
+        ]
+        assert [r.status_code for r in responses] == [200] * 4
+        assert predict(client, "sums", [[1]]).status_code == 400
+    return folder, answers
+
+
+def embeds(model):
+    return [spec.name for spec in open_bundle(model).manifest.outputs] == ["embedding"]
+
+
+@pytest.fixture
+def copy(served, tmp_path):
+    return shutil.copytree(served[0], tmp_path / "copy")
+
+
+def test_pandas_reads_what_clients_got_and_only_the_owner_may(served):
+    folder, answers = served
+    (file,) = (folder / "log").iterdir()
+    frame = pd.read_json(file, lines=True, precise_float=True)
+    first = frame[frame.request_id == "first"]
+    assert (len(frame), first.row.tolist()) == (46, list(range(40)))
+    assert [o["probabilities"] for o in first.outputs] == [
+        list(answer["probabilities"].values()) for answer in answers
+    ]
+    assert [stat.S_IMODE(p.stat().st_mode) for p in (file.parent, file)] == [0o700, 0o600]
+
+
+def test_every_route_replays_to_the_bit(served, cli):
+    result = cli("replay", served[0] / "log", served[0] / "models")
+    assert (result.status, "46 have the same bits, and 0 differ" in result.out) == (0, True)
+
+
+def test_control_one_changed_bit_is_found(copy, cli):
+    (file,) = (copy / "log").iterdir()
+    first, *rest = lines(copy / "log")
+    record = json.loads(first)
+    record["outputs"]["probabilities"][0] *= 1 + 2**-23
+    file.write_text("\n".join([json.dumps(record), *rest, ""]))
+    result = cli("replay", copy / "log", copy / "models")
+    assert (result.status, "Differs: request first, row 0" in result.out) == (1, True)
+
+
+def test_a_torn_record_and_a_missing_version_hide_nothing_else(copy, cli):
+    (file,) = (copy / "log").iterdir()
+    file.write_bytes(file.read_bytes()[:-9])
+    torn = cli("replay", copy / "log", copy / "models")
+    assert (torn.status, "45 have the same" in torn.out, "cut short" in torn.out) == (0, True, True)
+    shutil.rmtree(copy / "models/sums")
+    (copy / "log/other.jsonl").write_text(
+        lines(copy / "log")[0].replace('"features"', '"x"') + "\n[\n"
+    )
+    missing = cli("replay", copy / "log", copy / "models")
+    assert (missing.status, "44 have the same" in missing.out) == (2, True)
+    for reason in ("sums version 1: No version here", "does not take", "is not a record"):
+        assert reason in missing.out
+
+
+def test_one_request_is_shown_in_words(served, cli):
+    folder, answers = served
+    shown = cli("replay", folder / "log", folder / "models", "--id", "first").out
+    assert shown.count("The bits are the same.") == 40
+    assert all(text in shown for text in ("Zürich", "(unseen)", f"{ROWS[0]['rate']}\n"))
+    assert shown.count(repr(answers[0]["probabilities"]["default"])) >= 2
+    assert "no request" in cli("replay", folder / "log", folder / "models", "--id", "firs").err
+
+
+def test_a_challenger_is_given_the_rows_by_name(copy, served, cli):
+    frame = loans(seed=1)
+    challenger = train(frame[frame.columns[::-1]], out=copy / "models/batch-exact", **OUTCOME)
+    theirs = load(challenger.path).predict(ROWS)
+    moved = sum(a["prediction"] != b["prediction"] for a, b in zip(served[1], theirs, strict=True))
+    shown = cli("replay", copy / "log", copy / "models", "--against=2", "--id=first").out
+    assert f"Version 2 of batch-exact changes the label of {moved} of 40" in shown
+    assert repr(theirs[5]["probabilities"]["default"]) in shown
+
+
+def test_a_stored_log_replays(cli, root):
+    result = cli("replay", root / "tests/logs/format-1", root / "tests/stored/format-1")
+    assert (result.status, "18 have the same bits" in result.out) == (0, True)
+
+
+def test_a_newer_log_is_not_misread(copy, cli):
+    (copy / "log/z.jsonl").write_text('{"format":2,"more":1}\n')
+    assert "Upgrade batchproof" in cli("replay", copy / "log", copy / "models").err
+
+
+def test_every_answer_that_a_client_got_outlives_a_kill(models, tmp_path, cli):
+    received = []
+
+    def ask(url, name):
+        with httpx.Client(base_url=url, trust_env=False) as client, suppress(httpx.TransportError):
+            for count in range(10**6):
+                client.headers["x-request-id"] = f"{name}-{count}"
+                if predict(client, "sums", [[count, 1, 2]]).is_success:
+                    received.append(f"{name}-{count}")
+
+    with serving(models / "sums", f"--decision-log={tmp_path}", workers=2) as (server, _):
+        clients = [threading.Thread(target=ask, args=(server.url, n)) for n in range(8)]
+        for client in clients:
+            client.start()
+        eventually(lambda: len(received) > 400)
+        for pid in (server.process.pid, *(event["pid"] for event in server.events("serving"))):
+            os.kill(pid, signal.SIGKILL)
+        for client in clients:
+            client.join()
+    logged = {json.loads(line)["request_id"] for line in lines(tmp_path) if line.endswith("}}")}
+    assert set(received) <= logged
+    assert cli("replay", tmp_path, models).status == 0
+
+
+def test_a_full_disk_gives_503_and_service_resumes_by_itself(models, tmp_path, cli):
+    with serving(models / "batch-exact", f"--decision-log={tmp_path}") as (server, client):
+        assert predict(client, "batch-exact", ROWS).is_success
+        size, unlimited = next(tmp_path.iterdir()).stat().st_size, resource.RLIM_INFINITY
+        resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (size + 100, unlimited))
+        assert [predict(client, "batch-exact", ROWS).status_code for _ in range(2)] == [503, 503]
+        resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (unlimited, unlimited))
+        assert predict(client, "batch-exact", ROWS).is_success
+    result = cli("replay", tmp_path, models)
+    assert (result.status, "80 have the same" in result.out) == (0, True)
+
+
+@pytest.mark.parametrize("door", DOORS)
+def test_a_log_that_is_deleted_to_make_room_is_begun_again(door, models, tmp_path):
+    with through(door, models / "sums", decision_log=tmp_path / "log") as (_, client):
+        predict(client, "sums", [[1, 2, 3]])
+        shutil.rmtree(tmp_path / "log")
+        predict(client, "sums", [[4, 5, 6]])
+    assert [json.loads(line)["inputs"] for line in lines(tmp_path / "log")] == [{"x": [4, 5, 6]}]
+
+
+def test_files_rotate(models, tmp_path, monkeypatch):
+    monkeypatch.setattr(writer, "FILE_BYTES", 300)
+    with through("ASGI door", models / "sums", decision_log=tmp_path) as (_, client):
+        for _ in range(6):
+            predict(client, "sums", [[1, 2, 3]])
+    assert (len(list(tmp_path.iterdir())), len(lines(tmp_path))) == (3, 6)
