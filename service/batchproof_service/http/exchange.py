@@ -86,7 +86,9 @@ class Exchange:
     def _start_quickly(self) -> bool:
         gateway, headers = self._line.gateway, self.headers
         target = find_target(self.url.decode("latin-1")) if self.method == b"POST" else None
-        if target is None or b"content-encoding" in headers or not gateway.admits(headers):
+        if target is None or target.route.grows or b"content-encoding" in headers:
+            return False
+        if not gateway.admits(headers):
             return False
         model, settings = (
             gateway.state.repository.serving(target.name, target.version),

@@ -71,7 +71,7 @@ class Gateway:
             log_failure("request failed", error, request_id=request_id.decode())
         # The frames that it passed through hold the request's rows, and a cycle would keep them.
         error.__traceback__ = None
-        said = target.route.explain(refusal) if target else str(refusal)
+        said = target.route.word_error(refusal) if target else str(refusal)
         return refusal.status, msgspec.json.encode({"error": said}), [JSON, *refusal.headers]
 
     def account(self, model: str, status: int, request_id: bytes, began: float) -> None:
@@ -143,7 +143,7 @@ class Gateway:
             headers,
             body,
             lambda plain: target.route.parse(plain, headers, model, settings),
-            small=small_body(model),
+            small=0 if target.route.grows else small_body(model),
         )
 
     async def _answer(

@@ -181,7 +181,9 @@ def _blamed(job: Job, error: InputError) -> InputError:
     if error.row is None or error.row < job.real:
         return error
     row = (error.row - job.real) * job.real // (job.rows - job.real)
-    return InputError(f"The model fails on a mix of it and the reference. {error.problem}", row)
+    return InputError(
+        f"The model refuses a mixture of this row and the reference row. {error.problem}", row
+    )
 
 
 def _collect(job: Job, end: int, outcome: Outcome, finished: Finished) -> None:

@@ -31,7 +31,8 @@ class Route:
     parse: Callable[..., Call]
     request: type
     response: type
-    explain: Callable[[HttpError], Any] = str
+    word_error: Callable[[HttpError], Any] = str
+    grows: bool = False  # whether even a small body makes many rows, and is parsed in a thread
 
     @property
     def templates(self) -> list[str]:
@@ -52,6 +53,7 @@ ROUTES = [
         reasons.parse,
         instances.Request,
         reasons.Response,
+        grows=True,
     ),
     Route(
         "/v2/models/MODEL/infer",
