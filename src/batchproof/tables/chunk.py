@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
+from typing import Literal
 
 import numpy as np
 
@@ -11,6 +12,8 @@ from batchproof.errors import BatchproofError, InputError
 
 # Cells in one chunk. This, not the file's length, sets the memory that reading takes.
 CHUNK_CELLS = 200_000
+
+Declared = Literal["category", "boolean", "timestamp", "text", "number"]
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,8 @@ class Chunk:
     trimmed: bool = False  # whether the cells have lost their leading spaces
     # What the file calls the columns of a model that reads it by position.
     own_names: dict[str, str] = field(default_factory=dict)
+    # The types that a Parquet file or a DataFrame gives its columns. A text file gives none.
+    declared: dict[str, Declared] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values()), ()))
