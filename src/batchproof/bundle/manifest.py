@@ -58,6 +58,8 @@ class Table(msgspec.Struct, frozen=True, omit_defaults=True):
     imported: bool = False
     # If not, the columns are called after their places, as `X[3]`, and files are read by position.
     named: bool = True
+    # Of two classes: the index of the rarer, and the probability from which it is predicted.
+    threshold: tuple[int, float] | None = None
 
 
 class TensorSpec(msgspec.Struct, frozen=True, omit_defaults=True):
