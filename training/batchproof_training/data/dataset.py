@@ -1,7 +1,7 @@
 """A table as the model's `features` and its target, with an account of how it was read."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -23,13 +23,22 @@ class Dataset:
     features: Array
     target: Array
     notices: list[str]
+    weights: Array
 
     def take(self, rows: Array) -> "Dataset":
-        return replace(self, features=self.features[rows], target=self.target[rows])
+        return Dataset(self.features[rows], self.target[rows], self.notices, self.weights[rows])
 
 
 def read_columns(
-    chunk: Chunk, target: str | int, task: Task | None, ignore: Sequence[str | int]
+    chunk: Chunk,
+    target: str | int,
+    task: Task | None,
+    ignore: Sequence[str | int],
+    *,
+    category: Sequence[str | int] = (),
+    number: Sequence[str | int] = (),
+    missing: Sequence[str] | None = None,
+    weight: str | int | None = None,
 ) -> tuple[Table, list[Reading]]:
     name = find_column(chunk, target)
     ignored = {find_column(chunk, column) for column in ignore}
@@ -53,7 +62,7 @@ def read_columns(
     return Table(columns, name, classes, tuple(chunk.columns)), readings
 
 
-def encode(chunk: Chunk, table: Table) -> Dataset:
+def encode(chunk: Chunk, table: Table, weight: str | int | None = None) -> Dataset:
     """The rows that have a target."""
     if not chunk.has_header:
         chunk = name_by_position(chunk, table)
@@ -75,7 +84,7 @@ def encode(chunk: Chunk, table: Table) -> Dataset:
     if absent := int((~known).sum()):
         rows = "1 row" if absent == 1 else f"{absent:,} rows"
         notices.append(f"Left out {rows} of {chunk.source} with no value for the target {name!r}.")
-    return Dataset(features, target, notices).take(known)
+    return Dataset(features, target, notices, np.ones(len(target))).take(known)
 
 
 def hold_out(dataset: Dataset, table: Table, rng: np.random.Generator) -> tuple[Dataset, Dataset]:
