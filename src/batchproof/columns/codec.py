@@ -8,7 +8,7 @@ length has no table, and with a tokenizer it also takes texts.
 import math
 import struct
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate
 from operator import itemgetter
 from typing import Any
@@ -21,6 +21,7 @@ from batchproof.columns.names import match_names, place_names
 from batchproof.columns.nested import flatten, from_flat, to_tensor
 from batchproof.columns.texts import Tokenizer
 from batchproof.columns.values import PLAIN, Cells, Notation
+from batchproof.columns.whole import WholeCells
 from batchproof.errors import InputError, brief
 from batchproof.tensors import Array, Tensors
 
@@ -206,11 +207,21 @@ class Codec:
             if trimmed and column.kind == "text":
                 read = reader(column, spec.dtype, imported=True, trimmed=True)
             try:
-                tensor[:, place] = read_column(cells, column, spec.dtype, read, notation)
+                tensor[:, place] = self._convert(cells, column, spec.dtype, read, notation)
             except InputError as error:
                 name = column.name if self.named else str(key)
                 raise InputError(error.problem, error.row, name) from None
         return tensor.reshape(-1, *spec.shape)
+
+    def _convert(
+        self, cells: Cells, column: Column, dtype: str, read: Reader, notation: Notation
+    ) -> Array:
+        convert = partial(read_column, column=column, dtype=dtype, read=read, notation=notation)
+        if not isinstance(cells, WholeCells):
+            return convert(cells)
+        if column.kind in ("number", "code") and np.dtype(dtype).kind == "f":
+            return cells.numbers(convert, notation, dtype)
+        return cells.each_distinct(convert)
 
     def _cells(self, row: Any) -> Sequence[Any] | Array:
         """A row's values in the columns' order."""

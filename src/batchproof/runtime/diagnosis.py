@@ -9,6 +9,7 @@ import sys
 from dataclasses import dataclass
 from functools import cache
 from importlib import metadata
+from pathlib import Path
 
 import onnxruntime as ort
 
@@ -30,6 +31,7 @@ LIBRARIES = (
 RUNTIME = LIBRARIES[0]
 _CUDA_13 = 13000  # as cuDriverGetVersion spells it
 _NO_DEVICE = 100  # CUDA_ERROR_NO_DEVICE
+_PCI_DEVICES, _NVIDIA = Path("/sys/bus/pci/devices"), "0x10de"
 
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|Failed to allocate memory|ALLOC_FAILED|bad_alloc|smaller than requested bytes"
@@ -65,7 +67,19 @@ def choose_card(device: str) -> tuple[int | None, list[str]]:
     problem = cuda_problem(card)
     if problem is None:
         return card, []
+    if device == "auto" and not has_card():
+        return None, []
     return None, [fall_back(device, problem)]
+
+
+@cache
+def has_card() -> bool:
+    """Whether there is an NVIDIA GPU to give advice about, even one that has no driver."""
+    with contextlib.suppress(OSError):
+        if any(path.read_text().strip() == _NVIDIA for path in _PCI_DEVICES.glob("*/vendor")):
+            return True
+    driver = _ask_driver()
+    return driver is not None and driver.status != _NO_DEVICE
 
 
 def fall_back(device: str, problem: str) -> str:

@@ -1,5 +1,6 @@
 """A stretch of a table's rows, held by column."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
@@ -8,10 +9,14 @@ from typing import Literal
 import numpy as np
 
 from batchproof.columns.values import Cells, DecimalMark, Notation, name_key
+from batchproof.columns.whole import WholeCells
 from batchproof.errors import BatchproofError, InputError
 
 # Cells in one chunk. This, not the file's length, sets the memory that reading takes.
 CHUNK_CELLS = 200_000
+
+# What pandas calls an index that it has written, or has read back as a column.
+_INDEX_NAME = re.compile(r"__index_level_\d+__|Unnamed: 0(\.\d+)*")
 
 Declared = Literal["category", "boolean", "timestamp", "text", "number"]
 
@@ -31,15 +36,30 @@ class Chunk:
     own_names: dict[str, str] = field(default_factory=dict)
     # The types that a Parquet file or a DataFrame gives its columns. A text file gives none.
     declared: dict[str, Declared] = field(default_factory=dict)
+    index: Sequence[str] = ()  # the columns that the file marks as labels of its rows
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values()), ()))
 
     def split(self, size: int) -> Iterator["Chunk"]:
         for at in range(0, len(self), size):
-            rows = slice(at, at + size)
-            columns = {name: cells[rows] for name, cells in self.columns.items()}
-            yield replace(self, columns=columns, start=self.start + at, lines=self.lines[rows])
+            yield self.rows(at, at + size)
+
+    def rows(self, start: int, stop: int) -> "Chunk":
+        columns = {name: cells[start:stop] for name, cells in self.columns.items()}
+        return replace(
+            self, columns=columns, start=self.start + start, lines=self.lines[start:stop]
+        )
+
+    def index_notices(self, used: Iterable[str]) -> dict[str, str]:
+        """What to say of each column of row labels that is not among the `used`."""
+        keys = set(map(name_key, used))
+        return {
+            name: f"Left out {name!r} of {self.source}: it is an index, as pandas or R writes one. "
+            "To use it, save it as a column with a name of its own."
+            for name in self.columns
+            if (name in self.index or _INDEX_NAME.fullmatch(name)) and name_key(name) not in keys
+        }
 
     def notation(self, used: Iterable[str]) -> Notation:
         """How to read 1.234 and 1,234 in the `used` columns.
@@ -84,7 +104,9 @@ def concatenate(chunks: Iterable[Chunk]) -> Chunk:
         cells = [part.columns[name] for part in parts]
         if all(isinstance(piece, np.ndarray) for piece in cells):
             columns[name] = np.concatenate(cells)
+        elif whole := next((piece for piece in cells if isinstance(piece, WholeCells)), None):
+            columns[name] = whole.join(cells)
         else:
             columns[name] = list(chain.from_iterable(cells))
     lines = [line for part in parts for line in part.lines]
-    return replace(first, columns=columns, lines=lines)
+    return replace(first, columns=columns, lines=lines, notices=parts[-1].notices)

@@ -11,7 +11,7 @@ from batchproof.columns.texts import Tokens
 from batchproof.columns.values import name_key
 from batchproof.errors import BatchproofError, InputError
 from batchproof.tables.chunk import Chunk
-from batchproof.tables.readers import read_arrays, read_table
+from batchproof.tables.readers import ARRAYS, read_arrays, read_table
 from batchproof.tensors import Tensors, count_rows, join, take
 
 # Rows of an open length in a chunk. Each may have an answer of thousands of values.
@@ -19,20 +19,23 @@ _OPEN_ROWS = 256
 
 
 def read_inputs(
-    path: Path, codec: Codec, keep: Collection[str] = ()
+    path: Path, codec: Codec, keep: Collection[str] = (), *, encoding: str | None = None
 ) -> Iterator[tuple[Chunk, Tensors]]:
     """Each chunk of a file with its tensors. A model with no names does not read `keep`."""
     if codec.length:
-        yield from _read_open(path, codec, keep)
+        yield from _read_open(path, codec, keep, encoding)
         return
     arrays = holds_arrays(path)
     if codec.imported and arrays and not keep and (whole := _read_tensors(path, codec)):
         yield whole
         return
     names = codec.names if codec.named else []
-    for chunk in read_table(path, names or keep):
+    for chunk in read_table(path, names or keep, encoding=encoding):
         if codec.table and names and (not chunk.has_header or path.suffix.lower() == ".npy"):
             chunk = name_by_position(chunk, codec.table)
+        # By name an index is never read. By position it would pass for a value.
+        if not names and len(chunk.columns) - len(keep) != codec.width:
+            chunk = _without_index(chunk, keep)
         try:
             kept = match_names(list(keep), chunk.columns)
             columns = {n: cells for n, cells in chunk.columns.items() if names or n not in kept}
@@ -58,7 +61,7 @@ def read_first_inputs(path: Path, codec: Codec, limit: int, keep: Collection[str
 
 
 def holds_arrays(path: Path) -> bool:
-    return path.suffix.lower() in (".npy", ".npz")
+    return path.suffix.lower() in ARRAYS
 
 
 def name_by_position(chunk: Chunk, table: Table) -> Chunk:
@@ -76,15 +79,19 @@ def name_by_position(chunk: Chunk, table: Table) -> Chunk:
     )
 
 
-def _read_open(path: Path, codec: Codec, keep: Collection[str]) -> Iterator[tuple[Chunk, Tensors]]:
+def _read_open(
+    path: Path, codec: Codec, keep: Collection[str], encoding: str | None
+) -> Iterator[tuple[Chunk, Tensors]]:
     """A file with a text, or all of one input's row, in each cell."""
     if holds_arrays(path):
         arrays = read_arrays(path)
         _check_counts(path, arrays)
         chunks = iter([Chunk(path.name, dict(arrays))])
     else:
-        chunks = read_table(path, verbatim=True)
+        chunks = read_table(path, verbatim=True, encoding=encoding)
     for chunk in (part for whole in chunks for part in whole.split(_OPEN_ROWS)):
+        if len(chunk.columns) > 1:
+            chunk = _without_index(chunk, keep)
         try:
             kept = match_names(list(keep), chunk.columns)
             # A file's only column, or one named after an input, is read even if it is kept.
@@ -99,10 +106,15 @@ def _read_open(path: Path, codec: Codec, keep: Collection[str]) -> Iterator[tupl
         # An ID that was not kept would pass for half of a pair, so say what was read.
         if isinstance(inputs, Tokens) and len(chunk.columns) > 1:
             kind = "pairs of texts" if len(columns) > 1 else "texts"
-            chunk = replace(
-                chunk, notices=[f"Read {kind} from {' and '.join(map(repr, columns))}."]
-            )
+            read = f"Read {kind} from {' and '.join(map(repr, columns))}."
+            chunk = replace(chunk, notices=[*chunk.notices, read])
         yield chunk, inputs
+
+
+def _without_index(chunk: Chunk, keep: Collection[str]) -> Chunk:
+    index = chunk.index_notices(keep)
+    columns = {name: cells for name, cells in chunk.columns.items() if name not in index}
+    return replace(chunk, columns=columns, notices=[*chunk.notices, *index.values()])
 
 
 def _check_counts(path: Path, arrays: Tensors) -> None:

@@ -1,24 +1,27 @@
 """Writing answers to a file that appears whole or not at all."""
 
-import csv
 import gzip
-import re
+import io
 import secrets
 import shutil
 import sys
 import tempfile
 from collections.abc import Iterable, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
 import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 
+from batchproof.columns.arrow import ArrowCells
+from batchproof.columns.values import Cells
 from batchproof.errors import BatchproofError
+from batchproof.tables.fields import csv_lines
 
-Columns = dict[str, list[Any]]
-
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
-_NUMBER = re.compile(r"[+-]?[\d.,]*\d[\d.,]{0,40}([eE][+-]?\d+)?", re.ASCII)
+Columns = dict[str, Cells]
 
 
 def write_table(chunks: Iterable[Columns], path: Path | None, metadata: Mapping[str, str]) -> None:
@@ -27,10 +30,11 @@ def write_table(chunks: Iterable[Columns], path: Path | None, metadata: Mapping[
     Only Parquet has a place for `metadata`.
     """
     if path is None:
-        with tempfile.TemporaryFile("w+", encoding="utf-8", newline="") as file:
+        with tempfile.TemporaryFile() as file:
             _write_text(chunks, file, ".csv")
             file.seek(0)
-            shutil.copyfileobj(file, sys.stdout)
+            with io.TextIOWrapper(file, "utf-8", newline="") as text:
+                shutil.copyfileobj(text, sys.stdout)
         return
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if suffix not in (".csv", ".tsv", ".txt", "", ".jsonl", ".parquet"):
@@ -44,50 +48,42 @@ def write_table(chunks: Iterable[Columns], path: Path | None, metadata: Mapping[
             _write_parquet(chunks, draft, metadata)
         else:
             opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-            with opener(draft, "wt", encoding="utf-8", newline="") as file:
+            with opener(draft, "wb") as file:
                 _write_text(chunks, file, suffix)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
 
 
-def as_text(cell: Any) -> Any:
-    """Put an apostrophe before text that a spreadsheet would run as a formula."""
-    if isinstance(cell, str) and cell.lstrip(" ").startswith(_FORMULA_STARTS):
-        return cell if len(cell) < 50 and _NUMBER.fullmatch(cell.strip()) else f"'{cell}"
-    return cell
-
-
-def _write_text(chunks: Iterable[Columns], file: IO[str], suffix: str) -> None:
-    # The writer quotes a cell only for the line ending that it uses, so that has both characters.
-    writer = csv.writer(file, delimiter="\t" if suffix == ".tsv" else ",", lineterminator="\r\n")
+def _write_text(chunks: Iterable[Columns], file: IO[bytes], suffix: str) -> None:
+    separator = "\t" if suffix == ".tsv" else ","
     for index, columns in enumerate(chunks):
         if suffix == ".jsonl":
-            rows = [
-                dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)
-            ]
-            file.write(msgspec.json.Encoder(enc_hook=str).encode_lines(rows).decode())
+            lists = (c.tolist() if isinstance(c, np.ndarray) else c for c in columns.values())
+            rows = [dict(zip(columns, row, strict=True)) for row in zip(*lists, strict=True)]
+            file.write(msgspec.json.Encoder(enc_hook=str).encode_lines(rows))
             continue
         if index == 0:
-            writer.writerow(map(as_text, columns))
-        writer.writerows(zip(*(map(as_text, cells) for cells in columns.values()), strict=True))
+            file.write(csv_lines([[name] for name in columns], separator))
+        file.write(csv_lines(columns.values(), separator))
 
 
 def _write_parquet(chunks: Iterable[Columns], path: Path, metadata: Mapping[str, str]) -> None:
-    import pyarrow
-    import pyarrow.parquet
-
-    parts = iter(chunks)
+    tables = (pa.table({name: _array(c) for name, c in columns.items()}) for columns in chunks)
     try:
-        first = pyarrow.table(next(parts))
-        text = pyarrow.string()
-        fields = [f.with_type(text) if f.type == "null" else f for f in first.schema]
-        schema = pyarrow.schema(fields, dict(metadata))
-        with pyarrow.parquet.ParquetWriter(path, schema) as writer:
-            writer.write_table(first.cast(schema))
-            for columns in parts:
-                writer.write_table(pyarrow.table(columns).cast(schema))
-    except (pyarrow.ArrowException, OverflowError) as error:
+        first = next(tables)
+        fields = [f.with_type(pa.string()) if f.type == "null" else f for f in first.schema]
+        schema = pa.schema(fields, dict(metadata))
+        with pq.ParquetWriter(path, schema) as writer:
+            for table in chain([first], tables):
+                writer.write_table(table.cast(schema))
+    except (pa.ArrowException, OverflowError) as error:
         raise BatchproofError(
             f"A kept column mixes types, which Parquet cannot hold ({error}). Write CSV instead."
         ) from error
+
+
+def _array(cells: Cells) -> Any:
+    if isinstance(cells, ArrowCells):
+        return cells.array
+    return cells.tolist() if isinstance(cells, np.ndarray) and cells.ndim > 1 else cells

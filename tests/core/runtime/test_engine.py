@@ -10,7 +10,7 @@ from batchproof.bundle.folder import MODEL, open_bundle
 from batchproof.columns.codec import Codec
 from batchproof.columns.samples import model_rows
 from batchproof.runtime.binding import BoundRunner
-from batchproof.runtime.diagnosis import cuda_problem
+from batchproof.runtime.diagnosis import cuda_problem, has_card
 from batchproof.runtime.engine import Engine, padded_sizes
 from batchproof.runtime.session import open_session
 from tests.batches import changed
@@ -72,8 +72,9 @@ def test_float32_runs_rows_singly_and_says_so_when_their_place_matters(tmp_path)
 
 
 @pytest.mark.skipif(not cuda_problem(0), reason="there is a GPU")
-def test_without_a_gpu_auto_says_why_and_cuda_fails(ready):
+def test_without_a_gpu_auto_advises_only_about_a_card_that_is_there_and_cuda_fails(ready):
     engine = Engine(open_bundle(ready))
-    assert (engine.device, engine.notes) == ("cpu", [f"Running on the CPU. {cuda_problem(0)}"])
+    advice = [f"Running on the CPU. {cuda_problem(0)}"] if has_card() else []
+    assert (engine.device, engine.notes) == ("cpu", advice)
     with pytest.raises(BatchproofError, match=r"Cannot use cuda\. .* pass --device cpu"):
         load(ready, device="cuda")

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 from batchproof import load
-from batchproof.tables import header
+from batchproof.tables import grid
 from tests.loans import loans
 
 READERS = {
@@ -19,7 +19,7 @@ READERS = {
 
 @pytest.fixture
 def predict(cli, models, tmp_path, monkeypatch):
-    monkeypatch.setattr(header, "CHUNK_CELLS", 500)
+    monkeypatch.setattr(grid, "CHUNK_CELLS", 500)
 
     def predict(frame, *flags):
         frame.to_csv(tmp_path / "in.csv", index=False)
