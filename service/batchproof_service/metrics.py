@@ -31,6 +31,12 @@ class Metrics:
             ["model", "column"],
             registry=r,
         )
+        self.out_of_range = Counter(
+            "batchproof_out_of_range_values",
+            "Numbers far outside the range that training saw.",
+            ["model", "column"],
+            registry=r,
+        )
         self.batch_rows = Histogram(
             "batchproof_batch_rows", "Rows in a run.", by_model, buckets=_ROWS, registry=r
         )

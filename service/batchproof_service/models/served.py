@@ -1,7 +1,10 @@
 """One version of a model as it is served: its scorer, its batcher and its drift monitor."""
 
+import collections
 from functools import partial
 from pathlib import Path
+
+from prometheus_client import Counter
 
 from batchproof.bundle.folder import open_bundle
 from batchproof.runtime.engine import Engine
@@ -52,7 +55,7 @@ class _Recorder:
 
     def __init__(self, name: str, scorer: Scorer, monitor: Monitor, metrics: Metrics) -> None:
         self._name, self._rules, self._monitor = name, scorer.rules, monitor
-        self._unseen = metrics.unseen
+        self._unseen, self._out_of_range = metrics.unseen, metrics.out_of_range
         self._rows = metrics.batch_rows.labels(name)
         self._waited = metrics.queue_seconds.labels(name)
         self._took = metrics.compute_seconds.labels(name)
@@ -70,5 +73,10 @@ class _Recorder:
         if not count_rows(run.traffic):
             return
         self._monitor.observe(run.traffic)
-        for _, column in self._rules.unseen(run.traffic):
-            self._unseen.labels(self._name, column).inc()
+        self._count(self._unseen, self._rules.unseen(run.traffic))
+        self._count(self._out_of_range, self._rules.out_of_range(run.traffic))
+
+    def _count(self, metric: Counter, found: list[tuple[int, str]]) -> None:
+        if found:
+            for column, count in collections.Counter(column for _, column in found).items():
+                metric.labels(self._name, column).inc(count)

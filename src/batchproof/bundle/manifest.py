@@ -42,6 +42,10 @@ class Column(msgspec.Struct, frozen=True, omit_defaults=True):
     missing: bool = True  # whether NaN may stand for a missing value
     closed: bool = False  # whether a value outside `categories` is an error
     index_into: int = 0  # the number of entries that the value picks from, as in an embedding
+    markers: tuple[str, ...] | None = None  # the table's `missing`: a cell is read by its column
+    binary: bool = False  # whether a number was always 0 or 1, and so takes false and true
+    verbatim: bool = False  # whether categories are codes, among which 250.1 is not 250.10
+    rare: bytes = b""  # a CRC-32 of each category that was seen, but too seldom to be kept
 
 
 class Table(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -60,6 +64,8 @@ class Table(msgspec.Struct, frozen=True, omit_defaults=True):
     named: bool = True
     # Of two classes: the index of the rarer, and the probability from which it is predicted.
     threshold: tuple[int, float] | None = None
+    # What marks a missing value besides an empty cell, if not the usual words.
+    missing: tuple[str, ...] | None = None
 
 
 class TensorSpec(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from batchproof.bundle.manifest import Label, Manifest, TensorSpec
+from batchproof.bundle.manifest import Manifest, Table, TensorSpec
 from batchproof.tensors import Array, Tensors
 
 Answer = dict[str, Any]
@@ -15,6 +15,8 @@ PROBABILITIES = "probabilities"
 VALUE = "value"
 # The key of an answer whose text was cut.
 TRUNCATED = "truncated"
+# The key that lists the columns whose numbers are far from training's.
+OUT_OF_RANGE = "out_of_range"
 
 
 def to_answers(manifest: Manifest, outputs: Tensors) -> list[Answer]:
@@ -22,15 +24,23 @@ def to_answers(manifest: Manifest, outputs: Tensors) -> list[Answer]:
     if table is None or table.imported:
         return _every_output(manifest.outputs, outputs)
     if table.classes:
-        return _classes(table.classes, outputs)
+        return _classes(table, outputs)
     return [{"prediction": value} for (value,) in outputs[VALUE].tolist()]
 
 
-def _classes(classes: Sequence[Label], outputs: Tensors) -> list[Answer]:
-    names = list(map(str, classes))
+def _chosen(row: list[float], threshold: tuple[int, float] | None) -> int:
+    """The likeliest class or, of two with a threshold, the one that it decides on."""
+    if threshold is None:
+        return row.index(max(row))
+    rarer, least = threshold
+    return rarer if row[rarer] >= least else 1 - rarer
+
+
+def _classes(table: Table, outputs: Tensors) -> list[Answer]:
+    names = list(map(str, table.classes))
     return [
         {
-            "prediction": classes[row.index(max(row))],
+            "prediction": table.classes[_chosen(row, table.threshold)],
             PROBABILITIES: dict(zip(names, row, strict=True)),
         }
         for row in outputs[PROBABILITIES].tolist()

@@ -1,6 +1,5 @@
 """A cell of one column as the number that the graph takes for it."""
 
-import math
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -9,14 +8,17 @@ from typing import Any
 import numpy as np
 
 from batchproof.bundle.manifest import Column
+from batchproof.columns.categories import UNSEEN as UNSEEN
+from batchproof.columns.categories import Categories
 from batchproof.columns.values import (
     PLAIN,
     Cells,
+    Markers,
     Notation,
     check_length,
     convert_each,
     is_missing,
-    to_category,
+    to_bit,
     to_integer,
     to_number,
     to_numbers,
@@ -26,22 +28,19 @@ from batchproof.tensors import Array
 
 Reader = Callable[..., Any]  # (cell, notation=PLAIN)
 
-# The index of a category that training never saw. It matches no one-hot column.
-UNSEEN = -1
 NO_VALUE = "The value is missing, and the model has no rule for a missing value here."
 
 # What a missing text was called when scikit-learn's imputer or encoder was converted.
 _BLANKS = ("", "nan", "None")
-_TRUTHS = {"true": 1, "false": 0}
 
 
 def reader(column: Column, dtype: str, *, imported: bool, trimmed: bool = False) -> Reader:
     """`trimmed` is for cells that have lost their leading spaces, as those of a CSV file have."""
     if column.kind == "category":
-        return _category_reader(column)
+        return Categories(column).index
     if column.kind == "text":
         return _text_reader(column, trimmed)
-    return partial(_typed_number, np.dtype(dtype)) if imported else to_number
+    return partial(_typed_number, np.dtype(dtype)) if imported else _number_reader(column)
 
 
 def read_column(
@@ -51,7 +50,7 @@ def read_column(
     if column.kind in ("number", "code"):
         if np.dtype(dtype).kind == "f":
             with suppress(InputError):  # `read` takes more, and says what is wrong with the rest.
-                return to_numbers(cells, notation, dtype)
+                return to_numbers(cells, notation, dtype, Markers.of(column.markers))
         elif isinstance(cells, np.ndarray) and np.can_cast(cells.dtype, dtype):
             return cells
     return np.array(convert_each(cells, partial(read, notation=notation)), dtype)
@@ -62,16 +61,13 @@ def unknown_category(value: object, column: Column) -> str:
     return f"{brief(value)} is not a category that the model knows. It takes only {known}."
 
 
-def _category_reader(column: Column) -> Reader:
-    indices = {name.casefold(): index for index, name in enumerate(column.categories)}
-    as_spelled = {name: indices[name.casefold()] for name in column.categories}
+def _number_reader(column: Column) -> Reader:
+    if column.markers is None and not column.binary:
+        return to_number
+    markers = Markers.of(column.markers)
 
     def read(value: object, notation: Notation = PLAIN) -> float:
-        if type(value) is str and notation == PLAIN and value in as_spelled:
-            return as_spelled[value]
-        check_length(value)
-        category = to_category(value, notation)
-        return math.nan if category is None else indices.get(category.casefold(), UNSEEN)
+        return to_number(to_bit(value) if column.binary else value, notation, markers=markers)
 
     return read
 
@@ -102,8 +98,7 @@ def _text_reader(column: Column, trimmed: bool) -> Reader:
 def _typed_number(dtype: np.dtype[Any], value: object, notation: Notation = PLAIN) -> float:
     """pandas' dummy columns are True and False, and their models were fitted on 1 and 0."""
     check_length(value)
-    if isinstance(value, bool | np.bool_ | str):
-        value = _TRUTHS.get(str(value).strip().casefold(), value)
+    value = to_bit(value)
     if dtype.kind == "f":
         return to_number(value, notation, dtype.name)
     if is_missing(value):

@@ -1,12 +1,18 @@
-"""What a model makes of the values in its input tensors: which it refuses, and which are unseen."""
+"""What a model makes of the values in its input tensors: which it refuses, and which it doubts."""
+
+from collections.abc import Sequence
 
 import numpy as np
 
 from batchproof.bundle.manifest import Column, TensorSpec
-from batchproof.columns.cells import NO_VALUE, UNSEEN, unknown_category
+from batchproof.bundle.stats import ColumnStats
+from batchproof.columns.categories import UNSEEN
+from batchproof.columns.cells import NO_VALUE, unknown_category
 from batchproof.columns.codec import Codec
 from batchproof.columns.lengths import check_lengths
 from batchproof.columns.nested import value_error
+from batchproof.columns.ranges import usual_bounds
+from batchproof.columns.values import Markers
 from batchproof.errors import InputError
 from batchproof.tensors import Array, Tensors
 
@@ -14,7 +20,7 @@ _NOT_FINITE = "The value is missing or not a finite number, and the model has no
 
 
 class Rules:
-    def __init__(self, codec: Codec) -> None:
+    def __init__(self, codec: Codec, stats: Sequence[ColumnStats] = ()) -> None:
         self._codec = codec
         self._columns = columns = codec.table.columns if codec.table else ()
         self._categorical = [i for i, column in enumerate(columns) if column.categories]
@@ -30,11 +36,18 @@ class Rules:
             spec.name: np.array([column.missing for column in codec.columns_of(spec)])
             for spec in (codec.inputs if columns else ())
         }
+        self._bounds = [
+            (spec, spec.size, *usual_bounds(codec.columns_of(spec), stats))
+            for spec in (codec.inputs if columns and stats else ())
+            if spec.size
+        ]
+        self._markers = Markers.of(codec.table.missing if codec.table else None)
+        self._quantities = np.array([column.kind == "number" for column in columns])
 
     @property
     def takes_any_finite(self) -> bool:
-        """Whether `check` passes all inputs of the right shape whose values are finite."""
-        return not self._limited and not self._codec.length
+        """Whether `check` passes all inputs of the right shape and finite values, unchanged."""
+        return not (self._limited or self._codec.length or self._markers.numbers)
 
     def check(self, inputs: Tensors) -> Tensors:
         """Refuse values that the graph has no meaning for. NaN is a missing value."""
@@ -61,7 +74,16 @@ class Rules:
             if column.closed and (bad := self._feature(inputs, index) == UNSEEN).any():
                 problem = unknown_category(values[bad][0].item(), column)
                 raise InputError(problem, int(bad.argmax()), column.name)
-        return inputs
+        return self.without_markers(inputs)
+
+    def without_markers(self, inputs: Tensors) -> Tensors:
+        """NaN for each number that a trained model was told means "missing", such as -999."""
+        if not self._markers.numbers:
+            return inputs
+        return {
+            name: np.where(self._markers.among(rows) & self._quantities, np.nan, rows)
+            for name, rows in inputs.items()
+        }
 
     def unseen(self, inputs: Tensors) -> list[tuple[int, str]]:
         """The row and column of every category that the model does not know."""
@@ -70,6 +92,17 @@ class Rules:
         rows, places = (self.features(inputs)[:, self._categorical] == UNSEEN).nonzero()
         names = (self._columns[self._categorical[place]].name for place in places)
         return list(zip(rows.tolist(), names, strict=True))
+
+    def out_of_range(self, inputs: Tensors) -> list[tuple[int, str]]:
+        """The row and column of every number that is far from all that training saw."""
+        found: list[tuple[int, str]] = []
+        for spec, size, low, high in self._bounds:
+            values = inputs[spec.name].reshape(-1, size)
+            outside = (values < low) | (values > high)
+            if np.count_nonzero(outside):
+                columns = self._codec.columns_of(spec)
+                found += [(row, columns[at].name) for row, at in np.argwhere(outside).tolist()]
+        return found
 
     def features(self, inputs: Tensors) -> Array:
         """The table as one matrix: numbers as they are, and every kind of category as its index."""

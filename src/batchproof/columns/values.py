@@ -26,6 +26,29 @@ class Notation(NamedTuple):
 PLAIN = Notation(".", None)
 
 MISSING = frozenset({"", "?", "-", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "\\n"})
+TRUTHS = {"true": 1, "false": 0}
+
+
+class Markers(NamedTuple):
+    """What stands for a missing value. A marker that is a number counts however it is written."""
+
+    words: frozenset[str]
+    numbers: tuple[float, ...] = ()  # in float32, as a model's input holds them
+
+    @staticmethod
+    def of(given: Sequence[str] | None) -> "Markers":
+        if given is None:
+            return USUAL
+        parsed = map(parse_number, given)
+        numbers = [n for n in parsed if n is not None and abs(n) < FLOAT32_LIMIT]
+        words = {"", *(tidy(word).casefold() for word in given), *map(_as_category, numbers)}
+        return Markers(frozenset(words), tuple(np.array(numbers, np.float32).tolist()))
+
+    def among(self, numbers: Array) -> Array:
+        return np.isin(numbers.astype(np.float32), self.numbers)
+
+
+USUAL = Markers(MISSING)
 
 # The smallest magnitude that rounds to infinity in float32.
 FLOAT32_LIMIT = 2.0**128 - 2.0**103
@@ -68,16 +91,27 @@ def name_key(name: object) -> str:
     return tidy(str(name).replace("_", " ")).casefold()
 
 
-def is_missing(value: object) -> bool:
-    return value is None or str(value).strip().casefold() in MISSING
+def is_missing(value: object, markers: Markers = USUAL) -> bool:
+    """Markers are for text. NaN, NaT and pandas' NA are missing whatever they are."""
+    words = markers.words if isinstance(value, str) else MISSING
+    return value is None or str(value).strip().casefold() in words
 
 
-def to_number(value: object, notation: Notation = PLAIN, dtype: str = "float32") -> float:
+def to_bit(value: object) -> object:
+    """True and false, as values or as words, are 1 and 0. Any other cell is left as it is."""
+    if isinstance(value, bool | np.bool_ | str):
+        return TRUTHS.get(str(value).strip().casefold(), value)
+    return value
+
+
+def to_number(
+    value: object, notation: Notation = PLAIN, dtype: str = "float32", markers: Markers = USUAL
+) -> float:
     """A cell as a number that fits `dtype`, or NaN if it is missing."""
     check_length(value)
     if isinstance(value, float | int | Real) and not isinstance(value, bool):
         number = float(value) if not isinstance(value, int) or abs(value) < 2**1023 else math.inf
-    elif is_missing(value):
+    elif is_missing(value, markers):
         return math.nan
     elif (parsed := parse_number(str(value), notation)) is not None:
         number = parsed
@@ -90,22 +124,23 @@ def to_number(value: object, notation: Notation = PLAIN, dtype: str = "float32")
         raise InputError(f"{brief(value)} is not a number.")
     if abs(number) >= _LIMITS[dtype]:
         raise InputError(f"{brief(value)} is outside the range of {dtype}.")
-    return number
+    return math.nan if markers.numbers and float(np.float32(number)) in markers.numbers else number
 
 
-def to_category(value: object, notation: Notation = PLAIN) -> str | None:
+def to_category(value: object, notation: Notation = PLAIN, markers: Markers = USUAL) -> str | None:
     """A cell as a category, or None if it is missing. 3, 3.0 and " 3" are all "3"."""
     if isinstance(value, list | tuple | dict | np.ndarray):
         raise InputError(f"{brief(value)} is not a single value.")
-    if is_missing(value):
+    if isinstance(value, bytes):
+        value = value.decode(errors="replace")
+    if is_missing(value, markers):
         return None
     text = tidy(str(value))
-    if text.isdigit():  # A code keeps its leading zeros and every digit.
-        return text
-    number = parse_number(text, notation) if text[-1].isdigit() and text[0] not in "$€£¥" else None
-    if number is None or abs(number) >= 2**53:
-        return text
-    return str(int(number)) if number.is_integer() else repr(number)
+    # A code keeps its leading zeros and every digit.
+    if not text.isdigit() and text[-1].isdigit() and text[0] not in "$€£¥":
+        number = parse_number(text, notation)
+        text = text if number is None or abs(number) >= 2**53 else _as_category(number)
+    return None if text.casefold() in markers.words else text
 
 
 def parse_number(text: str, notation: Notation = PLAIN) -> float | None:
@@ -144,14 +179,16 @@ def decimal_marks(cells: Iterable[object]) -> set[DecimalMark]:
     return marks - {None}
 
 
-def to_numbers(cells: Cells, notation: Notation = PLAIN, dtype: str = "float32") -> Array:
+def to_numbers(
+    cells: Cells, notation: Notation = PLAIN, dtype: str = "float32", markers: Markers = USUAL
+) -> Array:
     """`to_number` for a whole column, as float64."""
     numbers = _plain_numbers(cells, notation)
     if numbers is None or (np.abs(numbers) >= _LIMITS[dtype]).any():
-        numbers = np.array(
-            convert_each(cells, lambda cell: to_number(cell, notation, dtype)), float
+        return np.array(
+            convert_each(cells, lambda cell: to_number(cell, notation, dtype, markers)), float
         )
-    return numbers
+    return np.where(markers.among(numbers), np.nan, numbers) if markers.numbers else numbers
 
 
 def to_integer(cell: Any, notation: Notation = PLAIN) -> int:
@@ -180,6 +217,10 @@ def convert_each(cells: Cells, convert: Callable[[Any], Any]) -> list[Any]:
     except InputError as error:
         raise InputError(error.problem, len(results)) from None
     return results
+
+
+def _as_category(number: float) -> str:
+    return str(int(number)) if number.is_integer() else repr(number)
 
 
 def _decimal_mark(text: str) -> DecimalMark:

@@ -4,11 +4,9 @@ import math
 from typing import Any
 
 from batchproof.bundle.manifest import Column
+from batchproof.columns.categories import RARE, UNSEEN, stand_in
 from batchproof.columns.codec import Codec
 from batchproof.tensors import Array, Tensors
-
-# The model kept only that it did not know the category.
-UNSEEN_WORD = "(unseen)"
 
 
 def in_words(codec: Codec, inputs: Tensors) -> list[dict[str, Any]]:
@@ -20,7 +18,8 @@ def in_words(codec: Codec, inputs: Tensors) -> list[dict[str, Any]]:
 def _cells(column: Column, values: Array) -> list[Any]:
     if column.kind in ("category", "text"):
         known = dict(enumerate(column.categories))
-        return [None if math.isnan(v) else known.get(v, UNSEEN_WORD) for v in values.tolist()]
+        known |= {index: stand_in(index, column) for index in (UNSEEN, RARE)}
+        return [None if math.isnan(v) else known.get(v, known[UNSEEN]) for v in values.tolist()]
     if values.dtype.kind != "f":
         return list(values.tolist())
     # numpy prints the fewest digits that give back a float of its size.

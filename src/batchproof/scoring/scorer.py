@@ -5,7 +5,7 @@ from typing import Any
 
 from batchproof.bundle.folder import TOKENIZER
 from batchproof.bundle.manifest import PASSED
-from batchproof.columns.answers import TRUNCATED, Answer, to_answers
+from batchproof.columns.answers import OUT_OF_RANGE, TRUNCATED, Answer, to_answers
 from batchproof.columns.codec import Codec
 from batchproof.columns.rules import Rules
 from batchproof.columns.texts import Tokenizer, Tokens
@@ -23,13 +23,13 @@ class Scorer:
         if manifest.tokenizer and length:
             tokenizer = Tokenizer(self.bundle.read(TOKENIZER), manifest.inputs, length.longest)
         self.codec = Codec(manifest.inputs, manifest.table, length, tokenizer)
-        self.rules = Rules(self.codec)
+        self.rules = Rules(self.codec, self.bundle.stats().columns if manifest.table else ())
 
     def encode(self, rows: Sequence[Any]) -> Tensors:
         """Checked tensors from a sequence of rows."""
         inputs = self.codec.encode_rows(rows)
         # A trained model takes whatever its cells can be read as.
-        return self.check(inputs) if self.codec.imported else inputs
+        return self.check(inputs) if self.codec.imported else self.rules.without_markers(inputs)
 
     def check(self, inputs: Tensors) -> Tensors:
         return self.rules.check(inputs)
@@ -52,6 +52,8 @@ class Scorer:
         answers = to_answers(self.manifest, outputs)
         for row, name in self.rules.unseen(inputs):
             answers[row].setdefault("unseen", []).append(name)
+        for row, name in self.rules.out_of_range(inputs):
+            answers[row].setdefault(OUT_OF_RANGE, []).append(name)
         for row in inputs.truncated if isinstance(inputs, Tokens) else ():
             answers[row][TRUNCATED] = True
         return answers

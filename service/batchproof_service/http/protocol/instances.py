@@ -44,7 +44,8 @@ class Response(msgspec.Struct, gc=False):
         Meta(
             description="Each has `prediction`. A classifier trained here adds `probabilities` by "
             "class, and an imported model each output by name. `unseen` lists the columns whose "
-            "category training never saw, and `truncated` marks a text that was cut."
+            "category training never saw, and `out_of_range` those whose number is far outside "
+            "training's range. `truncated` marks a text that was cut."
         ),
     ]
     model_name: str

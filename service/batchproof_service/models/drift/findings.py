@@ -55,9 +55,10 @@ def _column(
     figures: dict[str, float] = {}
     if counts is not None:
         expected = np.array([*seen.shares, max(0.0, 1 - sum(seen.shares) - seen.missing)])
-        shares = counts / rows
+        # Training's shares end with all that it did not keep, so rare and unseen go together.
+        shares = np.append(counts[:-2], counts[-2:].sum()) / rows
         figures = {
-            "unseen_rate": float(shares[-1]),
+            "unseen_rate": float(counts[-1] / rows),
             "distance": float(np.abs(shares - expected).sum() / 2),
         }
         # By chance each share is off by 0.8 standard errors, and their sum varies by at most 0.5.

@@ -6,6 +6,7 @@ import numpy as np
 
 from batchproof.bundle.manifest import Table
 from batchproof.bundle.stats import ColumnStats, NormStats
+from batchproof.columns.categories import RARE
 from batchproof.tensors import Array
 
 # By name. "rows" is a count; the rest are described where they are made.
@@ -24,7 +25,7 @@ def add(parts: Sequence[Sums]) -> Sums:
 
 
 def column_sums(features: Array, table: Table, stats: Sequence[ColumnStats]) -> Sums:
-    """Under "columns", the moments of each. Under "categories N", N's counts, unseen last."""
+    """Under "columns", each one's moments. Under "categories N", N's counts, then rare, unseen."""
     mean, std = np.array([(seen.mean, seen.std or 1.0) for seen in stats]).T
     sums = {"columns": _moments((features - mean) / std)}
     for index, column in enumerate(table.columns):
@@ -32,8 +33,9 @@ def column_sums(features: Array, table: Table, stats: Sequence[ColumnStats]) -> 
             values = features[:, index]
             values = values[~np.isnan(values)]
             valid = (values >= 0) & (values < known) & (values == np.rint(values))
-            codes = np.where(valid, values, known).astype(int)
-            sums[f"categories {index}"] = np.bincount(codes, minlength=known + 1)
+            rare = (values == RARE) & bool(column.rare)
+            codes = np.select([valid, rare], [values, known], known + 1).astype(int)
+            sums[f"categories {index}"] = np.bincount(codes, minlength=known + 2)
     return sums
 
 
