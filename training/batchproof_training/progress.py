@@ -7,10 +7,12 @@ from tqdm import tqdm
 
 from batchproof.bundle.manifest import Table
 from batchproof.terminal import aligned, say
-from batchproof_training.data.columns import Reading, listed
+from batchproof_training.data.columns import Reading
+from batchproof_training.data.given import listed
 from batchproof_training.fit.loop import Epoch
 
 _MOST_LINES = 60
+_OVERRULE = "To read a column otherwise, or keep one, pass --category, --number or --ignore COLUMN."
 
 
 class Progress:
@@ -23,6 +25,10 @@ class Progress:
         if not self._verbose:
             return
         say(f"Read {rows:,} rows.", *notices)
+        if table.missing is not None:
+            marks = [marker for marker in table.missing if marker.strip()]
+            words = f" and {listed(marks, 20)}" if marks else ""
+            say(f"Only empty cells{words} are missing values, in every prediction too.")
         # In a very wide table, only what is not a plain number is worth a line.
         wide = len(readings) > _MOST_LINES
         shown = [r for r in readings if not (wide and r.column and r.column.kind == "number")]
@@ -31,6 +37,7 @@ class Progress:
         )
         if len(shown) < len(readings):
             say(f"  {len(readings) - len(shown)} columns of numbers; report.html lists them")
+        say(_OVERRULE)
         if table.classes:
             task, other = f"classification of {listed(list(table.classes), 10)}", "regression"
         else:

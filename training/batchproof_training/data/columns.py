@@ -3,26 +3,39 @@
 import datetime
 import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
+from typing import Literal
 
 import numpy as np
 
 from batchproof.bundle.manifest import Column
+from batchproof.columns.categories import fingerprints, spelling_matters
 from batchproof.columns.values import (
-    Cells,
-    Notation,
+    TRUTHS,
     convert_each,
     is_missing,
     is_number,
-    to_category,
-    to_numbers,
+    to_bit,
 )
-from batchproof.errors import InputError, brief
+from batchproof.errors import InputError
+from batchproof.tables.chunk import Declared
 from batchproof.tensors import Array
+from batchproof_training.data.given import Given, listed
+from batchproof_training.data.identifiers import (
+    are_long_codes,
+    has_id_name,
+    have_leading_zeros,
+    is_id,
+)
+
+Kind = Literal["category", "number"]
 
 MOST_CATEGORIES = 256
+# The rarer ones that are remembered as seen. This bounds them at 175 kB of a manifest a column.
+MOST_RARE = 2**15
 _FEW_ROWS = 20
+_AN_ID = "an ID: nearly every value differs"
 # A column with at least this share of numbers is numeric, and a word in it is a mistake.
 _MOSTLY = 0.9
 
@@ -35,7 +48,6 @@ _DAYS = [
     rf"{_MONTH} \d{{1,2}}(st|nd|rd|th)?,? \d{{4}}",
 ]
 _DATE = re.compile(rf"([a-z]+,? )?({'|'.join(_DAYS)})(,?[ t]{_TIME})?|{_TIME}", re.IGNORECASE)
-_ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uuid|index|key)$|^id[\W_]|^unnamed)|[a-z]I[Dd]$")
 
 
 @dataclass(frozen=True)
@@ -47,58 +59,130 @@ class Reading:
     detail: str
 
 
-def read_column(name: str, cells: Cells, notation: Notation, *, first: bool) -> Reading:
-    """Raises `InputError` for a column of numbers that has something else in it."""
-    if isinstance(cells, np.ndarray) and cells.dtype.kind in "mM":
-        return Reading(name, None, "dates")
+def read_column(
+    given: Given, asked: Kind | None, declared: Declared | None, *, first: bool
+) -> Reading:
+    """The user's word comes first, then the file's, then a guess.
+
+    Raises `InputError` for a column of numbers that has something else in it.
+    """
+    if asked == "number":
+        return _as_number(given, _bits_or_numbers(given))
+    if asked == "category" or declared == "category":
+        return _as_category(given, given.counts(verbatim=True))
+    cells = given.cells
+    if declared == "timestamp" or (isinstance(cells, np.ndarray) and cells.dtype.kind in "mM"):
+        return Reading(given.name, None, "dates")
     try:
-        return _read_numbers(name, to_numbers(cells, notation), first=first)
-    except InputError as error:
-        stray = error
+        numbers = given.numbers()
+    except InputError as stray:
+        return _guess_from_words(given, stray, is_text=declared == "text")
+    return _guess_from_numbers(given, numbers, is_text=declared == "text", first=first)
+
+
+def _guess_from_numbers(given: Given, numbers: Array, *, is_text: bool, first: bool) -> Reading:
+    name, present = given.name, numbers[~np.isnan(numbers)]
+    if not len(present):
+        return Reading(name, None, "empty")
+    if (present == np.rint(present)).all():
+        if len(present) > _FEW_ROWS and _are_days(present):
+            return Reading(name, None, "dates")
+        if len(present) > _FEW_ROWS and is_id(name, present, len(numbers), first=first):
+            return Reading(name, None, _AN_ID)
+        if are_long_codes(present):
+            return _as_codes(given, "too long to be quantities")
+        if have_leading_zeros(given.cells):
+            return _as_codes(given, "with leading zeros")
+    if is_text and _could_be_codes(len(np.unique(present)), len(present)):
+        return _as_codes(given, "stored as text")
+    return _as_number(given, numbers)
+
+
+def _guess_from_words(given: Given, stray: InputError, *, is_text: bool) -> Reading:
+    name, cells = given.name, given.cells
     sample = list(islice((cell for cell in cells if not is_missing(cell)), 1000))
     if sum(map(_is_date, sample)) > _MOSTLY * len(sample):
         return Reading(name, None, "dates")
     if any(isinstance(cell, list | dict | np.ndarray) for cell in sample):
         return Reading(name, None, "nested values")
-    counts = count_categories(cells, notation)
-    present = counts.total()
-    if (
-        len(counts) > present / 2
-        and (present > _FEW_ROWS or _ID_NAME.search(name))
-        and (_ID_NAME.search(name) or not mostly_numbers(counts))
-    ):
-        return Reading(
-            name, None, "free text" if _wordy(counts) else "an ID: nearly every value differs"
+    counts = given.counts()
+    present, numeric = counts.total(), mostly_numbers(counts)
+    keys = set(map(str.casefold, counts))
+    if keys & {"0", "1"} and keys <= {*TRUTHS, "0", "1"}:
+        return _as_number(given, _bits_or_numbers(given))
+    if len(counts) > present / 2 and (has_id_name(name) or (present > _FEW_ROWS and not numeric)):
+        return Reading(name, None, "free text" if _wordy(counts) else _AN_ID)
+    if numeric:
+        if have_leading_zeros(cells):
+            return _as_codes(given, "with leading zeros")
+        if is_text and _could_be_codes(len(counts), present):
+            return _as_codes(given, "stored as text")
+        fix = (
+            " Correct it, or pass --category if the column holds codes, --missing if this marks a "
+            "missing value, or --ignore to leave the column out."
         )
-    if mostly_numbers(counts):
-        fix = " Correct it, leave the cell empty, or pass --ignore to leave the column out."
         raise InputError(stray.problem + fix, stray.row, name)
     if _wordy(counts) and len(counts) > max(5, present / 10):
         return Reading(name, None, "free text")
     if len(counts) == 1 and present == len(cells):
         return Reading(name, None, "the same in every row")
+    return _as_category(given, counts)
 
-    by_key = sorted(counts, key=str.casefold)
-    kept = sorted(
-        sorted(by_key, key=lambda text: -counts[text])[:MOST_CATEGORIES], key=str.casefold
-    )
+
+def _as_number(given: Given, numbers: Array) -> Reading:
+    present = numbers[~np.isnan(numbers)]
+    if not len(present):
+        return Reading(given.name, None, "empty")
+    low, high = present.min(), present.max()
+    binary = bool(np.isin(present, (0, 1)).all())
+    column = Column(given.name, "number", markers=given.missing, binary=binary)
+    detail = f"always {low:g}" if low == high else f"{low:g} to {high:g}"
+    return Reading(given.name, column, detail + _missing(given, len(present)))
+
+
+def _as_codes(given: Given, why: str) -> Reading:
+    counts = given.counts(verbatim=True)
+    if counts.total() > _FEW_ROWS and len(counts) > counts.total() / 2:
+        return Reading(given.name, None, _AN_ID)
+    reading = _as_category(given, counts)
+    return replace(reading, detail=f"{reading.detail}; codes {why} (or pass --number)")
+
+
+def _as_category(given: Given, counts: Counter[str]) -> Reading:
+    if not counts:
+        return Reading(given.name, None, "empty")
+    ranked = sorted(counts, key=lambda text: (-counts[text], text.casefold()))
+    kept, rare = sorted(ranked[:MOST_CATEGORIES], key=str.casefold), ranked[MOST_CATEGORIES:]
     detail = f"{len(counts)} values: {listed(kept)}"
-    if len(kept) < len(counts):
-        detail += f"; all but the commonest {len(kept)} count as unseen"
-    return Reading(
-        name, Column(name, "category", tuple(kept)), detail + _missing(len(cells) - present)
+    if rare:
+        detail += f"; all but the commonest {len(kept)} count as one"
+    if len(rare) > MOST_RARE:
+        detail += f", and the rarest {len(rare) - MOST_RARE:,} as unseen"
+    column = Column(
+        given.name,
+        "category",
+        tuple(kept),
+        markers=given.missing,
+        verbatim=spelling_matters(ranked),
+        rare=fingerprints(rare[:MOST_RARE]),
     )
+    return Reading(given.name, column, detail + _missing(given, counts.total()))
 
 
-def count_categories(cells: Cells, notation: Notation) -> Counter[str]:
-    """How often each category occurs. Case is ignored, and the commonest spelling is kept."""
-    spellings = Counter(convert_each(cells, lambda cell: to_category(cell, notation)))
-    del spellings[None]
-    names: dict[str, str] = {}
-    counts: Counter[str] = Counter()
-    for text in sorted(spellings, key=lambda text: (-spellings[text], text)):
-        counts[names.setdefault(text.casefold(), text)] += spellings[text]
-    return counts
+def _bits_or_numbers(given: Given) -> Array:
+    """A column's numbers. True and false count among them if the rest are 0 and 1."""
+    try:
+        return given.numbers()
+    except InputError as stray:
+        bits = replace(given, cells=convert_each(given.cells, to_bit)).numbers()
+        if not np.isin(bits[~np.isnan(bits)], (0, 1)).all():
+            raise stray from None
+        return bits
+
+
+def _could_be_codes(distinct: int, rows: int) -> bool:
+    """Amounts are often stored as text too, but they do not keep to a few values."""
+    return distinct <= min(MOST_CATEGORIES, rows / 2)
 
 
 def looks_numeric(text: str) -> bool:
@@ -118,30 +202,10 @@ def mostly_numbers(counts: Counter[str]) -> bool:
     return lone or (len(numbers) > 10 and (sum(numbers) >= _MOSTLY * counts.total() or words <= 3))
 
 
-def listed(values: list[str] | list[str | int], most: int = 4) -> str:
-    return ", ".join(brief(value, 24) for value in values[:most]) + ", ..." * (len(values) > most)
-
-
-def _read_numbers(name: str, values: Array, *, first: bool) -> Reading:
-    present = values[~np.isnan(values)]
-    if not len(present):
-        return Reading(name, None, "empty")
-    low, high = present.min(), present.max()
-    named = bool(_ID_NAME.search(name)) and not name.casefold().endswith(" index")
-    whole = len(present) > _FEW_ROWS and (present == np.rint(present)).all()
-    if whole and (named or first):
-        distinct = len(np.unique(present))
-        counts_rows = distinct == len(values) and high - low < len(values) * 1.01
-        if counts_rows or (named and distinct > len(present) / 2):
-            return Reading(name, None, "an ID: nearly every value differs")
-    if whole and low >= 19000101 and high <= 21001231 and _are_days(present):
-        return Reading(name, None, "dates")
-    detail = f"always {low:g}" if low == high else f"{low:g} to {high:g}"
-    return Reading(name, Column(name, "number"), detail + _missing(len(values) - len(present)))
-
-
 def _are_days(numbers: Array) -> bool:
     """Whether whole numbers all read as YYYYMMDD."""
+    if numbers.min() < 19000101 or numbers.max() > 21001231:
+        return False
     months, days = numbers // 100 % 100, numbers % 100
     return bool(((months >= 1) & (months <= 12) & (days >= 1) & (days <= 31)).all())
 
@@ -156,5 +220,8 @@ def _wordy(counts: Counter[str]) -> bool:
     return sum(text.count(" ") + 1 for text in counts) > 4 * len(counts)
 
 
-def _missing(count: int) -> str:
-    return f"; {count:,} missing" if count else ""
+def _missing(given: Given, present: int) -> str:
+    if not (count := len(given.cells) - present):
+        return ""
+    markers = given.guessed_markers()
+    return f"; {count:,} missing" + f" ({markers})" * bool(markers)

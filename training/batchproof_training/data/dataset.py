@@ -1,19 +1,32 @@
 """A table as the model's `features` and its target, with an account of how it was read."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 import numpy as np
 
-from batchproof.bundle.manifest import Table
+from batchproof.bundle.manifest import Label, Table
 from batchproof.columns.codec import FEATURES, Codec
 from batchproof.columns.names import match_names
+from batchproof.columns.values import name_key
 from batchproof.errors import BatchproofError, InputError
 from batchproof.tables.chunk import Chunk
 from batchproof.tables.inputs import name_by_position
 from batchproof.tensors import Array
-from batchproof_training.data.columns import Reading, read_column
-from batchproof_training.data.target import Task, encode_target, find_classes, find_column
+from batchproof_training.data.columns import Kind, Reading, read_column
+from batchproof_training.data.given import Given
+from batchproof_training.data.target import (
+    Task,
+    encode_target,
+    find_classes,
+    find_column,
+    target_notices,
+)
+from batchproof_training.data.weights import read_weights
+
+_KINDS: dict[str, Kind] = {"category": "category", "number": "number"}
+_NO_FEATURE = {"ignore": "ignored as asked", "weight": "the rows' weights"}
 
 FEWEST_ROWS = 5
 
@@ -40,51 +53,100 @@ def read_columns(
     missing: Sequence[str] | None = None,
     weight: str | int | None = None,
 ) -> tuple[Table, list[Reading]]:
-    name = find_column(chunk, target)
-    ignored = {find_column(chunk, column) for column in ignore}
-    notation = chunk.notation(chunk.columns.keys() - ignored)
-    readings = []
-    column = name
-    try:
-        classes = find_classes(name, chunk.columns[name], notation, task)
-        for index, (column, cells) in enumerate(chunk.columns.items()):
-            if column in ignored:
-                readings.append(Reading(column, None, "ignored as asked"))
-            elif column != name:
+    """How to read each column. `category` and `number` overrule what the file or a guess says."""
+    name, markers = find_column(chunk, target), None if missing is None else tuple(missing)
+    roles = _roles(
+        chunk,
+        name,
+        ignore=ignore,
+        category=category,
+        number=number,
+        weight=() if weight is None else [weight],
+    )
+    left_out = dict.fromkeys(chunk.index_notices(()).keys() - roles.keys(), "the table's index")
+    left_out |= {column: _NO_FEATURE[role] for column, role in roles.items() if role in _NO_FEATURE}
+    notation = chunk.notation(column for column in chunk.columns if roles.get(column) != "ignore")
+    readings, classes = [], tuple[Label, ...]()
+    for index, (column, cells) in enumerate(chunk.columns.items()):
+        given, asked = Given(column, cells, notation, markers), _KINDS.get(roles.get(column, ""))
+        declared = chunk.declared.get(column)
+        with _located(chunk, column):
+            if column == name:
+                codes = (asked or declared) == "category"
+                classes = find_classes(
+                    given, task or ("regression" if asked == "number" else None), codes=codes
+                )
+            elif column in left_out:
+                readings.append(Reading(column, None, left_out[column]))
+            else:
                 first = index == 0 and len(chunk.columns) > 2
-                readings.append(read_column(column, cells, notation, first=first))
-    except InputError as error:
-        raise chunk.locate(InputError(error.problem, error.row, column)) from None
+                readings.append(read_column(given, asked, declared, first=first))
     columns = tuple(reading.column for reading in readings if reading.column)
     if not columns:
         reasons = "".join(f" {r.name!r} is left out: {r.detail}." for r in readings[:5])
-        raise BatchproofError(f"{chunk.source} has no column to learn {name!r} from.{reasons}")
-    return Table(columns, name, classes, tuple(chunk.columns)), readings
+        fix = " --category or --number keeps a column." if readings else ""
+        raise BatchproofError(f"{chunk.source} has no column to learn {name!r} from.{reasons}{fix}")
+    return Table(columns, name, classes, tuple(chunk.columns), missing=markers), readings
 
 
 def encode(chunk: Chunk, table: Table, weight: str | int | None = None) -> Dataset:
-    """The rows that have a target."""
+    """The rows that have a target. A label that is not among the classes is -1."""
     if not chunk.has_header:
         chunk = name_by_position(chunk, table)
-    codec = Codec.trained(table)
-    notation = chunk.notation([*codec.names, table.target])
-    try:
+    codec, weighed = Codec.trained(table), _weight_column(chunk, table, weight)
+    notation = chunk.notation([*codec.names, table.target, weighed or table.target])
+    with _located(chunk):
         features = codec.encode_columns(chunk.columns, notation)[FEATURES]
         (name,) = match_names([table.target], chunk.columns)
-    except InputError as error:
-        raise chunk.locate(error) from None
+    given = Given(name, chunk.columns[name], notation, table.missing)
+    with _located(chunk, name):
+        target = encode_target(given, table.classes)
+    notices = [*chunk.notices, *target_notices(given, target, table.classes, chunk.source)]
+    known, weights = ~np.isnan(target), np.ones(len(target))
+    if weighed is not None:
+        with _located(chunk, weighed):
+            weights = read_weights(chunk.columns[weighed], notation, known)
+    elif weight is not None:
+        notices.append(f"{chunk.source} has no column of weights, so its rows count equally.")
+    return Dataset(features, target, notices, weights).take(known)
+
+
+def _roles(chunk: Chunk, target: str, **options: Sequence[str | int]) -> dict[str, str]:
+    """The option that names each column."""
+    roles: dict[str, str] = {}
+    for option, wanted in options.items():
+        for column in (find_column(chunk, one) for one in wanted):
+            # Weights are left out anyway, so to ignore them too is no contradiction.
+            if (other := roles.get(column, option)) != option and (other, option) != (
+                "ignore",
+                "weight",
+            ):
+                raise BatchproofError(
+                    f"{column!r} is given to both --{other} and --{option}. Choose one."
+                )
+            roles[column] = option
+    if roles.get(target) == "weight":
+        raise BatchproofError(f"{target!r} is the target, so it cannot be the weight too.")
+    return roles
+
+
+def _weight_column(chunk: Chunk, table: Table, weight: str | int | None) -> str | None:
+    """A position counts in the training file, since a test file may have other columns."""
+    if weight is None:
+        return None
+    by_key = {name_key(name): name for name in chunk.columns}
+    if name_key(weight) not in by_key:
+        with suppress(ValueError, IndexError):
+            weight = table.layout[int(weight)]
+    return str(weight) if weight in chunk.columns else by_key.get(name_key(weight))
+
+
+@contextmanager
+def _located(chunk: Chunk, column: str | None = None) -> Iterator[None]:
     try:
-        target = encode_target(chunk.columns[name], table.classes, notation)
+        yield
     except InputError as error:
-        raise chunk.locate(InputError(error.problem, error.row, name)) from None
-    known = ~np.isnan(target)
-    if not known.any():
-        raise BatchproofError(f"No row of {chunk.source} has a value for the target {name!r}.")
-    notices = [*chunk.notices]
-    if absent := int((~known).sum()):
-        rows = "1 row" if absent == 1 else f"{absent:,} rows"
-        notices.append(f"Left out {rows} of {chunk.source} with no value for the target {name!r}.")
-    return Dataset(features, target, notices, np.ones(len(target))).take(known)
+        raise chunk.locate(InputError(error.problem, error.row, column or error.column)) from None
 
 
 def hold_out(dataset: Dataset, table: Table, rng: np.random.Generator) -> tuple[Dataset, Dataset]:

@@ -1,26 +1,22 @@
 """Finding the target column, and deciding whether it holds classes or values."""
 
-import math
 import re
 from collections.abc import Sequence
 from difflib import get_close_matches
+from itertools import compress
 from typing import Literal
 
 import numpy as np
 
-from batchproof.bundle.manifest import Label
-from batchproof.columns.values import (
-    Cells,
-    Notation,
-    convert_each,
-    name_key,
-    to_category,
-    to_numbers,
-)
-from batchproof.errors import BatchproofError, InputError, brief
+from batchproof.bundle.manifest import Column, Label
+from batchproof.columns.categories import UNSEEN, Categories, spelling_matters
+from batchproof.columns.values import convert_each, name_key
+from batchproof.errors import BatchproofError, brief
 from batchproof.tables.chunk import Chunk
 from batchproof.tensors import Array
-from batchproof_training.data.columns import count_categories, listed, mostly_numbers
+from batchproof_training.data.columns import mostly_numbers
+from batchproof_training.data.given import Given, listed
+from batchproof_training.data.identifiers import have_leading_zeros
 
 Task = Literal["classification", "regression"]
 
@@ -50,51 +46,87 @@ def find_column(chunk: Chunk, wanted: str | int) -> str:
     raise BatchproofError(f"There is no column {wanted!r} in {chunk.source}. {hint}")
 
 
-def find_classes(
-    name: str, cells: Cells, notation: Notation, task: Task | None
-) -> tuple[Label, ...]:
-    """The target's classes in order, or none for a regression."""
-    counts = count_categories(cells, notation)
+def find_classes(target: Given, task: Task | None, *, codes: bool) -> tuple[Label, ...]:
+    """The target's classes in order, or none for a regression. `codes` is if it is known so."""
+    name, codes = target.name, codes or have_leading_zeros(target.cells)
+    counts = target.counts(verbatim=codes)
+    markers = target.guessed_markers() if len(counts) < 2 else ""
+    hint = f" It has {markers}." if markers else ""
     if not counts:
-        raise BatchproofError(f"The target {name!r} is empty in every row.")
+        raise BatchproofError(f"The target {name!r} is empty in every row.{hint}")
     if len(counts) == 1:
         raise BatchproofError(
             f"The target {name!r} has only one value, {brief(next(iter(counts)))}, so there is "
-            "nothing to learn. A model needs at least two classes."
+            f"nothing to learn. A model needs at least two classes.{hint}"
         )
     whole = all(re.fullmatch(r"0|-?[1-9][0-9]{0,14}", text) for text in counts)
     classes: list[Label] = (
         [*sorted(map(int, counts))] if whole else [*sorted(counts, key=str.casefold)]
     )
     if task == "regression" or (
-        task is None and mostly_numbers(counts) and _is_a_quantity(classes)
+        task is None and not codes and mostly_numbers(counts) and _is_a_quantity(classes)
     ):
         return ()
     if len(classes) > MOST_CLASSES or len(classes) > max(_FEW_VALUES, counts.total() / 2):
         raise BatchproofError(
             f"The target {name!r} has {len(classes):,} different values in {counts.total():,} "
             f"rows, too many to be classes (the limit is {MOST_CLASSES}, and half the rows)."
+            + " If they are quantities, pass --task regression."
+            * mostly_numbers(counts)
         )
     return tuple(classes)
 
 
-def encode_target(cells: Cells, classes: Sequence[Label], notation: Notation) -> Array:
-    """Values, or indices of classes. NaN marks a row with no target."""
+def encode_target(target: Given, classes: Sequence[Label]) -> Array:
+    """Values, or indices of classes. NaN marks a row with no target, and -1 a new label."""
     if not classes:
-        return to_numbers(cells, notation)
-    indices = {str(label).casefold(): index for index, label in enumerate(classes)}
+        return target.numbers()
+    names = tuple(map(str, classes))
+    known = Categories(
+        Column(
+            target.name, "category", names, markers=target.missing, verbatim=spelling_matters(names)
+        )
+    )
 
     def index(cell: object) -> float:
-        text = to_category(cell, notation)
-        if text is None:
-            return math.nan
+        found = known.index(cell, target.notation)
         # Some published test files end each line with a full stop.
-        for key in (text.casefold(), text.casefold().removesuffix(".")):
-            if key in indices:
-                return indices[key]
-        raise InputError(f"{brief(cell)} is not one of the classes: {listed(list(classes), 10)}.")
+        if found == UNSEEN and isinstance(cell, str):
+            return known.index(cell.rstrip().removesuffix(".") or cell, target.notation)
+        return found
 
-    return np.array(convert_each(cells, index), np.float64)
+    return np.array(convert_each(target.cells, index), np.float64)
+
+
+def target_notices(
+    target: Given, encoded: Array, classes: Sequence[Label], source: str
+) -> list[str]:
+    """What to say of the rows with no label or a new one. Raises if there are no others."""
+    name, absent, notices = target.name, np.isnan(encoded), []
+    markers = target.guessed_markers() if absent.any() else ""
+    hint = f" It has {markers}." if markers else ""
+    if absent.all():
+        raise BatchproofError(f"No row of {source} has a value for the target {name!r}.{hint}")
+    if absent.any():
+        notices.append(
+            f"Left out {_rows(absent)} of {source} with no value for the target {name!r}.{hint}"
+        )
+    if classes and (new := encoded == UNSEEN).any():
+        labels = listed(sorted({str(cell).strip() for cell in compress(target.cells, new)}))
+        if (new | absent).all():
+            raise BatchproofError(
+                f"The target {name!r} of {source} has {labels}, and none of the model's classes: "
+                f"{listed(classes, 10)}."
+            )
+        notices.append(
+            f"Counted as wrong {_rows(new)} of {source} whose {name!r} is new: {labels}."
+        )
+    return notices
+
+
+def _rows(mask: Array) -> str:
+    count = int(mask.sum())
+    return "1 row" if count == 1 else f"{count:,} rows"
 
 
 def _is_a_quantity(values: list[Label]) -> bool:

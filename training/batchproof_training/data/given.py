@@ -1,0 +1,57 @@
+"""A column of a table before it is known what it holds: it can be read either way."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from batchproof.columns.categories import category_name
+from batchproof.columns.values import Cells, Markers, Notation, convert_each, is_missing, to_numbers
+from batchproof.columns.whole import WholeCells
+from batchproof.errors import brief
+from batchproof.tensors import Array
+
+
+@dataclass(frozen=True)
+class Given:
+    """A column as the table holds it, and how its cells are written."""
+
+    name: str
+    cells: Cells
+    notation: Notation
+    missing: tuple[str, ...] | None = None
+
+    @property
+    def markers(self) -> Markers:
+        return Markers.of(self.missing)
+
+    def counts(self, *, verbatim: bool = False) -> Counter[str]:
+        """How often each category occurs. Case is ignored, and the commonest spelling is kept."""
+        name = partial(
+            category_name, notation=self.notation, markers=self.markers, verbatim=verbatim
+        )
+        spellings = Counter(convert_each(self.cells, name))
+        del spellings[None]
+        names: dict[str, str] = {}
+        counts: Counter[str] = Counter()
+        for text in sorted(spellings, key=lambda text: (-spellings[text], text)):
+            counts[names.setdefault(text.casefold(), text)] += spellings[text]
+        return counts
+
+    def numbers(self) -> Array:
+        convert = partial(to_numbers, notation=self.notation, markers=self.markers)
+        if isinstance(self.cells, WholeCells):
+            return self.cells.numbers(convert, self.notation, "float32", self.markers.numbers)
+        return convert(self.cells)
+
+    def guessed_markers(self) -> str:
+        """Which of the usual words for a missing value the column has, and how to keep them."""
+        if self.missing is not None:
+            return ""
+        texts = {cell.strip() for cell in self.cells if isinstance(cell, str)}
+        words = sorted(text for text in texts if text and is_missing(text))
+        return f"{listed(words)} read as missing; --missing replaces the markers" if words else ""
+
+
+def listed(values: Sequence[str | int], most: int = 4) -> str:
+    return ", ".join(brief(value, 24) for value in values[:most]) + ", ..." * (len(values) > most)
