@@ -7,6 +7,7 @@ from batchproof.columns.rules import Rules
 from batchproof.columns.words import in_words
 from batchproof.tables.chunk import Chunk
 from batchproof_training.data.dataset import encode, read_columns
+from batchproof_training.data.sources import as_chunk
 
 ROWS = 600
 SHUFFLED = np.random.default_rng(0).permutation(ROWS).tolist()
@@ -178,3 +179,10 @@ def test_a_bad_weight_is_refused_with_its_row(cells, message):
 def test_options_that_cannot_hold_are_refused(options, message):
     with pytest.raises(BatchproofError, match=message):
         read(table_of(), **options)
+
+
+def test_a_marker_that_is_a_number_is_missing_in_a_file_too(tmp_path):
+    (tmp_path / "t.csv").write_text("x,y\n" + "1.5,no\n-999,yes\n2.5,no\n" * 3)
+    chunk = as_chunk(tmp_path / "t.csv", ["y"])
+    features = encode(chunk, read(chunk, missing=["-999"])[0]).features
+    np.testing.assert_array_equal(features[:3, 0], [1.5, np.nan, 2.5])

@@ -50,6 +50,7 @@ class Explainer:
 
     def explain(self, inputs: Tensors) -> list[Answer]:
         """Run checked rows and the made-up ones, of which only a few exist at a time."""
+        inputs = self._scorer.rules.without_markers(inputs)
         outputs = self._scorer.run(inputs)
         room = max(1, RUN_BYTES // self.row_bytes)
         step, answers = max(1, room // self.made_up_rows), list[Answer]()

@@ -9,6 +9,7 @@ import numpy as np
 from batchproof.bundle.manifest import Label, Table
 from batchproof.columns.codec import FEATURES, Codec
 from batchproof.columns.names import match_names
+from batchproof.columns.rules import Rules
 from batchproof.columns.values import name_key
 from batchproof.errors import BatchproofError, InputError
 from batchproof.tables.chunk import Chunk
@@ -96,7 +97,7 @@ def encode(chunk: Chunk, table: Table, weight: str | int | None = None) -> Datas
     codec, weighed = Codec.trained(table), _weight_column(chunk, table, weight)
     notation = chunk.notation([*codec.names, table.target, weighed or table.target])
     with _located(chunk):
-        features = codec.encode_columns(chunk.columns, notation)[FEATURES]
+        features = Rules(codec).check(codec.encode_columns(chunk.columns, notation))[FEATURES]
         (name,) = match_names([table.target], chunk.columns)
     given = Given(name, chunk.columns[name], notation, table.missing)
     with _located(chunk, name):
