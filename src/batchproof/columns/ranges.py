@@ -10,10 +10,15 @@ from batchproof.bundle.stats import ColumnStats
 from batchproof.tensors import Array
 
 
-def usual_bounds(columns: Sequence[Column], stats: Sequence[ColumnStats]) -> tuple[Array, Array]:
+def usual_bounds(
+    columns: Sequence[Column], stats: Sequence[ColumnStats], dtype: str
+) -> tuple[Array, Array]:
     """The least and the most that is in range for each column, each as one row."""
     by_name = {seen.name: seen for seen in stats}
     bounds = np.array([_bounds(column, by_name.get(column.name)) for column in columns])
+    if dtype == "float32":  # numpy compares faster in one type.
+        with np.errstate(over="ignore"):
+            bounds = bounds.astype(dtype)
     return bounds[None, :, 0].copy(), bounds[None, :, 1].copy()
 
 

@@ -37,7 +37,7 @@ class Rules:
             for spec in (codec.inputs if columns else ())
         }
         self._bounds = [
-            (spec, spec.size, *usual_bounds(codec.columns_of(spec), stats))
+            (spec, spec.size, *usual_bounds(codec.columns_of(spec), stats, spec.dtype))
             for spec in (codec.inputs if columns and stats else ())
             if spec.size
         ]
