@@ -12,6 +12,7 @@ from batchproof.columns.codec import FEATURES
 from batchproof.tensors import Array
 from batchproof_training.graph.builder import Builder, Value, integers
 from batchproof_training.graph.evaluate import run_graph
+from batchproof_training.graph.portable import deviation
 from batchproof_training.graph.structure import Graph
 
 # A scaled number is held within this many spreads of its median, whatever a request sends.
@@ -81,7 +82,8 @@ def learn_features(table: Table, features: Array) -> Features:
     numbers = [index for index, column in enumerate(table.columns) if column.kind == "number"]
     wide = len(numbers) >= _TOO_WIDE_FOR_RAMPS
     for index, column in enumerate(table.columns):
-        values = features[:, index].astype(np.float64)
+        # Adding zero removes -0, which sorts before or after 0 as the processor likes.
+        values = features[:, index].astype(np.float64) + 0.0
         present = values[~np.isnan(values)]
         if len(present) < len(values):
             flagged.append(index)
@@ -101,7 +103,7 @@ def _ramps(column: int, values: Array, count: int) -> list[Ramp]:
     # Outliers must not set the scale, and nor must a column that is nearly always one value.
     trimmed = values.clip(*np.quantile(values, [0.01, 0.99]))
     others = np.abs(values[values != median] - median)
-    spread = max(float(trimmed.std()), float(np.median(others)) / 2)
+    spread = max(deviation(trimmed), float(np.median(others)) / 2)
     ramps = [Ramp(column, median, median, _storable(spread), -LIMIT, LIMIT)]
     # Quantiles of the distinct part too, or a mostly-zero column would get none.
     if count > 1:

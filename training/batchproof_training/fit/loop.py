@@ -21,6 +21,7 @@ from batchproof_training.fit.network import (
 )
 from batchproof_training.fit.norms import MOMENTUM, Moments, blend, unbiased
 from batchproof_training.fit.optimiser import AdamW, schedule
+from batchproof_training.fit.threads import Threads
 
 Freeze = Literal["population", "running"]
 
@@ -77,20 +78,21 @@ def fit(
     averaged, frozen = copy.deepcopy(network), running
     optimiser = AdamW(network.parameters(), WEIGHT_DECAY)
     history: list[Epoch] = []
-    best, step = None, 0
+    best, step, threads = None, 0, Threads()
     for number in range(1, epochs + 1):
         total = 0.0
-        for batch in minibatches(rows, size, rng):
-            masks = [_dropout_mask((len(batch), width), rng) for width in widths[1:-1]]
-            outputs, tape = forward(network, training.x[batch], masks=masks)
-            value, gradient = loss(outputs, training.y[batch])
-            step += 1
-            optimiser.step(backward(network, tape, gradient), RATE * schedule(step / steps))
-            running = [
-                blend(old, unbiased(new, len(batch)), MOMENTUM)
-                for old, new in zip(running, tape.moments, strict=False)
-            ]
-            total += value * len(batch)
+        with threads.epoch():
+            for batch in minibatches(rows, size, rng):
+                masks = [_dropout_mask((len(batch), width), rng) for width in widths[1:-1]]
+                outputs, tape = forward(network, training.x[batch], masks=masks)
+                value, gradient = loss(outputs, training.y[batch])
+                step += 1
+                optimiser.step(backward(network, tape, gradient), RATE * schedule(step / steps))
+                running = [
+                    blend(old, unbiased(new, len(batch)), MOMENTUM)
+                    for old, new in zip(running, tape.moments, strict=False)
+                ]
+                total += value * len(batch)
 
         # What is validated and kept is an average of recent epochs, which has less of their noise.
         share = max(3 / (number + 2), _LEAST_SHARE)
@@ -155,4 +157,7 @@ def population_statistics(
 
 
 def _dropout_mask(shape: tuple[int, int], rng: np.random.Generator) -> Array:
-    return (rng.random(shape, np.float32) >= DROPOUT) * np.float32(1 / (1 - DROPOUT))
+    """Each 64 random bits decide four units, since drawing a float for each is slow."""
+    count = math.prod(shape)
+    draws = rng.integers(2**64, size=-(-count // 4), dtype=np.uint64).view(np.uint16)[:count]
+    return (draws.reshape(shape) >= round(DROPOUT * 2**16)) * np.float32(1 / (1 - DROPOUT))

@@ -5,19 +5,21 @@ from collections.abc import Callable
 import numpy as np
 
 from batchproof.tensors import Array
+from batchproof_training.graph.portable import average, exp, log, total
 
 Loss = Callable[[Array, Array], tuple[float, Array]]
 
 
 def cross_entropy(logits: Array, classes: Array) -> tuple[float, Array]:
     shifted = logits - logits.max(axis=1, keepdims=True)
-    log_probabilities = shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+    odds = exp(shifted)
+    sums = total(odds, 1)
     true = np.arange(len(classes)), classes
-    gradient = np.exp(log_probabilities)
+    gradient = odds / sums[:, None]
     gradient[true] -= 1
-    return -float(log_probabilities[true].mean()), gradient / len(classes)
+    return float(average(log(sums) - shifted[true])), gradient / len(classes)
 
 
 def squared_error(outputs: Array, values: Array) -> tuple[float, Array]:
     residuals = outputs - values[:, None]
-    return float(np.square(residuals).mean()), residuals * (2 / len(values))
+    return float(average(np.square(residuals[:, 0]))), residuals * (2 / len(values))

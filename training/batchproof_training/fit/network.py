@@ -16,6 +16,7 @@ from batchproof_training.fit.norms import (
     normalise,
     normalise_backward,
 )
+from batchproof_training.graph.portable import exp, product, total
 
 Norm = Literal["batch", "layer", "none"]
 
@@ -52,9 +53,10 @@ class Tape:
 
 
 def initialise(widths: Sequence[int], norm: Norm, rng: np.random.Generator) -> Network:
+    """Weights are uniform within 1 / sqrt(inputs), since normal draws pass through libm."""
     layers = [
         Layer(
-            (rng.standard_normal((inputs, outputs)) / np.sqrt(3 * inputs)).astype(np.float32),
+            ((2 * rng.random((inputs, outputs)) - 1) / np.sqrt(inputs)).astype(np.float32),
             np.ones(outputs, np.float32),
             np.zeros(outputs, np.float32),
         )
@@ -82,7 +84,7 @@ def forward(
     *hidden, last = network.layers
     for index, layer in enumerate(hidden):
         tape.inputs.append(x)
-        z = x @ layer.weights
+        z = product(x, layer.weights)
         if network.norm != "none":
             tape.moments.append(frozen[index] if frozen else moments(z, _axis(network)))
             tape.normal.append(normalise(z, tape.moments[-1]))
@@ -91,13 +93,13 @@ def forward(
         if network.activation == "relu":
             x, slope = np.maximum(z, 0), (z > 0).astype(z.dtype)
         else:
-            x = 0.5 + 0.5 * np.tanh(z / 2)
+            x = 1 / (1 + exp(-z.clip(-60, 60)))
             slope = x * (1 - x)
         if masks:
             x, slope = x * masks[index], slope * masks[index]
         tape.slopes.append(slope)
     tape.inputs.append(x)
-    return x @ last.weights + last.beta, tape
+    return product(x, last.weights) + last.beta, tape
 
 
 def backward(network: Network, tape: Tape, d_out: Array) -> list[Array]:
@@ -107,16 +109,16 @@ def backward(network: Network, tape: Tape, d_out: Array) -> list[Array]:
         hidden = index < len(tape.slopes)
         if hidden:
             d_out = d_out * tape.slopes[index]
-        d_gamma, d_beta = np.zeros_like(layer.gamma), d_out.sum(axis=0)
+        d_gamma, d_beta = np.zeros_like(layer.gamma), total(d_out)
         if hidden and network.norm != "none":
             normal = tape.normal[index]
-            d_gamma = (d_out * normal).sum(axis=0)
+            d_gamma = total(d_out * normal)
             d_out = normalise_backward(
                 d_out * layer.gamma, normal, tape.moments[index], _axis(network)
             )
-        gradients[:0] = [tape.inputs[index].T @ d_out, d_gamma, d_beta]
+        gradients[:0] = [product(tape.inputs[index].T, d_out), d_gamma, d_beta]
         if index:
-            d_out = d_out @ layer.weights.T
+            d_out = product(d_out, layer.weights.T)
     return gradients
 
 

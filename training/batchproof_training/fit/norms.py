@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from batchproof.tensors import Array
+from batchproof_training.graph.portable import average
 
 EPS = 1e-5
 MOMENTUM = 0.1  # the weight of the newest batch in the running statistics
@@ -22,8 +23,8 @@ class Moments:
 
 
 def moments(x: Array, axis: int) -> Moments:
-    mean = x.mean(axis, keepdims=True)
-    return Moments(mean, np.square(x - mean).mean(axis, keepdims=True))
+    mean = average(x, axis, keep=True)
+    return Moments(mean, average(np.square(x - mean), axis, keep=True))
 
 
 def normalise(x: Array, by: Moments, eps: float = EPS) -> Array:
@@ -33,8 +34,8 @@ def normalise(x: Array, by: Moments, eps: float = EPS) -> Array:
 
 def normalise_backward(d_normal: Array, normal: Array, by: Moments, axis: int) -> Array:
     """The gradient at x, where the moments were themselves taken from x along `axis`."""
-    through_mean = d_normal.mean(axis, keepdims=True)
-    through_variance = normal * (d_normal * normal).mean(axis, keepdims=True)
+    through_mean = average(d_normal, axis, keep=True)
+    through_variance = normal * average(d_normal * normal, axis, keep=True)
     d_x: Array = (d_normal - through_mean - through_variance) * (1 / np.sqrt(by.variance + EPS))
     return d_x
 

@@ -17,11 +17,13 @@ class AdamW:
     def __init__(self, parameters: Sequence[Array], weight_decay: float) -> None:
         self._state = [(p, np.zeros_like(p), np.zeros_like(p)) for p in parameters]
         self._weight_decay = weight_decay
-        self._steps = 0
+        # The two decays to the power of the step, by multiplying: `**` would call libm.
+        self._first = self._second = 1.0
 
     def step(self, gradients: Sequence[Array], rate: float) -> None:
-        self._steps += 1
-        size = rate * math.sqrt(1 - _SECOND**self._steps) / (1 - _FIRST**self._steps)
+        self._first *= _FIRST
+        self._second *= _SECOND
+        size = rate * math.sqrt(1 - self._second) / (1 - self._first)
         for (parameter, mean, square), gradient in zip(self._state, gradients, strict=True):
             # The tiny term keeps unused weights' averages from decaying into slow subnormals.
             gradient = gradient + 1e-15
@@ -33,5 +35,5 @@ class AdamW:
 
 
 def schedule(progress: float) -> float:
-    """The share of the full rate, from 0 to 1 of training: a short warm-up, then half a cosine."""
-    return min(progress / _WARM_UP, 0.5 + 0.5 * math.cos(math.pi * progress))
+    """The share of the full rate, from 0 to 1 of training: a short warm-up, then a cubic's fall."""
+    return min(progress / _WARM_UP, 1 - progress * progress * (3 - 2 * progress))
