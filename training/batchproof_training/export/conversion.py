@@ -16,8 +16,8 @@ from batchproof.graphs.columns import find_table
 from batchproof.graphs.reading import input_specs
 from batchproof_training.export.arithmetic import choose_arithmetic
 from batchproof_training.export.draft import Draft, Options
+from batchproof_training.export.exact.calibrate import freeze_norms
 from batchproof_training.export.fold.record import fold_and_measure
-from batchproof_training.export.prepare.calibrate import freeze_norms
 from batchproof_training.export.prepare.check_rows import draw_rows, keep_usable_rows
 from batchproof_training.export.prepare.fuse import fuse_layers
 from batchproof_training.export.prepare.guards import guard_integers
@@ -88,7 +88,7 @@ def carried(model: onnx.ModelProto) -> tuple[Table | None, Stats]:
     try:
         table = msgspec.json.decode(metadata.get(TABLE_KEY, "null"), type=Table | None)
         stats = msgspec.json.decode(metadata.get(STATS_KEY, "{}"), type=Stats)
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, RecursionError) as error:
         raise BatchproofError(f"The model's batchproof metadata is damaged: {error}.") from None
     if table and len(table.columns) != len(stats.columns):
         source = "the file that it came from" if table.imported else "the source.onnx beside it"

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from batchproof.tensors import Array, Tensors
-from batchproof_training.export.exact.ranges import bounded_tensors, ordinary_sizes
+from batchproof.tensors import Array
 from batchproof_training.graph.builder import Builder, Value
-from batchproof_training.graph.layout import Layout, trace
+from batchproof_training.graph.layout import Layout, Layouts
 from batchproof_training.graph.structure import Graph, Node
 from batchproof_training.graph.verdicts import require_zero
 
@@ -37,11 +36,19 @@ class Site:
 class Context:
     """The source graph, and the float64 graph that is being built from it."""
 
-    def __init__(self, source: Graph, rows: Tensors, *, split: bool) -> None:
+    def __init__(
+        self,
+        source: Graph,
+        layouts: Layouts,
+        bounded: set[str],
+        ordinary: dict[str, float],
+        *,
+        split: bool,
+    ) -> None:
         self.source = source
-        self.layouts = trace(source, rows)
-        self.bounded = bounded_tensors(source, self.layouts)
-        self.ordinary = ordinary_sizes(source, rows, self.bounded)
+        self.layouts = layouts
+        self.bounded = bounded
+        self.ordinary = ordinary
         self.split = split
         floats = (c for c in source.constants.values() if c.dtype.kind == "f")
         self.has_infinity = any(np.isinf(constant).any() for constant in floats)

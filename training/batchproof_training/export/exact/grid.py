@@ -15,6 +15,7 @@ from math import ceil, fsum, log2
 import numpy as np
 
 from batchproof.tensors import Array
+from batchproof_training.graph import portable
 from batchproof_training.graph.builder import Value
 
 BUDGET = 52
@@ -29,7 +30,7 @@ _SMALLEST_FLOAT32 = 2.0**-126  # that is not subnormal
 
 def bits_left(total: float) -> int:
     """p, given S."""
-    return BUDGET - ceil(log2(max(total, 1)))
+    return BUDGET - (ceil(max(total, 1)) - 1).bit_length()  # log2, rounded up without libm
 
 
 def largest(x: Value, axes: Sequence[int]) -> Value:
@@ -150,7 +151,7 @@ def _snap_weights(weights: Array) -> tuple[Array, int]:
     """
     most = np.maximum(np.abs(weights).max(axis=-1, keepdims=True), TINY)
     top = np.ldexp(1.0, np.frexp(most)[1])  # the next power of two
-    spread = float((np.abs(weights).sum(axis=-1, keepdims=True) / top).max())
+    spread = float((portable.total(np.abs(weights), -1, keep=True) / top).max())
     unit = np.ldexp(top, -(bits_left(spread) // 2))
     whole = np.rint(weights / unit)
     return whole * unit + 0.0, bits_left(float(np.abs(whole).sum(axis=-1).max()))

@@ -1,8 +1,11 @@
 """What is known of the size of a graph's values: which are bounded, and what is ordinary."""
 
+from collections.abc import Callable
+from itertools import compress
+
 import numpy as np
 
-from batchproof.tensors import Tensors, count_rows, take
+from batchproof.tensors import Array, Tensors, count_rows, take
 from batchproof_training.graph.evaluate import run_rows_apart
 from batchproof_training.graph.layout import Layouts
 from batchproof_training.graph.structure import Graph, Node
@@ -16,6 +19,8 @@ _AMPLIFYING = {"Exp", "Pow", "Reciprocal"}
 _PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _WIDEST_CLIP = 64
 _ROWS = 13
+# Export takes no float32 model that errs by more than about this.
+_DOUBT = 2.0**-10
 
 
 def bounded_tensors(graph: Graph, layouts: Layouts) -> set[str]:
@@ -32,22 +37,43 @@ def bounded_tensors(graph: Graph, layouts: Layouts) -> set[str]:
     return bounded
 
 
-def ordinary_sizes(graph: Graph, rows: Tensors, bounded: set[str]) -> dict[str, float]:
+def ordinary_sizes(
+    graph: Graph,
+    rows: Tensors,
+    bounded: set[str],
+    exactly: Callable[[Graph, list[str], Tensors], Graph],
+) -> dict[str, float]:
     """For each product of unbounded values, the size of its largest output in an ordinary row.
 
     That is the lower quartile over the rows, so that outliers among them do not count. It is at
     least 1, the scale on which activations work, since generated rows may be far too small.
+
+    Only its power of two is kept, so float32 settles it unless it lies close to one. There
+    processors could disagree, and the graph that `exactly` makes is asked.
     """
     names = [n.output for n in graph.nodes if n.op in _PRODUCTS and n.output not in bounded]
     if not names:
         return {}
     rows = take(rows, np.unique(np.linspace(0, count_rows(rows) - 1, _ROWS).astype(int)))
+    sizes = _lower_quartiles(graph.pruned(names), rows)
+    close = _power_below(sizes * (1 - _DOUBT)) != _power_below(sizes * (1 + _DOUBT))
+    if doubtful := list(compress(names, close)):
+        sizes[close] = _lower_quartiles(exactly(graph, doubtful, rows), rows)
+    return dict(zip(names, _power_below(sizes).tolist(), strict=True))
+
+
+def _lower_quartiles(graph: Graph, rows: Tensors) -> Array:
     sizes = [
-        [np.abs(values[name]).max(initial=1) for name in names]
-        for values in run_rows_apart(graph.pruned(names), rows)
+        [np.abs(values[name]).max(initial=0) for name in graph.outputs]
+        for values in run_rows_apart(graph, rows)
     ]
-    ordinary = np.sort(np.array(sizes, float), axis=0)[len(sizes) // 4]
-    return dict(zip(names, np.ldexp(0.5, np.frexp(ordinary)[1]).tolist(), strict=True))
+    quartiles: Array = np.sort(np.array(sizes, float), axis=0)[len(sizes) // 4]
+    return quartiles
+
+
+def _power_below(sizes: Array) -> Array:
+    powers: Array = np.ldexp(0.5, np.frexp(np.maximum(sizes, 1))[1])
+    return powers
 
 
 def _gated(node: Node) -> bool:

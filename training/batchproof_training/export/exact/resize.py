@@ -9,6 +9,7 @@ import numpy as np
 from batchproof.tensors import Array
 from batchproof_training.export.exact.context import Context, NoExactFormError
 from batchproof_training.graph.builder import Value, integers
+from batchproof_training.graph.portable import total
 from batchproof_training.graph.structure import Node
 
 _ROUNDINGS: dict[bytes, Callable[[Array], Array]] = {
@@ -77,4 +78,4 @@ def _taps(node: Node, places: Array, old: int, scale: float) -> tuple[Array, Arr
         weights = np.where(d <= 1, near, np.where(d < 2, far, 0))
     if node.attrs.get("exclude_outside"):
         weights = weights * ((picks >= 0) & (picks < old))
-    return integers(picks.clip(0, old - 1)), weights / weights.sum(axis=0)
+    return integers(picks.clip(0, old - 1)), weights / total(weights)

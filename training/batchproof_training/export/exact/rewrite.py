@@ -1,5 +1,6 @@
 """The pass itself: every node in its exact form, between a widening and a narrowing."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,7 +20,10 @@ from batchproof_training.export.exact import (
 from batchproof_training.export.exact.blame import blame
 from batchproof_training.export.exact.context import Context, NoExactFormError
 from batchproof_training.export.exact.optimiser import dodge_optimiser
+from batchproof_training.export.exact.ranges import bounded_tensors, ordinary_sizes
+from batchproof_training.export.fold.norms import fold_norms
 from batchproof_training.graph.builder import Value
+from batchproof_training.graph.layout import trace
 from batchproof_training.graph.repeats import merge_repeats
 from batchproof_training.graph.structure import Graph, Node
 from batchproof_training.graph.tree_reference import ML
@@ -55,7 +59,32 @@ class ExactGraph:
 
 def make_exact(source: Graph, rows: Tensors, *, split: bool = False) -> ExactGraph:
     """Raises `NoExactFormError`, naming every node that stands in the way."""
-    context = Context(source, rows, split=split)
+    layouts = trace(source, rows)
+    bounded = bounded_tensors(source, layouts)
+    ordinary = ordinary_sizes(source, rows, bounded, measuring_graph)
+    return _rewrite_graph(Context(source, layouts, bounded, ordinary, split=split))
+
+
+def measuring_graph(source: Graph, names: Sequence[str], rows: Tensors) -> Graph:
+    """A graph whose outputs are the named tensors, in order, with the same bits on any processor.
+
+    It refuses no row for its size, so it needs no measurements itself. Where there is no exact
+    form, the model will be served in float32, and is measured in that too.
+    """
+    graph = source.copy()
+    taps = [Node("Identity", [name], [graph.fresh("measured")]) for name in names]
+    graph.nodes += taps
+    graph = graph.pruned([tap.output for tap in taps])
+    folded, _ = fold_norms(graph, trace(graph, rows))
+    layouts = trace(folded, rows)
+    try:
+        return _rewrite_graph(Context(folded, layouts, set(layouts), {}, split=True)).graph
+    except NoExactFormError:
+        return graph
+
+
+def _rewrite_graph(context: Context) -> ExactGraph:
+    source = context.source
     for spec in source.inputs:
         value = Value(context.builder, spec.name)
         narrow = spec.dtype in ("float16", "float32")

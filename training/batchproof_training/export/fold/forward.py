@@ -10,6 +10,7 @@ import numpy as np
 from batchproof.tensors import Array
 from batchproof_training.export.fold.affine import Affine, DeclinedError, weights_of
 from batchproof_training.graph.layout import Layouts
+from batchproof_training.graph.portable import total
 from batchproof_training.graph.structure import Graph, Node
 
 
@@ -47,7 +48,7 @@ def _into_dense(graph: Graph, layer: Node, affine: Affine) -> tuple[Array, Array
         raise DeclinedError(f"it is on another axis than the inputs of {layer}")
     weights = (weights.T if layer.attrs.get("transB") else weights) * layer.attrs.get("alpha", 1.0)
     bias = weights_of(graph, layer, 2, 0.0) * layer.attrs.get("beta", 1.0)
-    return affine.scale[:, None] * weights, (affine.shift[:, None] * weights).sum(axis=0) + bias
+    return affine.scale[:, None] * weights, total(affine.shift[:, None] * weights) + bias
 
 
 def _into_conv(graph: Graph, layer: Node, affine: Affine) -> tuple[Array, Array]:
@@ -61,5 +62,5 @@ def _into_conv(graph: Graph, layer: Node, affine: Affine) -> tuple[Array, Array]
         )
         for vector in (affine.scale, affine.shift)
     )
-    moved = (weights * shift).reshape(len(weights), -1).sum(axis=1)
+    moved = total((weights * shift).reshape(len(weights), -1), 1)
     return weights * scale, moved + weights_of(graph, layer, 2, 0.0)

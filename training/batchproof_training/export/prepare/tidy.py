@@ -10,10 +10,11 @@ from batchproof.bundle.manifest import Table, TensorSpec
 from batchproof.columns.codec import Codec
 from batchproof.errors import BatchproofError, first_line
 from batchproof_training.export.prepare.classic import index_text_outputs, replace_classic
+from batchproof_training.export.prepare.constants import compute_constant
 from batchproof_training.export.prepare.encoders import replace_encoders
 from batchproof_training.export.prepare.odd_inputs import drop_empty_inputs
 from batchproof_training.export.prepare.opsets import lower_opsets, opsets_of, upgraded
-from batchproof_training.graph.evaluate import element_types, run_node
+from batchproof_training.graph.evaluate import element_types
 from batchproof_training.graph.structure import OPSET, Graph, Node
 
 _RANDOM = {
@@ -102,7 +103,7 @@ def _precompute(graph: Graph, node: Node) -> None:
     elif node.op == "DequantizeLinear":
         return  # Left as it is, the weights stay small.
     try:
-        values = run_node(graph, node, feed)
+        values = compute_constant(graph, node, feed)
     except Exception:  # It stays a node, and onnxruntime will compute it or say what is wrong.
         return
     if all(isinstance(value, np.ndarray) for value in values.values()):

@@ -6,7 +6,9 @@ from batchproof.errors import BatchproofError
 from batchproof.runtime.session import open_session, run_session, usable_cores
 from batchproof.tensors import Array, Tensors, count_rows, split
 from batchproof_training.export.draft import Draft
+from batchproof_training.export.exact.rewrite import measuring_graph
 from batchproof_training.graph.evaluate import runtime_errors
+from batchproof_training.graph.portable import average, total
 from batchproof_training.graph.structure import Graph, Node
 
 _VALUES_A_RUN = 2**18
@@ -15,7 +17,8 @@ _VALUES_A_RUN = 2**18
 def freeze_norms(draft: Draft) -> None:
     """Give each live norm the statistics that it would see with the real rows as one batch.
 
-    Norms are frozen in order, so each is measured behind frozen ones.
+    Norms are frozen in order, so each is measured behind frozen ones. The statistics become
+    part of the model, so they are measured in exact arithmetic.
     """
     graph, rows = draft.source, draft.options.rows
     for node in graph.nodes:
@@ -28,7 +31,7 @@ def freeze_norms(draft: Draft) -> None:
                 "with track_running_stats=True), or pass --calibrate DATA to freeze it from your "
                 "rows."
             )
-        mean, variance = _moments(graph.pruned(node.inputs[:1]), rows)
+        mean, variance = _moments(measuring_graph(graph, node.inputs[:1], rows), rows)
         dtype = graph.constants.get(node.inputs[1], np.float32(0)).dtype
         node.inputs[3:] = [
             graph.add_constant(mean.astype(dtype), "mean"),
@@ -56,9 +59,8 @@ def _moments(graph: Graph, rows: Tensors) -> tuple[Array, Array]:
             (value,) = run_session(session, part).values()
             channels = np.moveaxis(value, 1, 0).reshape(value.shape[1], -1).astype(np.float64)
             counts.append(channels.shape[1])
-            means.append(channels.mean(axis=1))
-            variances.append(channels.var(axis=1))
-    mean = np.average(means, axis=0, weights=counts)
-    return mean, np.average(
-        np.array(variances) + (np.array(means) - mean) ** 2, axis=0, weights=counts
-    )
+            means.append(average(channels, 1))
+            variances.append(average(np.square(channels - means[-1][:, None]), 1))
+    shares = np.array(counts)[:, None] / sum(counts)
+    mean = total(shares * means)
+    return mean, total(shares * (variances + np.square(means - mean)))
