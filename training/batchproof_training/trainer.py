@@ -10,20 +10,21 @@ from typing import Any, get_args
 import msgspec
 import numpy as np
 import onnx
-from threadpoolctl import threadpool_limits
 
 from batchproof.bundle import folder
 from batchproof.bundle.manifest import Arithmetic, Table
-from batchproof.bundle.stats import Score, Stats
+from batchproof.bundle.stats import Input, Score, Stats
 from batchproof.columns.codec import FEATURES
 from batchproof.columns.statistics import column_stats
 from batchproof.errors import BatchproofError
+from batchproof.tables.chunk import Chunk
 from batchproof.tensors import Array
 from batchproof_training.data.dataset import Dataset, encode, hold_out, read_columns
-from batchproof_training.data.sources import as_chunk
+from batchproof_training.data.sources import as_chunk, content_hash
 from batchproof_training.data.target import Task
 from batchproof_training.export.conversion import convert
 from batchproof_training.export.draft import Draft
+from batchproof_training.export.prepare.origin import file_input, record_origin
 from batchproof_training.export.publish import publish
 from batchproof_training.fit.features import learn_features
 from batchproof_training.fit.loop import Epoch, Examples, Fitted, Freeze, fit
@@ -31,6 +32,7 @@ from batchproof_training.fit.losses import cross_entropy, squared_error
 from batchproof_training.fit.network import Norm
 from batchproof_training.fit.source import describe, source_model
 from batchproof_training.graph.evaluate import run_graph
+from batchproof_training.graph.portable import average, deviation
 from batchproof_training.progress import Progress
 from batchproof_training.report.page import render_report
 from batchproof_training.scores import score
@@ -73,23 +75,36 @@ def train(
     folder.check_destination(Path(out))
     progress = Progress(verbose)
     chunk = as_chunk(data, [str(target)])
-    table, readings = read_columns(
-        chunk, target, task, [ignore] if isinstance(ignore, str) else ignore
-    )
-    dataset = encode(chunk, table)
+    ignore = [ignore] if isinstance(ignore, str) else list(ignore)
+    table, readings = read_columns(chunk, target, task, ignore)
+    dataset, tested, inputs = encode(chunk, table), None, [_input("data", data, chunk)]
+    if test is not None:
+        chunk = as_chunk(test, table.layout)
+        tested = encode(chunk, table)
+        inputs.append(_input("test", test, chunk))
     del chunk
-    tested = None if test is None else encode(as_chunk(test, table.layout), table)
+    options = {
+        "target": target,
+        "task": task,
+        "norm": norm,
+        "hidden": hidden,
+        "ignore": ignore,
+        "seed": seed,
+        "arithmetic": arithmetic,
+        "freeze": freeze,
+        "epochs": epochs,
+    }
+    origin = record_origin("train", inputs, options)
     notices = [*dataset.notices, *(tested.notices if tested else ())]
     progress.show_table(table, readings, len(dataset.target), notices, guessed=task is None)
 
     rng = np.random.default_rng(seed)
     training, validation = hold_out(dataset, table, rng)
-    # The order of BLAS's sums, and so the trained weights, can change with its thread count.
-    with threadpool_limits(1), progress.epochs() as on_epoch:
+    with progress.epochs() as on_epoch:
         model, fitted = _fit(
             table, training, validation, hidden, norm, freeze, epochs, rng, on_epoch
         )
-    stats = Stats(len(training.target), column_stats(table, training.features))
+    stats = Stats(len(training.target), column_stats(table, training.features), origin=origin)
     describe(model, table, stats)
     draft = convert(model, arithmetic=arithmetic, rows={FEATURES: validation.features})
 
@@ -108,6 +123,12 @@ def train(
     return Trained(written.path, scores[0], scores[1] if tested else None)
 
 
+def _input(role: str, given: Any, chunk: Chunk) -> Input:
+    if isinstance(given, str | os.PathLike) and Path(given).is_file():
+        return file_input(role, Path(given), len(chunk))
+    return Input(role, None, content_hash(chunk), len(chunk))
+
+
 def _fit(
     table: Table,
     training: Dataset,
@@ -120,7 +141,7 @@ def _fit(
     on_epoch: Callable[[Epoch], object],
 ) -> tuple[onnx.ModelProto, Fitted]:
     features = learn_features(table, training.features)
-    mean, spread = float(training.target.mean()), float(training.target.std()) or 1.0
+    mean, spread = float(average(training.target)), deviation(training.target) or 1.0
 
     def examples(part: Dataset) -> Examples:
         y = (

@@ -50,7 +50,7 @@ class Score(msgspec.Struct, frozen=True):
 class Input(msgspec.Struct, frozen=True):
     """A file that a model was made from, or a table in memory, which has no name."""
 
-    role: str  # data, test, source, calibration or tokenizer
+    role: str  # data, test, source, weights, calibration or tokenizer
     name: str | None  # without its folder
     sha256: str  # of a file's bytes, or of a table's names and cells
     rows: int | None = None
@@ -63,6 +63,7 @@ class Origin(msgspec.Struct, frozen=True):
     inputs: tuple[Input, ...]
     options: dict[str, Any]  # by their names in Python; None left the choice to the command
     libraries: dict[str, str]
+    earlier: "Origin | None" = None  # the training that wrote an exported source.onnx
 
 
 class Stats(msgspec.Struct, frozen=True):

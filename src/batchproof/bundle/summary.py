@@ -3,7 +3,7 @@
 import json
 
 from batchproof.bundle.manifest import PROMISES, Column, Manifest, text_inputs
-from batchproof.bundle.stats import ColumnStats, Input, Stats
+from batchproof.bundle.stats import ColumnStats, Input, Origin, Stats
 from batchproof.terminal import aligned
 
 _MOST_COLUMNS = 40
@@ -19,7 +19,11 @@ def score_lines(stats: Stats) -> list[str]:
 
 def origin_lines(stats: Stats) -> list[str]:
     """What made the model, or nothing if the bundle does not say."""
-    if (origin := stats.origin) is None:
+    return _origin_lines(stats.origin, "Made by")
+
+
+def _origin_lines(origin: Origin | None, title: str) -> list[str]:
+    if origin is None:
         return []
     options = [f"{k}={json.dumps(v, ensure_ascii=False)}" for k, v in origin.options.items()]
     facts = [
@@ -27,7 +31,11 @@ def origin_lines(stats: Stats) -> list[str]:
         ("options", ", ".join(options)),
         ("libraries", ", ".join(map(" ".join, origin.libraries.items()))),
     ]
-    return [f"Made by {origin.command}:", *aligned(facts)]
+    return [
+        f"{title} {origin.command}:",
+        *aligned(facts),
+        *_origin_lines(origin.earlier, "Its source was made by"),
+    ]
 
 
 def export_lines(manifest: Manifest, stats: Stats) -> list[str]:

@@ -71,7 +71,7 @@ def test_external_data_is_read_from_the_models_own_folder_only(run, tmp_path):
             entry.value = location if entry.key == "location" else entry.value
         file.write_bytes(model.SerializeToString())
         assert "inside the model's folder" in run(file).err
-    assert [path.name for path in (tmp_path / "out").iterdir()] == ["1"]
+    assert [path.name for path in (tmp_path / "out").iterdir() if path.is_dir()] == ["1"]
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """The things that `train` accepts as a table."""
 
+import hashlib
 import os
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -40,6 +41,18 @@ def as_chunk(data: Any, expect: Collection[str]) -> Chunk:
     if not len(chunk):
         raise BatchproofError("The data has no rows.")
     return chunk
+
+
+def content_hash(chunk: Chunk) -> str:
+    """The SHA-256 of a table in memory: each column's name, type and cells, in order."""
+    digest = hashlib.sha256()
+    for name, cells in chunk.columns.items():
+        if isinstance(cells, np.ndarray) and cells.dtype.kind in "biufmM":
+            kind, content = cells.dtype.str, cells.tobytes()
+        else:
+            kind, content = "cells", ascii(list(cells)).encode()
+        digest.update(ascii((name, kind, len(content))).encode() + content)
+    return digest.hexdigest()
 
 
 def _frame_columns(frame: Any) -> dict[str, Cells]:

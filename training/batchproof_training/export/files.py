@@ -16,6 +16,7 @@ from batchproof.graphs.reading import Shapes, input_specs, read_onnx
 from batchproof.tensors import count_rows
 from batchproof_training.export.conversion import carried, convert
 from batchproof_training.export.prepare.naming import calibration_rows, name_columns
+from batchproof_training.export.prepare.origin import file_input, record_origin, source_inputs
 from batchproof_training.export.publish import publish
 
 # The positions that BERT and most of its descendants have.
@@ -42,7 +43,8 @@ def export_file(
     folder.check_destination(out)
     progress("Reading")
     model = read_onnx(path)
-    trained, _ = carried(model)
+    inputs = source_inputs(path)
+    trained, before = carried(model)
     if trained and (columns or ignore):
         raise BatchproofError("A model that was trained here already has its columns' names.")
     if ignore and not calibrate:
@@ -59,24 +61,27 @@ def export_file(
             extra[folder.TOKENIZER] = _read(tokenizer)
             texts = Tokenizer(extra[folder.TOKENIZER], specs, max_length)
             _check_tokenizer(texts, model, max_length)
+            inputs.append(file_input("tokenizer", tokenizer))
         # All that is known of the length before the trials.
         codec = Codec(specs, None, Length(1, max_length, False, (), max_length), texts)
     else:
         table = trained or name_columns(model, specs, baked, columns, calibrate, ignore)
         codec = Codec(specs, table)
     rows = calibration_rows(calibrate, codec, ignore) if calibrate else None
-    draft = convert(
-        model,
-        arithmetic=arithmetic,
-        rows=rows,
-        shapes=shapes,
-        run_rows=run_rows,
-        table=table,
-        max_length=max_length,
-        pooling=pooling,
-        normalize=normalize,
-        progress=progress,
-    )
+    if calibrate and rows:
+        inputs.append(file_input("calibration", calibrate, count_rows(rows)))
+    options = {
+        "arithmetic": arithmetic,
+        "shapes": shapes,
+        "run_rows": run_rows,
+        "max_length": max_length,
+        "pooling": pooling,
+        "normalize": normalize,
+    }
+    draft = convert(model, rows=rows, table=table, progress=progress, **options)
+    named = {"columns": columns, "ignore": ignore}
+    origin = record_origin("export", inputs, options | named, before.origin)
+    draft.stats = msgspec.structs.replace(draft.stats, origin=origin)
     if rows and table and not trained:
         # Only now, since these rows are behind the columns' statistics and not the norms'.
         draft.stats = msgspec.structs.replace(draft.stats, rows=count_rows(rows))

@@ -4,6 +4,7 @@ import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from batchproof.bundle.manifest import PROMISES
+from batchproof.bundle.summary import origin_lines
 from batchproof.tensors import Array
 from batchproof_training.data.columns import Reading
 from batchproof_training.export.draft import Draft
@@ -56,6 +57,7 @@ def render_report(
         table=draft.table,
         stats=draft.stats,
         promise=PROMISES[draft.arithmetic],
+        origin=origin_lines(draft.stats),
         fitted=fitted,
         readings=readings,
         notices=[*notices, *draft.notes],
