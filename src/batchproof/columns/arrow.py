@@ -4,7 +4,7 @@ Nothing here decides what a cell means. Arrow reads the numbers that can be read
 every other cell goes to the caller's rules, once for each distinct value.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from batchproof.errors import InputError
 from batchproof.tensors import Array
 
 _STEP = 1 << 14  # cells that are Python objects at one time
-_MICROSECONDS = {
+_MICROSECONDS: dict[type, Callable[[Any], Any]] = {
     pa.TimestampType: lambda kind: pa.timestamp("us", kind.tz),
     pa.Time64Type: lambda kind: pa.time64("us"),
     pa.DurationType: lambda kind: pa.duration("us"),
@@ -49,7 +49,11 @@ class ArrowCells(Sequence[Any]):
             for piece in pieces
         ]
         whole = pa.chunked_array(arrays)
-        return whole.to_numpy() if _fits_numpy(whole) else ArrowCells(whole)  # type: ignore[no-any-return]
+        return (
+            whole.to_numpy()
+            if _is_numeric(whole.type) and not whole.null_count
+            else ArrowCells(whole)
+        )
 
     def each_distinct(self, convert: Convert) -> Array:
         """`convert(self)`, for the price of the distinct cells."""
@@ -62,7 +66,9 @@ class ArrowCells(Sequence[Any]):
         except pa.ArrowNotImplementedError:
             return convert(list(self))
         distinct, indices = coded.dictionary, coded.indices.to_numpy()
-        cells = distinct.to_numpy() if _fits_numpy(distinct) else _to_list(distinct)
+        # As a Python float, a float32 would be spelled with digits that it never had.
+        narrow = distinct.type == pa.float32() and not distinct.null_count
+        cells = distinct.to_numpy() if narrow else _to_list(distinct)
         try:
             return convert(cells)[indices]  # type: ignore[no-any-return]
         except InputError as error:
@@ -75,8 +81,8 @@ class ArrowCells(Sequence[Any]):
         """`convert(self)` for a float `dtype`. `markers` are numbers that may mean "missing"."""
         numbers = _plain_numbers(self.array, notation)
         plain = np.abs(numbers) <= float(np.finfo(dtype).max)
-        if len(markers):
-            plain &= ~np.isin(numbers, markers)
+        if markers:
+            plain[plain] = ~np.isin(numbers[plain].astype(dtype), markers)
         if plain.all():
             return numbers
         numbers, rows = numbers.copy(), np.flatnonzero(~plain)
@@ -118,16 +124,12 @@ def _to_list(array: Any) -> list[Any]:
     """A time that Python cannot hold, such as one with nanoseconds, is given as text."""
     if not pa.types.is_temporal(array.type):
         return list(array.to_pylist())
-    coarser = _MICROSECONDS.get(type(array.type), lambda kind: kind)
+    coarser = _MICROSECONDS.get(type(array.type))
     try:
-        return list(array.cast(coarser(array.type)).to_pylist())
+        return list((array.cast(coarser(array.type)) if coarser else array).to_pylist())
     except (ValueError, OverflowError):
         return list(array.cast(pa.string()).to_pylist())
 
 
 def _is_numeric(kind: Any) -> bool:
     return bool(pa.types.is_floating(kind) or pa.types.is_integer(kind))
-
-
-def _fits_numpy(array: Any) -> bool:
-    return _is_numeric(array.type) and not array.null_count

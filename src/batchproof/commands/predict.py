@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> None:
     from batchproof.scoring.scorer import Scorer
 
     bundle = open_bundle(args.model)
-    engine = Engine(bundle, device=args.device)
+    engine = Engine(bundle, device=args.device, bulk=True)
     extras = Extras(keep=args.keep, reasons=args.reasons, stamp=args.stamp)
     bar = tqdm(desc="Scoring", unit=" rows", unit_scale=True, leave=False, disable=None)
     with _unwinding_when_stopped(), bar:
@@ -48,6 +48,8 @@ def run(args: argparse.Namespace) -> None:
     warn(*tally.notices, *engine.notes)
     for name, count in tally.unseen.items():
         warn(f"Column {name!r}: {count:,} of the rows had a category unseen in training.")
+    for name, count in tally.out_of_range.items():
+        warn(f"Column {name!r}: {count:,} of the rows had a number far outside training's range.")
     if tally.truncated:
         warn(f"{tally.truncated:,} of the texts were cut to the model's longest length.")
     warn(

@@ -27,14 +27,25 @@ from batchproof.tensors import (
     take,
 )
 
+# Up to this many columns, a chunk of a file holds several runs.
+_NARROW = 100
+
 
 class Engine:
     """Runs any number of rows, for any number of threads at once.
 
-    `notes` holds whatever a user should know about how.
+    `notes` holds whatever a user should know about how. `bulk` says that rows will come by the
+    ten thousand.
     """
 
-    def __init__(self, bundle: Bundle, *, device: str = "auto", threads: int | None = None) -> None:
+    def __init__(
+        self,
+        bundle: Bundle,
+        *,
+        device: str = "auto",
+        threads: int | None = None,
+        bulk: bool = False,
+    ) -> None:
         if threads is not None and threads < 1:
             raise BatchproofError(f"The number of threads is at least 1, not {threads}.")
         self.bundle = bundle
@@ -46,8 +57,12 @@ class Engine:
         self.device = "cpu" if self._card is None else f"cuda:{self._card}"
         self.threads = (threads or usable_cores()) if self._card is None else 1
         # Threads within a run change float32 sums, so there they take whole runs instead.
-        self._threads_in_a_run = self.threads if self._exact else 1
-        self._lanes = Lanes(1 if self._exact else self.threads)
+        # So they do for a narrow table in bulk, whose nodes are too small to be worth sharing.
+        table = bundle.manifest.table
+        narrow = table is not None and len(table.columns) <= _NARROW
+        shared = self._exact and not (bulk and narrow)
+        self._threads_in_a_run = self.threads if shared else 1
+        self._lanes = Lanes(1 if shared else self.threads)
         try:
             self._load(model)
         except InputError as error:

@@ -2,8 +2,10 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -20,6 +22,8 @@ from batchproof.tables.inputs import read_inputs
 from batchproof.tables.writers import Columns, write_table
 from batchproof.tensors import Tensors, count_rows
 
+T = TypeVar("T")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Extras:
@@ -35,6 +39,7 @@ class Tally:
     rows: int = 0
     truncated: int = 0
     unseen: Counter[str] = field(default_factory=Counter)
+    out_of_range: Counter[str] = field(default_factory=Counter)
     notices: list[str] = field(default_factory=list)
 
 
@@ -57,7 +62,7 @@ def score_file(
     stamp = {"model_version": bundle.version, "model_hash": bundle.model_hash}
 
     def answer(inputs: Tensors) -> Columns:
-        columns = answer_columns(scorer.manifest, scorer.run(scorer.check(inputs)))
+        columns = answer_columns(scorer.manifest, scorer.run(inputs))
         rows = count_rows(inputs)
         if scorer.manifest.tokenizer:
             cut = inputs.truncated if isinstance(inputs, Tokens) else ()
@@ -70,13 +75,14 @@ def score_file(
             raise BatchproofError(f"Cannot add {clash.pop()!r}: an output has that name.")
         tally.rows += rows
         tally.unseen.update(name for _, name in scorer.rules.unseen(inputs))
+        tally.out_of_range.update(name for _, name in scorer.rules.out_of_range(inputs))
         progress(rows)
         return columns | added
 
     def scored() -> Iterator[Columns]:
-        for chunk, inputs in read_inputs(data, scorer.codec, keep, encoding=encoding):
+        for chunk, inputs in _ahead(read_inputs(data, scorer.codec, keep, encoding=encoding)):
             try:
-                columns = answer(inputs)
+                columns = answer(scorer.check(inputs))
             except InputError as error:
                 raise chunk.locate(error) from None
             kept = {name: chunk.columns[name] for name in match_names(keep, chunk.columns)}
@@ -88,3 +94,12 @@ def score_file(
     about = {"model_name": bundle.name, **stamp}
     write_table(scored(), out, {f"batchproof.{key}": value for key, value in about.items()})
     return tally
+
+
+def _ahead(items: Iterator[T]) -> Iterator[T]:
+    """Make each item while the one before is in use. Arrow and onnxruntime release the GIL."""
+    with ThreadPoolExecutor(1, "reader") as reader:
+        coming = reader.submit(next, items, None)
+        while (item := coming.result()) is not None:
+            coming = reader.submit(next, items, None)
+            yield item

@@ -25,7 +25,7 @@ def answer_columns(manifest: Manifest, outputs: Tensors) -> Columns:
     if not table.classes:
         return {"prediction": _widened(outputs[VALUE][:, 0])}
     probabilities = outputs[PROBABILITIES]
-    return {"prediction": _labelled(probabilities.argmax(axis=1), table.classes)} | {
+    return {"prediction": _labelled(_chosen(probabilities, table.threshold), table.classes)} | {
         f"probability_{label}": _widened(column)
         for label, column in zip(table.classes, probabilities.T, strict=True)
     }
@@ -45,6 +45,14 @@ def reason_columns(answers: list[Answer], most: int) -> Columns:
             columns[f"reason_{rank}_{key}"] = [None if c is None else str(c) for c in cells]
         columns[f"reason_{rank}_contribution"] = [reason["contribution"] for reason in reasons]
     return columns
+
+
+def _chosen(probabilities: Array, threshold: tuple[int, float] | None) -> Array:
+    if threshold is None:
+        return np.asarray(probabilities.argmax(axis=1))
+    rarer, least = threshold
+    # In float32 the threshold itself would be rounded.
+    return np.where(probabilities[:, rarer].astype(np.float64) >= least, rarer, 1 - rarer)
 
 
 def _spread(name: str, array: Array, spec: TensorSpec) -> Columns:

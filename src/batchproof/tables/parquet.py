@@ -13,8 +13,10 @@ import pyarrow.parquet as pq
 from batchproof.columns.arrow import ArrowCells
 from batchproof.columns.values import Cells
 from batchproof.errors import BatchproofError, first_line
-from batchproof.tables.chunk import CHUNK_CELLS, Chunk, Declared
+from batchproof.tables.chunk import Chunk, Declared
 
+# A cell takes less room in Arrow than as a Python object, so these chunks can be larger.
+_CHUNK_CELLS, _CHUNK_ROWS = 1 << 20, 1 << 15
 _NO_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 _TEXT = (pa.string(), pa.large_string(), pa.string_view())
 _BYTES = (pa.binary(), pa.large_binary(), pa.binary_view())
@@ -36,10 +38,10 @@ def read_parquet(path: Path) -> Iterator[Chunk]:
         }
         declared = {f.name: kind for s in schemas for f in s if (kind := _declared(f.type))}
         index = [name for name in _index_columns(schemas[0]) if isinstance(name, str)]
-        start = 0
+        start, rows = 0, min(_CHUNK_ROWS, 1 + _CHUNK_CELLS // max(1, len(types)))
         for file, partition in zip(files, partitions, strict=True):
             with pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False) as reader:
-                for batch in reader.iter_batches(max(1, CHUNK_CELLS // max(1, len(types)))):
+                for batch in reader.iter_batches(rows):
                     columns = {
                         name: _cells(_column(batch, name, partition).cast(kind, safe=False))
                         for name, kind in types.items()
