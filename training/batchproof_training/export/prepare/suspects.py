@@ -39,7 +39,11 @@ def suspicion(graph: Graph, node: Node, layouts: Layouts) -> str | None:
             "Quantise statically, or export the float model."
         )
     made_up = [x for x in read if not x.from_rows and not x.row_axes]
-    counts = [x for x in made_up if not np.array_equal(x.values[0], x.values[1])]
+    counts = [
+        x
+        for x in made_up
+        if not np.array_equal(x.values[0], x.values[1], equal_nan=x.dtype.kind == "f")
+    ]
     if counts and node.op not in _SIZED_BY:
         return "computes with the batch size. Replace that with a constant."
     for made in (layouts[name] for name in node.outputs if name in layouts):
