@@ -45,6 +45,18 @@ class Score(msgspec.Struct, frozen=True):
     value: float
     baseline: float
     rows: int
+    # For classes. The two areas are those of the rarer of two classes, or the mean over more of
+    # each against the rest. Rows that are all of one class have neither.
+    auc: float | None = None
+    pr_auc: float | None = None
+    log_loss: float | None = None
+    # The share of rows predicted as one class, if that is nearly all and far more than is right.
+    same_answer: float | None = None
+
+    def metrics(self) -> dict[str, float]:
+        """Each figure that there is, by name, starting with `metric`."""
+        others = {"auc": self.auc, "pr_auc": self.pr_auc, "log_loss": self.log_loss}
+        return {self.metric: self.value} | {k: v for k, v in others.items() if v is not None}
 
 
 class Input(msgspec.Struct, frozen=True):

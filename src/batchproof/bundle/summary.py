@@ -6,15 +6,33 @@ from batchproof.bundle.manifest import PROMISES, Column, Manifest, text_inputs
 from batchproof.bundle.stats import ColumnStats, Input, Origin, Stats
 from batchproof.terminal import aligned
 
+METRICS = {
+    "accuracy": "accuracy",
+    "rmse": "RMSE",
+    "auc": "AUC",
+    "pr_auc": "PR-AUC",
+    "log_loss": "log loss",
+}
+
 _MOST_COLUMNS = 40
 
 
 def score_lines(stats: Stats) -> list[str]:
-    return [
-        f"{score.part.capitalize()} {score.metric.replace('rmse', 'RMSE')}: {score.value:.4f} "
-        f"on {score.rows:,} rows (baseline {score.baseline:.4f})"
-        for score in stats.scores
-    ]
+    lines = []
+    for score in stats.scores:
+        lines.append(
+            f"{score.part.capitalize()} {METRICS[score.metric]}: {score.value:.4f} "
+            f"on {score.rows:,} rows (baseline {score.baseline:.4f})"
+        )
+        _, *others = score.metrics().items()
+        if others:
+            lines.append("  " + ", ".join(f"{METRICS[key]} {value:.4f}" for key, value in others))
+    if share := next((score.same_answer for score in stats.scores if score.same_answer), None):
+        lines += [
+            f"The model predicts one class for {share:.1%} of the rows, so judge it by its AUC.",
+            "With two classes, train --threshold P predicts the rarer from probability P on.",
+        ]
+    return lines
 
 
 def origin_lines(stats: Stats) -> list[str]:

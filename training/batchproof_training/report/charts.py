@@ -1,52 +1,69 @@
-"""The geometry of the report's charts. The template draws them as SVG."""
+"""The geometry of the report's charts. The template draws them as SVG.
+
+Places are percentages of the plot, so that it stretches to any width while its labels do not.
+"""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-LEFT, RIGHT, TOP, BOTTOM = 64, 620, 14, 236
+_MOST_TICKS = 6
+_LABEL_ROOM = 30  # the characters that fit along an axis on a phone
 
 
 @dataclass(frozen=True)
 class Axis:
     low: float
     high: float
-    start: int
-    end: int
+    whole: bool = False  # whether it counts, so that nothing lies between 1 and 2
 
     @classmethod
-    def covering(cls, values: Sequence[float], start: int, end: int) -> "Axis":
+    def covering(cls, values: Sequence[float], *, whole: bool = False) -> "Axis":
         low, high = min(values), max(values)
         margin = (high - low) * 0.04 or max(abs(high) * 0.01, 1e-9)
-        return cls(low - margin, high + margin, start, end)
+        return cls(low - margin, high + margin, whole)
 
     def at(self, value: float) -> float:
-        return round(
-            self.start + (value - self.low) / (self.high - self.low) * (self.end - self.start), 1
-        )
+        return round(100 * (value - self.low) / (self.high - self.low), 2)
 
-    def ticks(self) -> list[float]:
-        """A few round values."""
-        rough = (self.high - self.low) / 6
+    def ticks(self) -> list[tuple[float, str]]:
+        """The places and labels of a few round values, with the digits that tell them apart."""
+        rough = max((self.high - self.low) / _MOST_TICKS, self.whole)
         power = 10 ** math.floor(math.log10(rough))
         step = next(m * power for m in (1, 2, 5, 10) if m * power >= rough)
-        return [
-            n * step for n in range(math.ceil(self.low / step), math.floor(self.high / step) + 1)
-        ]
+        places = max(0, -math.floor(math.log10(step)))
+        comma = "," * (max(-self.low, self.high) >= 10_000)  # A year has none.
+        counts = range(math.ceil(self.low / step), math.floor(self.high / step) + 1)
+        return [(self.at(n * step), f"{n * step:{comma}.{places}f}") for n in counts]
+
+    def spaced_ticks(self) -> list[tuple[float, str]]:
+        """As many of the ticks as fit side by side."""
+        ticks = self.ticks()
+        return ticks[:: math.ceil(sum(len(label) + 1 for _, label in ticks) / _LABEL_ROOM) or 1]
 
 
 @dataclass(frozen=True)
 class Chart:
     x: Axis
     y: Axis
-    series: dict[str, list[tuple[float, float]]]  # points in the picture, by name
+    series: dict[str, list[tuple[float, float]]]  # points from the top left, by name
+
+    @property
+    def gutter(self) -> int:
+        """The characters in the longest label of the upright axis."""
+        return max((len(label) for _, label in self.y.ticks()), default=0)
 
 
-def chart(xs: Sequence[float], series: dict[str, Sequence[float]]) -> Chart:
-    x = Axis.covering(xs, LEFT, RIGHT)
-    y = Axis.covering([value for ys in series.values() for value in ys], BOTTOM, TOP)
+def chart(
+    xs: Sequence[float],
+    series: dict[str, Sequence[float]],
+    x: Axis | None = None,
+    y: Axis | None = None,
+) -> Chart:
+    x = x or Axis.covering(xs)
+    y = y or Axis.covering([value for ys in series.values() for value in ys])
     points = {
-        name: [(x.at(a), y.at(b)) for a, b in zip(xs, ys, strict=True)]
+        name: [(x.at(a), round(100 - y.at(b), 2)) for a, b in zip(xs, ys, strict=True)]
         for name, ys in series.items()
     }
     return Chart(x, y, points)

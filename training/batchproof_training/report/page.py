@@ -1,17 +1,23 @@
 """`report.html`: one file, with no script and no outside asset."""
 
+from typing import Any
+
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from batchproof.bundle.manifest import PROMISES
+from batchproof.bundle.manifest import PROMISES, Table
 from batchproof.bundle.summary import origin_lines
 from batchproof.tensors import Array
 from batchproof_training.data.columns import Reading
 from batchproof_training.export.draft import Draft
-from batchproof_training.fit.loop import Fitted
-from batchproof_training.report.charts import chart
+from batchproof_training.fit.loop import Epoch, Fitted
+from batchproof_training.report.charts import Axis, Chart, chart
+from batchproof_training.report.classes import by_class, by_cutoff, calibration, confusion
+from batchproof_training.report.figures import figure, percent
+from batchproof_training.report.verdict import verdict
+from batchproof_training.scores import Outcomes
 
-_MOST_CLASSES = 20
+_MOST_CLASSES = 20  # in the confusion matrix
 _MOST_POINTS = 1000
 
 
@@ -20,48 +26,74 @@ def render_report(
     fitted: Fitted,
     readings: list[Reading],
     notices: list[str],
-    predicted: Array,
+    outputs: Array,
     actual: Array,
+    weights: Array,
+    *,
+    name: str,
+    version: str | int,
 ) -> str:
-    """`predicted` and `actual` are those of the validation rows."""
-    assert draft.table
-    classes, history = draft.table.classes, fitted.history
-    curves = chart(
-        [epoch.number for epoch in history],
-        {
-            "training": [epoch.training_loss for epoch in history],
-            "validation": [epoch.validation_loss for epoch in history],
-        },
-    )
-    confusion = residuals = None
-    if classes:
-        counts = np.zeros((len(classes), len(classes)), int)
-        np.add.at(counts, (actual.astype(int), predicted), 1)
-        shown = np.sort(np.argsort(-counts.sum(axis=1), kind="stable")[:_MOST_CLASSES])
-        confusion = [(classes[i], counts[i, shown].tolist(), int(counts[i].sum())) for i in shown]
-    else:
-        some = slice(None, None, -(-len(actual) // _MOST_POINTS))
-        residuals = chart(
-            predicted[some].tolist(), {"validation": (actual - predicted)[some].tolist()}
-        )
-
+    """`outputs`, `actual` and `weights` are those of the validation rows, as `score` takes them."""
+    table, stats = draft.table, draft.stats
+    assert table
+    outcomes = Outcomes.of(outputs, actual, weights, actual, table)
     environment = Environment(
         loader=PackageLoader(__package__, "."),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,
     )
-    environment.filters["figure"] = lambda value: f"{value:.4g}"
+    environment.filters |= {"figure": figure, "percent": percent, "commas": "{:,}".format}
     return environment.get_template("report.html").render(
+        name=name,
+        version=version,
         draft=draft,
-        table=draft.table,
-        stats=draft.stats,
+        table=table,
+        stats=stats,
+        verdict=verdict(stats.scores[0], outcomes, table),
+        weighted=bool(np.ptp(weights)),
         promise=PROMISES[draft.arithmetic],
-        origin=origin_lines(draft.stats),
+        origin=origin_lines(stats),
         fitted=fitted,
         readings=readings,
         notices=[*notices, *draft.notes],
-        curves=curves,
-        confusion=confusion,
-        residuals=residuals,
+        curves=_curves(fitted.history),
+        **(_of_classes(outcomes, table) if table.classes else _of_values(outcomes)),
     )
+
+
+def _curves(history: list[Epoch]) -> Chart:
+    numbers = [epoch.number for epoch in history]
+    return chart(
+        numbers,
+        {
+            "training": [epoch.training_loss for epoch in history],
+            "validation": [epoch.validation_loss for epoch in history],
+        },
+        Axis.covering(numbers, whole=True),
+    )
+
+
+def _of_classes(outcomes: Outcomes, table: Table) -> dict[str, Any]:
+    findings = by_class(outcomes, len(table.classes))
+    shown = np.sort(np.argsort([-f.rows for f in findings], kind="stable")[:_MOST_CLASSES])
+    bands = calibration(outcomes)
+    stated, observed = [100 * b.stated for b in bands], [100 * b.observed for b in bands]
+    both = Axis.covering([0, 1, *stated, *observed])
+    in_use = table.threshold[1] if table.threshold else 0.5
+    return {
+        "findings": findings,
+        "labels": [table.classes[index] for index in shown],
+        "confusion": confusion(outcomes, shown).tolist(),
+        "bands": bands,
+        "calibration": chart(stated, {"validation": observed}, both, both),
+        "rare": None if outcomes.rare is None else table.classes[outcomes.rare],
+        "cutoffs": {} if outcomes.rare is None else by_cutoff(outcomes, in_use),
+        "in_use": in_use,
+    }
+
+
+def _of_values(outcomes: Outcomes) -> dict[str, Any]:
+    some = slice(None, None, -(-len(outcomes.actual) // _MOST_POINTS))
+    predicted, actual = outcomes.predicted[some], outcomes.actual[some]
+    return {"residuals": chart(predicted.tolist(), {"validation": (actual - predicted).tolist()})}

@@ -1,0 +1,79 @@
+import numpy as np
+import pytest
+from batchproof_training.report.classes import by_cutoff, calibration, confusion
+from batchproof_training.report.figures import figure, percent
+from batchproof_training.report.verdict import verdict
+
+from batchproof.bundle.manifest import Table
+from batchproof_training.report.charts import Axis
+from batchproof_training.scores import Outcomes, score
+
+LOANS = Table((), "status", ("paid", "default"), ())
+
+
+def two_classes(stated, actual):
+    """The arguments that `score` and `Outcomes.of` share."""
+    stated, actual = np.array(stated), np.array(actual)
+    return np.stack([1 - stated, stated], axis=1), actual, np.ones(len(actual)), actual, LOANS
+
+
+@pytest.mark.parametrize(
+    ("value", "text"),
+    [
+        (40650.3, "40,650"),
+        (232000.0, "232,000"),
+        (0.00001234, "0.00001234"),
+        (-0.0, "0"),
+        (2.5, "2.5"),
+    ],
+)
+def test_numbers_read_as_people_write_them(value, text):
+    assert figure(value) == text
+
+
+def test_nearly_all_is_not_rounded_to_all():
+    assert [percent(s) for s in (0, 1e-5, 0.99999, 1)] == ["0.0%", "<0.1%", ">99.9%", "100.0%"]
+
+
+def test_ticks_differ_and_epochs_are_whole():
+    years = [label for _, label in Axis.covering([2007.9, 2008.3]).ticks()]
+    assert years == ["2007.9", "2008.0", "2008.1", "2008.2", "2008.3"]
+    for epochs in ([1], [1, 2]):
+        assert [int(label) for _, label in Axis.covering(epochs, whole=True).ticks()] == epochs
+
+
+def test_a_cutoff_includes_its_own_probability():
+    outcomes = Outcomes.of(*two_classes([0.1, 0.1, 0.25, 0.25, 0.6], [0, 0, 0, 1, 1]))
+    found = by_cutoff(outcomes, 0.25)
+    assert (found[0.25].chosen, found[0.25].precision, found[0.25].recall) == (0.6, 2 / 3, 1)
+    assert (found[0.9].precision, found[0.9].recall) == (None, 0)
+
+
+def test_rows_of_one_probability_are_calibrated_together():
+    (band,) = calibration(Outcomes.of(*two_classes([0.2] * 300, [0] * 240 + [1] * 60)))
+    assert (band.rows, band.stated, band.observed) == pytest.approx((300, 0.2, 0.2))
+
+
+def test_the_confusion_matrix_counts_answers_that_it_does_not_show():
+    outcomes = Outcomes(np.array([0, 2, 1]), np.array([0, 0, 1]), np.ones(3))
+    assert confusion(outcomes, np.array([0, 1])).tolist() == [[1, 0, 1], [0, 1, 0]]
+
+
+@pytest.mark.parametrize(
+    ("if_paid", "if_default", "copies", "words"),
+    [
+        (0.1, 0.9, 20, "is better than guessing"),
+        (0.1, 0.9, 1, "do not show"),
+        (0.2, 0.2, 20, "do not show"),
+        (0.1, 0.3, 20, "predicts one class"),
+    ],
+)
+def test_the_verdict_needs_evidence(if_paid, if_default, copies, words):
+    rows = two_classes([if_paid, if_paid, if_default] * copies, [0, 0, 1] * copies)
+    assert words in verdict(score("validation", *rows), Outcomes.of(*rows), LOANS).headline
+
+
+def test_a_report_names_its_model_and_opens_with_the_verdict(models):
+    report = (models / "batch-exact/1/report.html").read_text()
+    parts = ["<h1>batch-exact, version 1", "guessing", "Each class", "Cutoffs", "Calibration"]
+    assert sorted(parts, key=report.index) == parts
