@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from batchproof import __version__
 from batchproof.commands import (
     demo,
+    evaluate,
     export,
     inspect,
     predict,
@@ -17,6 +18,8 @@ from batchproof.commands import (
 )
 from batchproof.errors import BatchproofError
 from batchproof.terminal import warn
+
+_COMMANDS = (demo, train, export, inspect, predict, evaluate, verify, serve, promote, replay)
 
 _BAD_INPUT = 2
 _INTERRUPTED = 130
@@ -30,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"batchproof {__version__}")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (demo, train, export, inspect, predict, verify, serve, promote, replay):
+    for command in _COMMANDS:
         name = command.__name__.rpartition(".")[2]
         subparser = subparsers.add_parser(
             name, help=command.HELP, description=command.HELP, allow_abbrev=False

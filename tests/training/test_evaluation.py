@@ -1,0 +1,98 @@
+import re
+
+import numpy as np
+import pandas as pd
+import pytest
+from skl2onnx import to_onnx
+from sklearn import metrics
+from sklearn.linear_model import LinearRegression, LogisticRegression
+
+import batchproof
+from batchproof_training.export.files import export_file
+from tests.loans import loans
+
+NUMBERS = ["age", "rate"]
+
+
+@pytest.fixture
+def later():
+    return loans(300, seed=1)
+
+
+@pytest.fixture
+def evaluate(cli, tmp_path):
+    def run(model, frame, *options):
+        frame.to_csv(tmp_path / "later.csv", index=False)
+        return cli("evaluate", model, tmp_path / "later.csv", "--device=cpu", *options)
+
+    return run
+
+
+@pytest.fixture
+def imported(tmp_path):
+    def export(model, frame):
+        graph = to_onnx(model, frame[NUMBERS].to_numpy(np.float32)[:1])
+        (tmp_path / "source.onnx").write_bytes(graph.SerializeToString())
+        return export_file(tmp_path / "source.onnx", tmp_path / "theirs", columns=NUMBERS)[0].path
+
+    return export
+
+
+def test_the_figures_are_those_of_the_models_own_answers(evaluate, models, later):
+    model = models / "batch-exact"
+    answers = pd.DataFrame(batchproof.load(model, device="cpu").predict(later))
+    risk, true = [p["default"] for p in answers.probabilities], later.outcome == "default"
+    accuracy = np.average(answers.prediction == later.outcome, weights=later.age)
+    auc = metrics.roc_auc_score(true, risk, sample_weight=later.age)
+    out = evaluate(model, later, "--weight", "age").out
+    assert f"accuracy: {accuracy:.4f} on 300 rows" in out
+    assert f" AUC {auc:.4f}" in out
+
+
+def test_rows_with_no_label_or_a_new_one_are_accounted_for(evaluate, models, later):
+    later.loc[:1, "outcome"], later.loc[2:4, "outcome"] = None, "sold"
+    result = evaluate(models / "batch-exact", later)
+    assert "298 rows" in result.out
+    assert all(part in result.err for part in ("Left out 2", "Counted 3", "'sold'"))
+
+
+@pytest.mark.parametrize("labels", [("default", "repaid"), (1, 0), (7, 3), (True, False)])
+def test_an_imported_classifier_is_judged_by_its_own_labels(evaluate, imported, later, labels):
+    true, x = later.outcome == "default", later[NUMBERS].to_numpy()
+    later["outcome"] = np.where(true, *labels)
+    model = LogisticRegression().fit(x, later.outcome)
+    out = evaluate(imported(model, later), later, "--target=outcome").out
+    auc = metrics.roc_auc_score(later.outcome, model.predict_proba(x)[:, 1])
+    assert f"accuracy: {model.score(x, later.outcome):.4f}" in out
+    assert f" AUC {auc:.4f}" in out
+
+
+def test_a_better_model_is_told_from_a_worse_one_the_same_way_each_time(
+    evaluate, imported, models, later
+):
+    theirs = imported(LinearRegression().fit(later[NUMBERS].to_numpy(), later.loss), later)
+    first, again = (evaluate(models / "loss", later, "--against", theirs).out for _ in range(2))
+    assert first == again
+    assert re.search(r"RMSE .* -[\d.]+ to -[\d.]+ +better", first)
+    assert "--target" in evaluate(theirs, later).err
+
+
+def test_a_model_does_not_differ_from_itself(evaluate, models, later):
+    out = evaluate(models / "batch-exact", later, "--against", models / "batch-exact").out
+    assert out.count("+0.0000 to +0.0000  no clear difference") == 4
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "words"),
+    [
+        ("batch-exact", ["--target=outcom"], "no column 'outcom'"),
+        ("batch-exact", ["--target=région"], "none of the model's classes"),
+        ("batch-exact", ["--weight=income"], "A weight is a number"),
+        ("loss", ["--target=outcome"], "row 1"),
+        ("sums", ["--target=loss"], "no column names"),
+    ],
+)
+def test_what_cannot_be_judged_is_explained(evaluate, models, later, model, options, words):
+    result = evaluate(models / model, later, *options)
+    assert result.status == 2
+    assert words in result.err

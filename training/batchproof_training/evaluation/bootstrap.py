@@ -1,0 +1,72 @@
+"""An interval for the difference between two models' metrics on the same rows.
+
+Both are judged on each resample, so the luck of the rows that they share cancels. A resample is a
+count for each row, which multiplies its weight. So rows are sorted once, where scikit-learn would
+sort them for every resample.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from batchproof.tensors import Array
+from batchproof_training.scores import Outcomes
+
+Metrics = Callable[[Array], dict[str, float]]
+
+_SEED = 0
+_MOST_RESAMPLES, _FEWEST_RESAMPLES = 1000, 200
+_ROWS_DRAWN = 10**8  # in all resamples together, if that leaves enough of them
+_EPSILON = float(np.finfo(np.float64).eps)  # where scikit-learn clips a probability
+
+
+def intervals(
+    ours: Outcomes, theirs: Outcomes, names: Sequence[str]
+) -> dict[str, tuple[float, float]]:
+    """The middle 95% of ours minus theirs, for each named metric."""
+    rows, rng = len(ours.actual), np.random.default_rng(_SEED)
+    first, second = reweighted(ours), reweighted(theirs)
+    differences: dict[str, list[float]] = {name: [] for name in names}
+    for _ in range(min(max(_ROWS_DRAWN // rows, _FEWEST_RESAMPLES), _MOST_RESAMPLES)):
+        weights = ours.weights * np.bincount(rng.integers(rows, size=rows), minlength=rows)
+        if weights.any():
+            a, b = first(weights), second(weights)
+            for name in differences.keys() & a.keys() & b.keys():
+                differences[name].append(a[name] - b[name])
+    return {
+        name: (float(np.quantile(drawn, 0.025)), float(np.quantile(drawn, 0.975)))
+        for name, drawn in differences.items()
+    }
+
+
+def reweighted(outcomes: Outcomes) -> Metrics:
+    """The metrics of `scores.judge`, as a function of the rows' weights."""
+    if outcomes.probabilities is None:
+        squares = np.square(outcomes.predicted - outcomes.actual)
+        return lambda weights: {"rmse": math.sqrt(np.average(squares, weights=weights))}
+    right = outcomes.predicted == outcomes.actual
+    losses = -np.log(outcomes.likelihoods().clip(_EPSILON, 1 - _EPSILON))
+    ranked = [(true, np.unique(-p, return_inverse=True)[1]) for true, p in outcomes.rankings()]
+
+    def metrics(weights: Array) -> dict[str, float]:
+        found = {
+            "accuracy": float(np.average(right, weights=weights)),
+            "log_loss": float(np.average(losses, weights=weights)),
+        }
+        if areas := [area for true, rank in ranked if (area := _areas(true, rank, weights))]:
+            found["auc"], found["pr_auc"] = np.mean(areas, axis=0).tolist()
+        return found
+
+    return metrics
+
+
+def _areas(true: Array, rank: Array, weights: Array) -> tuple[float, float] | None:
+    """AUC and average precision. Rank 0 is the most probable, and rows that tie share a rank."""
+    hits, misses = np.bincount(rank, weights * true), np.bincount(rank, weights * ~true)
+    found, alarms = hits.cumsum(), misses.cumsum()
+    if not found[-1] or not alarms[-1]:
+        return None
+    auc = np.sum(misses * (found - hits / 2)) / (found[-1] * alarms[-1])
+    at = hits > 0
+    return auc, np.sum(hits[at] * found[at] / (found[at] + alarms[at])) / found[-1]

@@ -1,0 +1,108 @@
+"""A model's score on a labelled file, and its difference from another's."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import msgspec
+
+from batchproof.bundle.folder import Bundle
+from batchproof.bundle.stats import Score
+from batchproof.columns.values import name_key
+from batchproof.errors import BatchproofError
+from batchproof.runtime.engine import Engine
+from batchproof.scoring.scorer import Scorer
+from batchproof_training.evaluation.bootstrap import intervals
+from batchproof_training.evaluation.labelled import Labelled, run_over
+from batchproof_training.evaluation.meaning import Meaning, gives_classes, interpret
+from batchproof_training.scores import judge, usual_answer
+
+
+@dataclass(frozen=True)
+class Judgement:
+    meaning: Meaning
+    notices: list[str]
+
+    @property
+    def rare(self) -> str | None:
+        """The class that PR-AUC is about, if there are two."""
+        index = self.meaning.outcomes.rare
+        return None if index is None else self.meaning.classes[index]
+
+    def score(self) -> Score:
+        """The baseline is the file's own, since an imported model has no training rows."""
+        outcomes, classify = self.meaning.outcomes, bool(self.meaning.classes)
+        usual = usual_answer(outcomes.actual, outcomes.weights, classify=classify)
+        score = judge("test", outcomes, usual)
+        if self.meaning.labels_only:
+            return msgspec.structs.replace(score, auc=None, pr_auc=None, log_loss=None)
+        return score
+
+    def about(self, rare: str | None) -> "Judgement":
+        """The same, with PR-AUC about the class that another model's is about."""
+        keys = [name.casefold() for name in self.meaning.classes]
+        if self.rare is None or rare is None or rare.casefold() not in keys:
+            return self
+        outcomes = replace(self.meaning.outcomes, rare=keys.index(rare.casefold()))
+        return replace(self, meaning=replace(self.meaning, outcomes=outcomes))
+
+
+@dataclass(frozen=True)
+class Difference:
+    """`low` and `high` bound ours minus theirs, with 95% confidence."""
+
+    metric: str
+    ours: float
+    theirs: float
+    low: float
+    high: float
+
+    @property
+    def verdict(self) -> str:
+        if self.low <= 0 <= self.high:
+            return "no clear difference"
+        return "better" if (self.high < 0) == (self.metric in ("rmse", "log_loss")) else "worse"
+
+
+def target_of(*bundles: Bundle) -> str:
+    """The column that the trained ones among these models predict."""
+    tables = [bundle.manifest.table for bundle in bundles]
+    targets = [table.target for table in tables if table and not table.imported]
+    if not targets:
+        raise BatchproofError("An imported model does not name its target. Pass --target COLUMN.")
+    if len(set(map(name_key, targets))) > 1:
+        raise BatchproofError(
+            f"One model predicts {targets[0]!r} and the other {targets[1]!r}. "
+            "If those are the same thing, pass --target COLUMN."
+        )
+    return targets[0]
+
+
+def evaluate(
+    bundle: Bundle, data: Labelled, device: str, progress: Callable[[int], object]
+) -> Judgement:
+    manifest = bundle.manifest
+    if manifest.table is None or not manifest.table.named:
+        raise BatchproofError(
+            f"{bundle.name} has no column names, so its inputs cannot be told from the target. "
+            "Export it with --columns or --calibrate."
+        )
+    engine = Engine(bundle, device=device)
+    scored = run_over(Scorer(engine), data, progress, classify=gives_classes(manifest))
+    meaning = interpret(manifest, scored)
+    return Judgement(meaning, [*scored.notices, *meaning.notices, *engine.notes])
+
+
+def compare(ours: Judgement, theirs: Judgement) -> list[Difference]:
+    """Each metric that both have."""
+    if bool(ours.meaning.classes) != bool(theirs.meaning.classes):
+        raise BatchproofError("One model predicts classes and the other a number. Compare alike.")
+    theirs = theirs.about(ours.rare)
+    first, second = ours.meaning.outcomes, theirs.meaning.outcomes
+    if len(first.actual) != len(second.actual):
+        raise BatchproofError("The two models find a target in different rows of the file.")
+    a, b = ours.score().metrics(), theirs.score().metrics()
+    # The PR-AUC of one class cannot be set against a mean over several.
+    alike = (ours.rare is None) == (theirs.rare is None)
+    names = [name for name in a if name in b and (alike or name != "pr_auc")]
+    bounds = intervals(first, second, names)
+    return [Difference(name, a[name], b[name], *bounds[name]) for name in names]

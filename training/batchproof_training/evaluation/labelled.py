@@ -1,0 +1,100 @@
+"""Running a model over a labelled file, by the path that `predict` takes."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from batchproof.bundle.manifest import Table
+from batchproof.columns.categories import category_name, spelling_matters
+from batchproof.columns.values import convert_each
+from batchproof.errors import BatchproofError, InputError
+from batchproof.scoring.scorer import Scorer
+from batchproof.tables.chunk import Chunk
+from batchproof.tables.inputs import read_inputs
+from batchproof.tensors import Array, Tensors, join, take
+from batchproof_training.data.given import Given
+from batchproof_training.data.target import find_column
+
+
+@dataclass(frozen=True, kw_only=True)
+class Labelled:
+    """A file, and where its truth is."""
+
+    path: Path
+    target: str
+    weight: str | None = None
+    encoding: str | None = None
+
+
+@dataclass(frozen=True)
+class Scored:
+    """The rows of a file that have a target."""
+
+    outputs: Tensors
+    targets: Array  # labels as text, or numbers
+    weights: Array
+    notices: list[str]
+
+
+def run_over(
+    scorer: Scorer, data: Labelled, progress: Callable[[int], object], *, classify: bool
+) -> Scored:
+    table = scorer.manifest.table
+    assert table
+    outputs, targets, weights, rows = [], [], [], 0
+    for chunk, inputs in read_inputs(data.path, scorer.codec, encoding=data.encoding):
+        target, known = _target(chunk, find_column(chunk, data.target), table, classify)
+        weight = np.ones(len(chunk))
+        if data.weight is not None:
+            weight = _weights(chunk, find_column(chunk, data.weight), known)
+        with _located(chunk):
+            answered = scorer.run(scorer.check(inputs))
+        outputs.append(take(answered, known))
+        targets.append(target[known])
+        weights.append(weight[known])
+        rows, notices = rows + len(chunk), [*chunk.notices]
+        progress(len(chunk))
+
+    scored = Scored(join(outputs), np.concatenate(targets), np.concatenate(weights), notices)
+    if not len(scored.targets):
+        raise BatchproofError(f"No row of {data.path.name} has a value for {data.target!r}.")
+    if not scored.weights.any():
+        raise BatchproofError(f"Every weight in {data.weight!r} is 0, so no row counts.")
+    if absent := rows - len(scored.targets):
+        notices.append(f"Left out {absent:,} of the rows, with no value for {data.target!r}.")
+    return scored
+
+
+def _target(chunk: Chunk, name: str, table: Table, classify: bool) -> tuple[Array, Array]:
+    """The column, and which of its rows have a value."""
+    given = Given(name, chunk.columns[name], chunk.notation([name]), table.missing)
+    with _located(chunk, name):
+        if not classify:
+            values = given.numbers().astype(np.float64)
+            return values, ~np.isnan(values)
+        verbatim = spelling_matters(map(str, table.classes))
+        read = partial(
+            category_name, notation=given.notation, markers=given.markers, verbatim=verbatim
+        )
+        texts = convert_each(given.cells, read)
+    return np.array(texts, object), np.array([text is not None for text in texts], bool)
+
+
+def _weights(chunk: Chunk, name: str, known: Array) -> Array:
+    with _located(chunk, name):
+        weights = Given(name, chunk.columns[name], chunk.notation([name])).numbers()
+        if (wrong := np.flatnonzero(known & ~(weights >= 0))).size:
+            raise InputError("A weight is a number, 0 or more.", int(wrong[0]))
+    return weights.astype(np.float64)
+
+
+@contextmanager
+def _located(chunk: Chunk, column: str | None = None) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise chunk.locate(InputError(error.problem, error.row, column or error.column)) from None
