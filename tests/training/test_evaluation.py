@@ -74,6 +74,7 @@ def test_a_better_model_is_told_from_a_worse_one_the_same_way_each_time(
     first, again = (evaluate(models / "loss", later, "--against", theirs).out for _ in range(2))
     assert first == again
     assert re.search(r"RMSE .* -[\d.]+ to -[\d.]+ +better", first)
+    assert "too few rows" in evaluate(models / "loss", later[:1], "--against", theirs).out
     assert "--target" in evaluate(theirs, later).err
 
 

@@ -16,6 +16,8 @@ from batchproof_training.evaluation.labelled import Labelled, run_over
 from batchproof_training.evaluation.meaning import Meaning, gives_classes, interpret
 from batchproof_training.scores import judge, usual_answer
 
+_FEWEST_ROWS = 30  # Resamples of fewer vary too little, and one row's do not vary at all.
+
 
 @dataclass(frozen=True)
 class Judgement:
@@ -55,9 +57,12 @@ class Difference:
     theirs: float
     low: float
     high: float
+    rows: int
 
     @property
     def verdict(self) -> str:
+        if self.rows < _FEWEST_ROWS:
+            return "too few rows to tell"
         if self.low <= 0 <= self.high:
             return "no clear difference"
         return "better" if (self.high < 0) == (self.metric in ("rmse", "log_loss")) else "worse"
@@ -104,5 +109,5 @@ def compare(ours: Judgement, theirs: Judgement) -> list[Difference]:
     # The PR-AUC of one class cannot be set against a mean over several.
     alike = (ours.rare is None) == (theirs.rare is None)
     names = [name for name in a if name in b and (alike or name != "pr_auc")]
-    bounds = intervals(first, second, names)
-    return [Difference(name, a[name], b[name], *bounds[name]) for name in names]
+    bounds, rows = intervals(first, second, names), int((first.weights > 0).sum())
+    return [Difference(name, a[name], b[name], *bounds[name], rows) for name in names]
