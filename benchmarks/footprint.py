@@ -10,13 +10,10 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import pandas as pd
-
 from batchproof.bundle.folder import open_bundle
 from batchproof.serving.launch import Server, launch
 from batchproof.tensors import take
 from batchproof_service.models.drift.monitor import Monitor
-from batchproof_training.demo import breast_cancer
 from benchmarks.formats import BINARY_TENSOR, NAMED
 from benchmarks.load import drive
 from benchmarks.networks import LARGE, READY, SMALL, Network, build
@@ -54,13 +51,6 @@ def starting(models: Path) -> Lines:
             seconds.append(time.monotonic() - began)
             size = resident(server)
     yield "One worker, from start to ready", f"{statistics.median(seconds):.2f} s, {size} MB"
-
-
-def scoring(folder: Path) -> Lines:
-    header, rows = pd.DataFrame(breast_cancer()).to_csv(index=False).split("\n", 1)
-    (folder / "rows.csv").write_text(f"{header}\n{rows * 1758}")
-    seconds, peak = command("predict", READY, folder / "rows.csv", "--out", folder / "out.csv")
-    yield "`predict` on a million rows of 30 columns", f"{seconds:.0f} s, {peak} MB at its peak"
 
 
 def drift(network: Network) -> Lines:
@@ -113,7 +103,6 @@ if __name__ == "__main__":
         models = small.export("exact").path.parents[1]
         lines = [
             *starting(models),
-            *scoring(folder),
             *drift(small),
             *overload(build(LARGE, folder)),
         ]

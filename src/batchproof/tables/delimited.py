@@ -9,6 +9,7 @@ import io
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
+from importlib.util import find_spec
 from itertools import chain, islice
 from typing import IO
 
@@ -65,8 +66,10 @@ class _Rows:
 
 
 def _blocks(file: IO[str], rows: _Rows, grid: Grid) -> Iterator[Chunk]:
+    if find_spec("pyarrow") is None:  # The serving image has none, and `verify` runs there.
+        yield from grid.chunks(rows.read(file))
     while block := file.read(BLOCK) + file.readline():
-        from batchproof.tables.blocks import plain_columns  # A short file needs no Arrow.
+        from batchproof.tables.blocks import plain_columns
 
         if columns := plain_columns(block, rows.separator, grid.width, grid.names):
             first = rows.lines_read + 1

@@ -30,8 +30,7 @@ _CHECKED_COLUMNS = 8
 def without_totals(read: Read) -> Iterator[Chunk]:
     """The chunks of `read()`. Only a foot that looks like totals costs a second reading."""
     chunks = iter(read())
-    first = last = next(chunks, None)
-    if first is None or last is None:
+    if (last := next(chunks, None)) is None:
         return
     for chunk in chunks:
         if len(chunk) <= _FOOT_ROWS:  # The foot stays in one chunk, and never empties it.
@@ -39,10 +38,10 @@ def without_totals(read: Read) -> Iterator[Chunk]:
         else:
             yield last
             last = chunk
-    yield _without_foot(last, first, read if last.start else lambda: [last])
+    yield _without_foot(last, read if last.start else lambda: [last])
 
 
-def _without_foot(last: Chunk, first: Chunk, read: Read) -> Chunk:
+def _without_foot(last: Chunk, read: Read) -> Chunk:
     size = len(last)
     foot = range(size - 1, max(size - _FOOT_ROWS, _FEWEST_ABOVE - last.start, 1) - 1, -1)
     if not foot:
@@ -50,7 +49,7 @@ def _without_foot(last: Chunk, first: Chunk, read: Read) -> Chunk:
     labelled = next((n for n, row in enumerate(foot) if not _is_labelled(last, row)), len(foot))
     top = size - max(labelled, 1)
     notation = last.notation(last.columns)
-    if not labelled and not _stands_out(last, first, notation):
+    if not labelled and not _stands_out(last, notation):
         return last
     for row in range(top, size):
         numbers = _numbers_in(last, row, notation)
@@ -61,9 +60,11 @@ def _without_foot(last: Chunk, first: Chunk, read: Read) -> Chunk:
         summed = telling & np.isclose(given, sums, rtol=1e-4, atol=0)
         averaged = telling & np.isclose(given * counts, sums, rtol=1e-3, atol=0)
         if labelled:
-            proved = summed.any() or (averaged.any() and _is_unlike_the_rest(last, row))
+            # In a row with words of its own, one small count could match by chance.
+            needed = 1 if _is_unlike_the_rest(last, row) else 2
+            proved = np.count_nonzero(summed | averaged) >= needed
         else:
-            proved = summed.sum() > 1 and (summed | (given == sums)).all()
+            proved = bool(summed.sum() > 1 and (summed | (given == sums)).all())
         if proved:
             notices = [
                 f"Left out {_place(last, at)}: it sums up the rows above."
@@ -98,12 +99,13 @@ def _is_unlike_the_rest(chunk: Chunk, row: int) -> bool:
     return sum(not is_missing(word) for word in words) == 1
 
 
-def _stands_out(last: Chunk, first: Chunk, notation: Notation) -> bool:
-    """Whether two numbers of the last row are beyond all those in the table's first rows."""
-    top, beyond = first.rows(0, min(100, len(first) - 1)), 0
+def _stands_out(last: Chunk, notation: Notation) -> bool:
+    """Whether two numbers of the last row leap past those just above, as no ID or time does."""
+    above, leaps = last.rows(max(0, len(last) - 100), len(last) - 1), 0
     for name, number in _numbers_in(last, len(last) - 1, notation).items():
-        beyond += not (np.abs(_numbers(top.columns[name], notation)) >= abs(number)).any()
-    return beyond > 1
+        sizes = np.abs(_numbers(above.columns[name], notation))
+        leaps += len(sizes) > 0 and not (1.2 * sizes >= abs(number)).any()
+    return leaps > 1
 
 
 def _numbers_in(chunk: Chunk, row: int, notation: Notation) -> dict[str, float]:
