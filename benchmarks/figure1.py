@@ -41,7 +41,9 @@ def curve(norm: Norm, training: Examples, test: Examples) -> Array:
     batches = (batch for _ in itertools.count() for batch in minibatches(60_000, ROWS, rng))
     for step, batch in zip(range(1, STEPS + 1), batches, strict=False):
         outputs, tape = forward(network, training.x[batch])
-        gradients = backward(network, tape, cross_entropy(outputs, training.y[batch])[1])
+        gradients = backward(
+            network, tape, cross_entropy(outputs, training.y[batch], training.weights[batch])[1]
+        )
         for parameter, gradient in zip(network.parameters(), gradients, strict=True):
             parameter -= RATE * gradient
         running = [
@@ -76,7 +78,9 @@ if __name__ == "__main__":
     parser.add_argument("--out", type=Path, default=Path("docs/figure1.svg"))
     args = parser.parse_args()
     parts = [read_idx(args.mnist, part) for part in ("train", "t10k")]
-    training, test = (Examples((x > 127).astype(np.float32), y) for x, y in parts)
+    training, test = (
+        Examples((x > 127).astype(np.float32), y, np.ones(len(y), "f")) for x, y in parts
+    )
     with threadpool_limits(1):
         curves = {norm: curve(norm, training, test) for norm in NAMES}
     draw(curves, args.out)

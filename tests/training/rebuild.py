@@ -20,11 +20,12 @@ SMALL = {"hidden": (96, 96), "epochs": 2}
 
 def hashes(folder, out):
     def trained(**options):
-        path = train(folder / "loans.csv", out=out, **SMALL, **options).path
+        path = train(folder / "loans.csv", out=out, **SMALL | options).path
         return open_bundle(path).model_hash
 
     found = {
         "classes": trained(target="outcome", ignore=["loss"]),
+        "ensemble": trained(target="outcome", ignore=["loss"], hidden=None, weight="age"),
         "values": trained(target="loss", ignore=["outcome"], norm="layer"),
     }
     for path in sorted(folder.glob("*.onnx")):

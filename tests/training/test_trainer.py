@@ -31,7 +31,8 @@ def test_a_regression_answers_in_the_targets_units(models):
 
 def test_the_same_data_and_seed_give_the_same_files(models, tmp_path):
     first = open_bundle(models / "batch-exact").manifest
-    again, other = (train(loans(), out=tmp_path, seed=seed, **OUTCOME).path for seed in (0, 1))
+    out = tmp_path / "batch-exact"  # The report names the model.
+    again, other = (train(loans(), out=out, seed=seed, **OUTCOME).path for seed in (0, 1))
     assert open_bundle(again).manifest == first
     assert open_bundle(other).model_hash != first.files["model.onnx"]
 
@@ -142,12 +143,14 @@ def test_a_run_killed_while_it_writes_leaves_the_repository_whole(tmp_path):
         ("Telco-Customer-Churn.csv", "Churn", None, 0.77),
     ],
 )
+@pytest.mark.slow
 def test_published_tables_train_as_they_are(folder_in, tmp_path, file, target, test, least):
     data = folder_in("BATCHPROOF_DATA")
     trained = train(data / file, target=target, test=test and data / test, out=tmp_path)
     assert (trained.test or trained.validation).value >= least
 
 
+@pytest.mark.slow
 def test_whole_numbers_on_a_scale_are_a_regression(folder_in, tmp_path):
     wine = folder_in("BATCHPROOF_DATA") / "winequality-white.csv"
     assert train(wine, target="quality", out=tmp_path, epochs=1).validation.metric == "rmse"

@@ -1,15 +1,13 @@
 """A table in, a bundle out."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from pathlib import Path
 from typing import Any, get_args
 
 import msgspec
 import numpy as np
-import onnx
 
 from batchproof.bundle import folder
 from batchproof.bundle.manifest import Arithmetic, Table
@@ -19,26 +17,21 @@ from batchproof.columns.statistics import column_stats
 from batchproof.errors import BatchproofError
 from batchproof.tables.chunk import Chunk
 from batchproof.tensors import Array
-from batchproof_training.data.dataset import Dataset, encode, hold_out, read_columns
+from batchproof_training.data.dataset import Dataset, encode, read_columns
 from batchproof_training.data.sources import as_chunk, content_hash
 from batchproof_training.data.target import Task
 from batchproof_training.export.conversion import convert
 from batchproof_training.export.draft import Draft
 from batchproof_training.export.prepare.origin import file_input, record_origin
 from batchproof_training.export.publish import publish
-from batchproof_training.fit.features import learn_features
-from batchproof_training.fit.loop import Epoch, Examples, Fitted, Freeze, fit
-from batchproof_training.fit.losses import cross_entropy, squared_error
 from batchproof_training.fit.network import Norm
-from batchproof_training.fit.source import describe, source_model
+from batchproof_training.fit.recipe import Freeze
+from batchproof_training.fit.source import describe
 from batchproof_training.graph.evaluate import run_graph
-from batchproof_training.graph.portable import average, deviation
+from batchproof_training.learning import learn
 from batchproof_training.progress import Progress
 from batchproof_training.report.page import render_report
 from batchproof_training.scores import score
-
-HIDDEN = (256, 256)
-_MOST_WEIGHTS = 100_000_000
 
 
 @dataclass(frozen=True)
@@ -57,13 +50,19 @@ def train(
     out: str | os.PathLike[str],
     task: Task | None = None,
     norm: Norm = "batch",
-    hidden: Sequence[int] = HIDDEN,
+    hidden: Sequence[int] | None = None,
     ignore: Sequence[str | int] = (),
     seed: int = 0,
     arithmetic: Arithmetic = "exact",
     freeze: Freeze = "running",
     epochs: int | None = None,
     test: Any = None,
+    category: Sequence[str | int] = (),
+    number: Sequence[str | int] = (),
+    missing: Sequence[str] | None = None,
+    weight: str | None = None,
+    threshold: float | None = None,
+    encoding: str | None = None,
     verbose: bool = False,
 ) -> Trained:
     """Train on a table, and write the model as the next version under `out`.
@@ -74,53 +73,75 @@ def train(
     _check_options(task, norm, arithmetic, freeze, hidden, seed, epochs)
     folder.check_destination(Path(out))
     progress = Progress(verbose)
-    chunk = as_chunk(data, [str(target)])
-    ignore = [ignore] if isinstance(ignore, str) else list(ignore)
-    table, readings = read_columns(chunk, target, task, ignore)
-    dataset, tested, inputs = encode(chunk, table), None, [_input("data", data, chunk)]
+    ignore, category, number = map(_listed, (ignore, category, number))
+    missing = None if missing is None else _listed(missing)
+    chunk = as_chunk(data, [str(target)], **({"encoding": encoding} if encoding else {}))
+    table, readings = read_columns(
+        chunk,
+        target,
+        task,
+        ignore,
+        category=category,
+        number=number,
+        missing=missing,
+        weight=weight,
+    )
+    dataset, tested, inputs = encode(chunk, table, weight), None, [_input("data", data, chunk)]
+    table = _with_threshold(table, dataset, threshold)
     if test is not None:
-        chunk = as_chunk(test, table.layout)
-        tested = encode(chunk, table)
+        chunk = as_chunk(test, table.layout, **({"encoding": encoding} if encoding else {}))
+        tested = encode(chunk, table, weight)
         inputs.append(_input("test", test, chunk))
     del chunk
-    options = {
-        "target": target,
-        "task": task,
-        "norm": norm,
-        "hidden": hidden,
-        "ignore": ignore,
-        "seed": seed,
-        "arithmetic": arithmetic,
-        "freeze": freeze,
-        "epochs": epochs,
-    }
+    shape: dict[str, Any] = {"hidden": hidden, "norm": norm, "freeze": freeze, "epochs": epochs}
+    reading = {"category": category, "number": number, "missing": missing, "encoding": encoding}
+    asked = {"target": target, "task": task, "ignore": ignore, "weight": weight, "seed": seed}
+    options = asked | reading | shape | {"threshold": threshold, "arithmetic": arithmetic}
     origin = record_origin("train", inputs, options)
     notices = [*dataset.notices, *(tested.notices if tested else ())]
     progress.show_table(table, readings, len(dataset.target), notices, guessed=task is None)
 
-    rng = np.random.default_rng(seed)
-    training, validation = hold_out(dataset, table, rng)
     with progress.epochs() as on_epoch:
-        model, fitted = _fit(
-            table, training, validation, hidden, norm, freeze, epochs, rng, on_epoch
-        )
-    stats = Stats(len(training.target), column_stats(table, training.features), origin=origin)
-    describe(model, table, stats)
-    draft = convert(model, arithmetic=arithmetic, rows={FEATURES: validation.features})
+        learned = learn(table, dataset, shape, seed, on_epoch)
+    trained_on, held = dataset.take(learned.trained_rows), dataset.take(learned.held_rows)
+    stats = Stats(len(trained_on.target), column_stats(table, trained_on.features), origin=origin)
+    describe(learned.model, table, stats)
+    draft = convert(learned.model, arithmetic=arithmetic, rows={FEATURES: held.features})
 
-    parts = {"validation": validation, **({"test": tested} if tested else {})}
-    predicted = {name: _predict(draft, part.features) for name, part in parts.items()}
+    # The served ensemble has seen every row, so its members answer for the rows held out.
+    answers = learned.probabilities if learned.fitted.members > 1 else _run(draft, held)
+    parts = [
+        ("validation", answers, held),
+        *([("test", _run(draft, tested), tested)] if tested else []),
+    ]
     scores = tuple(
-        score(name, predicted[name], part.target, training.target, classify=bool(table.classes))
-        for name, part in parts.items()
+        score(name, outputs, part.target, part.weights, trained_on.target, table)
+        for name, outputs, part in parts
     )
     draft.stats = msgspec.structs.replace(draft.stats, scores=scores)
     report = render_report(
-        draft, fitted, readings, notices, predicted["validation"], validation.target
-    )
-    files = {folder.SOURCE: model.SerializeToString(), folder.REPORT: report.encode()}
+        draft, learned.fitted, readings, notices, answers, held.target, held.weights,
+        name=Path(out).absolute().name, version=folder.survey(Path(out)).last_number + 1,
+    )  # fmt: skip
+    files = {folder.SOURCE: learned.model.SerializeToString(), folder.REPORT: report.encode()}
     written = publish(draft, Path(out), files)
     return Trained(written.path, scores[0], scores[1] if tested else None)
+
+
+def _listed(given: Any) -> list[Any]:
+    return [given] if isinstance(given, str) else list(given)
+
+
+def _with_threshold(table: Table, dataset: Dataset, threshold: float | None) -> Table:
+    if threshold is None:
+        return table
+    if len(table.classes) != 2 or not 0 < threshold < 1:
+        raise BatchproofError(
+            f"A threshold is a probability between 0 and 1, for a target with two classes. This is "
+            f"{threshold}, and {table.target!r} has {len(table.classes) or 'no'} classes."
+        )
+    rarer = int(2 * np.count_nonzero(dataset.target) <= len(dataset.target))
+    return msgspec.structs.replace(table, threshold=(rarer, float(threshold)))
 
 
 def _input(role: str, given: Any, chunk: Chunk) -> Input:
@@ -129,51 +150,9 @@ def _input(role: str, given: Any, chunk: Chunk) -> Input:
     return Input(role, None, content_hash(chunk), len(chunk))
 
 
-def _fit(
-    table: Table,
-    training: Dataset,
-    validation: Dataset,
-    hidden: Sequence[int],
-    norm: Norm,
-    freeze: Freeze,
-    epochs: int | None,
-    rng: np.random.Generator,
-    on_epoch: Callable[[Epoch], object],
-) -> tuple[onnx.ModelProto, Fitted]:
-    features = learn_features(table, training.features)
-    mean, spread = float(average(training.target)), deviation(training.target) or 1.0
-
-    def examples(part: Dataset) -> Examples:
-        y = (
-            part.target.astype(int)
-            if table.classes
-            else ((part.target - mean) / spread).astype(np.float32)
-        )
-        return Examples(features.apply(part.features), y)
-
-    seen = examples(training)
-    widths = [seen.x.shape[1], *hidden, len(table.classes) or 1]
-    if sum(a * b for a, b in pairwise(widths)) > _MOST_WEIGHTS:
-        raise BatchproofError(f"Layers of {widths} have over {_MOST_WEIGHTS:,} weights, the limit.")
-    loss = cross_entropy if table.classes else squared_error
-    fitted = fit(
-        seen,
-        examples(validation),
-        widths,
-        loss,
-        norm=norm,
-        freeze=freeze,
-        epochs=epochs,
-        rng=rng,
-        on_epoch=on_epoch,
-    )
-    return source_model(fitted, features, table, (mean, spread)), fitted
-
-
-def _predict(draft: Draft, features: Array) -> Array:
-    """Class indices or values, from the graph that will be served."""
-    (output,) = run_graph(draft.served, {FEATURES: features}, run_rows=1024).values()
-    return output.argmax(axis=1) if output.shape[1] > 1 else output[:, 0].astype(np.float64)
+def _run(draft: Draft, part: Dataset) -> Array:
+    """Probabilities or values, from the graph that will be served."""
+    return run_graph(draft.served, {FEATURES: part.features}, run_rows=1024)[draft.outputs[0].name]
 
 
 def _check_options(
@@ -181,7 +160,7 @@ def _check_options(
     norm: Norm,
     arithmetic: Arithmetic,
     freeze: Freeze,
-    hidden: Sequence[int],
+    hidden: Sequence[int] | None,
     seed: int,
     epochs: int | None,
 ) -> None:
@@ -193,7 +172,7 @@ def _check_options(
     ]:
         if value not in get_args(choices):
             raise BatchproofError(f"The {name} is {' or '.join(get_args(choices))}, not {value!r}.")
-    if not hidden or min(hidden) < 1:
+    if hidden is not None and min(hidden, default=0) < 1:
         raise BatchproofError("There is at least one hidden layer, of at least one unit.")
     if seed < 0 or (epochs is not None and epochs < 1):
         raise BatchproofError("The seed is at least 0, and the number of epochs at least 1.")

@@ -16,8 +16,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--task", choices=["classification", "regression"], help="default: from the target's values"
     )
     add("--norm", choices=["batch", "layer", "none"], default="batch", help="default: batch")
-    add("--hidden", type=sizes, default=argparse.SUPPRESS, metavar="N,N", help="default: 256,256")
-    add("--ignore", action="append", default=[], metavar="COLUMN", help="leave a column out")
+    add(
+        "--hidden",
+        type=sizes,
+        metavar="N,N",
+        help="default: 256,256; for two classes, five of 64,64",
+    )
+    for name, meaning in (
+        ("ignore", "leave a column out"),
+        ("category", "read a column as categories"),
+        ("number", "read a column as numbers"),
+    ):
+        add(f"--{name}", action="append", default=[], metavar="COLUMN", help=meaning)
+    add(
+        "--missing",
+        action="append",
+        metavar="TEXT",
+        help="what marks a missing value, instead of NA and the like",
+    )
+    add("--encoding", metavar="NAME", help="of a text file, such as cp1252; default: UTF-8")
+    add("--weight", metavar="COLUMN", help="how much each row counts")
+    add(
+        "--threshold",
+        type=float,
+        metavar="P",
+        help="predict the rarer of two classes from this probability on",
+    )
     add("--seed", type=int, default=0, metavar="N", help="default: 0")
     add("--arithmetic", choices=["exact", "float32"], default="exact", help="default: exact")
     add(

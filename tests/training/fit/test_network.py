@@ -23,14 +23,15 @@ def test_gradients_match_finite_differences(norm, activation, loss, outputs):
     rng = np.random.default_rng(1)
     network, x = in_float64([4, 5, 6, outputs], norm, activation), rng.normal(size=(7, 4))
     y, masks = rng.integers(0, 3, 7), [2.0 * (rng.random((7, n)) > 0.2) for n in (5, 6)]
+    weights = rng.uniform(0, 2, 7)
     result, tape = forward(network, x, masks=masks)
-    gradients = backward(network, tape, loss(result, y)[1])
+    gradients = backward(network, tape, loss(result, y, weights)[1])
     for parameter, gradient in zip(network.parameters(), gradients, strict=True):
         for index in np.ndindex(parameter.shape):
             sides = []
             for step in (1e-6, -2e-6, 1e-6):
                 parameter[index] += step
-                sides.append(loss(forward(network, x, masks=masks)[0], y)[0])
+                sides.append(loss(forward(network, x, masks=masks)[0], y, weights)[0])
             slope = (sides[0] - sides[1]) / 2e-6
             assert gradient[index] == pytest.approx(slope, rel=1e-5, abs=1e-7)
 

@@ -29,8 +29,6 @@ from batchproof_training.data.weights import read_weights
 _KINDS: dict[str, Kind] = {"category": "category", "number": "number"}
 _NO_FEATURE = {"ignore": "ignored as asked", "weight": "the rows' weights"}
 
-FEWEST_ROWS = 5
-
 
 @dataclass(frozen=True)
 class Dataset:
@@ -148,24 +146,3 @@ def _located(chunk: Chunk, column: str | None = None) -> Iterator[None]:
         yield
     except InputError as error:
         raise chunk.locate(InputError(error.problem, error.row, column or error.column)) from None
-
-
-def hold_out(dataset: Dataset, table: Table, rng: np.random.Generator) -> tuple[Dataset, Dataset]:
-    """Training and validation parts. Classes keep their shares, and a row each to train on."""
-    rows = len(dataset.target)
-    if rows < FEWEST_ROWS:
-        raise BatchproofError(
-            f"Training needs at least {FEWEST_ROWS} rows with a target, not {rows}."
-        )
-    every = 5 if rows < 2000 else 10
-    order = rng.permutation(rows)
-    first = np.zeros(rows, bool)
-    if table.classes:
-        order = order[np.argsort(dataset.target[order], kind="stable")]
-        first[np.unique(dataset.target[order], return_index=True)[1]] = True
-    candidates = order[~first]
-    if not len(candidates):
-        raise BatchproofError("Every class has a single row, so none can be held out to validate.")
-    held = np.zeros(rows, bool)
-    held[candidates[::every]] = True
-    return dataset.take(~held), dataset.take(held)

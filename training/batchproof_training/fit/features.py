@@ -15,8 +15,11 @@ from batchproof_training.graph.evaluate import run_graph
 from batchproof_training.graph.portable import deviation
 from batchproof_training.graph.structure import Graph
 
-# A scaled number is held within this many spreads of its median, whatever a request sends.
+# A scaled number is held within this many spreads of its median. Ramps take over from there.
 LIMIT = 6.0
+_MOST_DOUBLINGS = 8
+# Rare values get few steps of training, so their ramps are steep.
+_TAIL = 10.0
 _MOST_RAMPS = 48
 # With this many numeric columns the table is an image or an embedding, and ramps only add noise.
 _TOO_WIDE_FOR_RAMPS = 48
@@ -105,6 +108,7 @@ def _ramps(column: int, values: Array, count: int) -> list[Ramp]:
     others = np.abs(values[values != median] - median)
     spread = max(deviation(trimmed), float(np.median(others)) / 2)
     ramps = [Ramp(column, median, median, _storable(spread), -LIMIT, LIMIT)]
+    ramps += _tails(column, median, spread, values)
     # Quantiles of the distinct part too, or a mostly-zero column would get none.
     if count > 1:
         edges = np.quantile(
@@ -116,6 +120,19 @@ def _ramps(column: int, values: Array, count: int) -> list[Ramp]:
                 Ramp(column, median, (a + b) / 2, _storable(b - a), -0.5, 0.5)
                 for a, b in zip(edges[:-1].tolist(), edges[1:].tolist(), strict=True)
             ]
+    return ramps
+
+
+def _tails(column: int, median: float, spread: float, values: Array) -> list[Ramp]:
+    """A ramp for each doubling of the distance from the median, as far out as training goes."""
+    ramps = []
+    for sign, furthest in ((1, values.max() - median), (-1, median - values.min())):
+        starts = (spread * LIMIT / 2 * 2**power for power in range(_MOST_DOUBLINGS))
+        ramps += [
+            Ramp(column, median, median + sign * start, sign * _storable(start / _TAIL), 0.0, _TAIL)
+            for start in starts
+            if furthest > max(start, LIMIT * spread) and abs(median) + start < 1e38
+        ]
     return ramps
 
 

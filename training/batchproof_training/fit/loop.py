@@ -2,18 +2,17 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from typing import Literal
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from batchproof.errors import BatchproofError
 from batchproof.tensors import Array
-from batchproof_training.fit.losses import Loss
+from batchproof_training.fit.ensemble import merge
+from batchproof_training.fit.losses import prior
 from batchproof_training.fit.network import (
     Network,
-    Norm,
     backward,
     forward,
     initialise,
@@ -21,13 +20,9 @@ from batchproof_training.fit.network import (
 )
 from batchproof_training.fit.norms import MOMENTUM, Moments, blend, unbiased
 from batchproof_training.fit.optimiser import AdamW, schedule
+from batchproof_training.fit.recipe import Recipe
 from batchproof_training.fit.threads import Threads
 
-Freeze = Literal["population", "running"]
-
-RATE = 4e-3
-WEIGHT_DECAY = 0.1
-DROPOUT = 0.15
 _LEAST_SHARE = 0.15  # of the newest epoch in the averaged network
 # What counts as chance in a validation loss L over n rows, in units of sqrt(L / n).
 _CHANCE = 1.0
@@ -38,6 +33,10 @@ _EVALUATION_ROWS = 4096
 class Examples:
     x: Array
     y: Array
+    weights: Array  # of the rows; they average 1
+
+    def take(self, rows: Array) -> "Examples":
+        return Examples(self.x[rows], self.y[rows], self.weights[rows])
 
 
 @dataclass(frozen=True)
@@ -54,80 +53,104 @@ class Fitted:
     statistics: list[Moments]
     history: list[Epoch]
     kept: Epoch
+    # The raw outputs for each fold's rows in turn, from the member that never saw them.
+    held_out: Array
+    members: int
+
+
+@dataclass(frozen=True)
+class _Member:
+    network: Network
+    statistics: list[Moments]
+    training_loss: float
 
 
 def fit(
-    training: Examples,
-    validation: Examples,
-    widths: list[int],
-    loss: Loss,
-    *,
-    norm: Norm,
-    freeze: Freeze,
-    epochs: int | None,
+    examples: Examples,
+    folds: Sequence[Array],
+    recipe: Recipe,
     rng: np.random.Generator,
     on_epoch: Callable[[Epoch], object],
 ) -> Fitted:
-    """Train for `epochs`, or until the validation loss has clearly risen. Returns it frozen."""
-    rows = len(training.x)
-    size = batch_size(rows)
-    epochs = epochs or default_epochs(rows)
-    steps = epochs * math.ceil(rows / size)
-    network = initialise(widths, norm, rng)
-    running = starting_statistics(network)
-    averaged, frozen = copy.deepcopy(network), running
-    optimiser = AdamW(network.parameters(), WEIGHT_DECAY)
-    history: list[Epoch] = []
-    best, step, threads = None, 0, Threads()
-    for number in range(1, epochs + 1):
-        total = 0.0
-        with threads.epoch():
-            for batch in minibatches(rows, size, rng):
-                masks = [_dropout_mask((len(batch), width), rng) for width in widths[1:-1]]
-                outputs, tape = forward(network, training.x[batch], masks=masks)
-                value, gradient = loss(outputs, training.y[batch])
-                step += 1
-                optimiser.step(backward(network, tape, gradient), RATE * schedule(step / steps))
-                running = [
-                    blend(old, unbiased(new, len(batch)), MOMENTUM)
-                    for old, new in zip(running, tape.moments, strict=False)
-                ]
-                total += value * len(batch)
+    """Train a member without each fold, and return them frozen, as one network.
 
-        # What is validated and kept is an average of recent epochs, which has less of their noise.
-        share = max(3 / (number + 2), _LEAST_SHARE)
-        for mean, newest in zip(averaged.parameters(), network.parameters(), strict=True):
-            mean += share * (newest - mean)
-        frozen = [blend(old, new, share) for old, new in zip(frozen, running, strict=True)]
-        held_out, _ = loss(predict(averaged, frozen, validation.x), validation.y)
-        history.append(Epoch(number, epochs, total / rows, held_out))
-        on_epoch(history[-1])
-        if not math.isfinite(total):
+    They go through the epochs together, and stop once the loss on all the folds has clearly risen.
+    One fold alone holds too few rare events to tell that.
+    """
+    others = [np.setdiff1d(np.arange(len(examples.x)), fold) for fold in folds]
+    held = examples.take(np.concatenate(folds))
+    history: list[Epoch] = []
+    best = None
+    threads, learners = Threads(), [_epochs(examples, rows, recipe, rng) for rows in others]
+    for _ in range(recipe.epochs):
+        with threads.epoch():
+            members = [next(learner) for learner in learners]
+        pairs = zip(members, folds, strict=True)
+        outputs = np.concatenate(
+            [predict(m.network, m.statistics, examples.x[f]) for m, f in pairs]
+        )
+        training_loss = math.fsum(member.training_loss for member in members) / len(members)
+        if not math.isfinite(training_loss):
             raise BatchproofError("Training diverged. Try --norm batch, or fewer hidden layers.")
-        latest = Fitted(averaged, frozen, history, history[-1])
-        if best is None or held_out < best.kept.validation_loss:
-            best = replace(latest, network=copy.deepcopy(averaged))
-        lowest = best.kept.validation_loss
-        overfitted = held_out > lowest + _CHANCE * math.sqrt(lowest / len(validation.x))
-        if overfitted and number - best.kept.number > epochs // 2:
+        loss, _ = recipe.loss(outputs, held.y, held.weights)
+        history.append(Epoch(len(history) + 1, recipe.epochs, training_loss, loss))
+        on_epoch(history[-1])
+        latest = members, history[-1], outputs
+        best = latest if best is None or loss < best[1].validation_loss else best
+        lowest = best[1].validation_loss
+        overfitted = loss > lowest + _CHANCE * math.sqrt(lowest / len(held.x)) / len(folds)
+        if overfitted and len(history) - best[1].number > recipe.epochs // (1 + len(folds)):
             break
 
     assert best is not None
     # The last epoch has had the lowest rate, so it wins unless it is worse by more than chance.
-    best = best if overfitted else latest
-    if freeze == "running":
-        return best
-    statistics = population_statistics(best.network, training.x, size, rng)
-    return Fitted(best.network, statistics, history, best.kept)
+    members, kept, outputs = best if overfitted else latest
+    statistics = [
+        member.statistics
+        if recipe.freeze == "running"
+        else population_statistics(member.network, examples.x[rows], recipe.batch, rng)
+        for member, rows in zip(members, others, strict=True)
+    ]
+    return Fitted(
+        *merge([member.network for member in members], statistics),
+        history,
+        kept,
+        outputs,
+        len(folds),
+    )
 
 
-def batch_size(rows: int) -> int:
-    return min(256, max(32, 2 ** (rows // 32).bit_length() // 2))
+def _epochs(
+    examples: Examples, rows: Array, recipe: Recipe, rng: np.random.Generator
+) -> Iterator[_Member]:
+    """A network after each pass over `rows`: an average of recent ones, with less noise."""
+    size, widths = recipe.batch, recipe.widths
+    steps, step = recipe.epochs * math.ceil(len(rows) / size), 0
+    network = initialise(widths, recipe.norm, rng)
+    network.layers[-1].beta[:] = prior(examples.y[rows], examples.weights[rows], widths[-1])
+    running = starting_statistics(network)
+    averaged, frozen = copy.deepcopy(network), running
+    optimiser = AdamW(network.parameters(), recipe.weight_decay)
+    for number in range(1, recipe.epochs + 1):
+        total = 0.0
+        for batch in (examples.take(rows[some]) for some in minibatches(len(rows), size, rng)):
+            count = len(batch.x)
+            masks = [_dropout_mask((count, width), recipe.dropout, rng) for width in widths[1:-1]]
+            outputs, tape = forward(network, batch.x, masks=masks)
+            value, gradient = recipe.loss(outputs, batch.y, batch.weights)
+            step += 1
+            optimiser.step(backward(network, tape, gradient), recipe.rate * schedule(step / steps))
+            running = [
+                blend(old, unbiased(new, count), MOMENTUM)
+                for old, new in zip(running, tape.moments, strict=False)
+            ]
+            total += value * count
 
-
-def default_epochs(rows: int) -> int:
-    """Small tables need more passes to make enough steps."""
-    return min(100, max(20, round(400_000 / rows)))
+        share = max(3 / (number + 2), _LEAST_SHARE)
+        for mean, newest in zip(averaged.parameters(), network.parameters(), strict=True):
+            mean += share * (newest - mean)
+        frozen = [blend(old, new, share) for old, new in zip(frozen, running, strict=True)]
+        yield _Member(copy.deepcopy(averaged), frozen, total / len(rows))
 
 
 def minibatches(rows: int, size: int, rng: np.random.Generator) -> Iterator[Array]:
@@ -156,8 +179,8 @@ def population_statistics(
     return statistics
 
 
-def _dropout_mask(shape: tuple[int, int], rng: np.random.Generator) -> Array:
+def _dropout_mask(shape: tuple[int, int], share: float, rng: np.random.Generator) -> Array:
     """Each 64 random bits decide four units, since drawing a float for each is slow."""
     count = math.prod(shape)
     draws = rng.integers(2**64, size=-(-count // 4), dtype=np.uint64).view(np.uint16)[:count]
-    return (draws.reshape(shape) >= round(DROPOUT * 2**16)) * np.float32(1 / (1 - DROPOUT))
+    return (draws.reshape(shape) >= round(share * 2**16)) * np.float32(1 / (1 - share))

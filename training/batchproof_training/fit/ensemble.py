@@ -1,0 +1,41 @@
+"""Several networks as one, whose raw outputs are the average of theirs.
+
+The members' units sit side by side. All read the inputs, none reads another's units, and the last
+layer adds them up. A batch norm works on each unit alone, so it folds as it would in one member.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from batchproof.tensors import Array
+from batchproof_training.fit.network import Layer, Network
+from batchproof_training.fit.norms import Moments
+from batchproof_training.graph.portable import average
+
+
+def merge(
+    members: Sequence[Network], statistics: Sequence[list[Moments]]
+) -> tuple[Network, list[Moments]]:
+    """Layer norm spans its units, so it allows only one member."""
+    *hidden, last = zip(*(member.layers for member in members), strict=True)
+    layers = [
+        Layer(
+            (_diagonal if index else np.hstack)([layer.weights for layer in same]),
+            np.hstack([layer.gamma for layer in same]),
+            np.hstack([layer.beta for layer in same]),
+        )
+        for index, same in enumerate(hidden)
+    ]
+    weights = np.vstack([layer.weights for layer in last]) / len(members)
+    layers.append(Layer(weights, last[0].gamma, average(np.stack([layer.beta for layer in last]))))
+    moments = [
+        Moments(np.hstack([m.mean for m in same]), np.hstack([m.variance for m in same]))
+        for same in zip(*statistics, strict=True)
+    ]
+    return Network(layers, members[0].norm), moments
+
+
+def _diagonal(blocks: Sequence[Array]) -> Array:
+    count, zeros = len(blocks), np.zeros_like(blocks[0])
+    return np.block([[blocks[i] if i == j else zeros for j in range(count)] for i in range(count)])

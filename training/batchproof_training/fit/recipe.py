@@ -1,0 +1,89 @@
+"""How a table is trained on: the network, the optimiser's settings, and the rows held out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from typing import Literal
+
+import numpy as np
+
+from batchproof.errors import BatchproofError
+from batchproof.tensors import Array
+from batchproof_training.fit.losses import Loss, cross_entropy, squared_error
+from batchproof_training.fit.network import Norm
+
+Freeze = Literal["population", "running"]
+
+HIDDEN, MEMBER_HIDDEN, MEMBERS = (256, 256), (64, 64), 5
+FEWEST_ROWS = 5
+_FEWEST_FOR_MEMBERS = 200
+_MOST_WEIGHTS = 100_000_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    widths: list[int]
+    loss: Loss
+    norm: Norm
+    freeze: Freeze
+    members: int
+    epochs: int
+    batch: int
+    rate: float
+    weight_decay: float
+    dropout: float
+
+
+def choose_recipe(
+    rows: int,
+    features: int,
+    classes: int,
+    *,
+    hidden: Sequence[int] | None,
+    norm: Norm,
+    freeze: Freeze,
+    epochs: int | None,
+) -> Recipe:
+    """Two classes are mostly a faint signal in noise. Small, firmly held members suit that."""
+    several = classes == 2 and hidden is None and norm != "layer" and rows >= _FEWEST_FOR_MEMBERS
+    widths = [features, *(hidden or (MEMBER_HIDDEN if several else HIDDEN)), classes or 1]
+    if sum(a * b for a, b in pairwise(widths)) > _MOST_WEIGHTS:
+        raise BatchproofError(f"Layers of {widths} have over {_MOST_WEIGHTS:,} weights, the limit.")
+    loss = cross_entropy if classes else squared_error
+    recipe = partial(Recipe, widths=widths, loss=loss, norm=norm, freeze=freeze)
+    if several:
+        return recipe(
+            members=MEMBERS,
+            epochs=epochs or (12 if rows >= 2000 else 20),
+            batch=min(512, max(32, 2 ** (rows // 16).bit_length() // 2)),
+            rate=8e-3,
+            weight_decay=0.5,
+            dropout=0.3,
+        )
+    return recipe(
+        members=1,
+        epochs=epochs or min(100, max(20, round(440_000 / rows))),  # Small tables need more passes.
+        batch=min(256, max(32, 2 ** (rows // 36).bit_length() // 2)),
+        rate=4e-3,
+        weight_decay=0.1,
+        dropout=0.15,
+    )
+
+
+def deal_folds(targets: Array, recipe: Recipe, rng: np.random.Generator) -> list[Array]:
+    """The rows that each member is judged on. Classes keep their shares, and a row to train on."""
+    rows = len(targets)
+    if rows < FEWEST_ROWS:
+        raise BatchproofError(
+            f"Training needs at least {FEWEST_ROWS} rows with a target, not {rows}."
+        )
+    order = rng.permutation(rows)
+    if recipe.loss is cross_entropy:
+        order = order[np.argsort(targets[order], kind="stable")]
+        if recipe.members == 1:
+            order = np.delete(order, np.unique(targets[order], return_index=True)[1])
+    if not len(order):
+        raise BatchproofError("Every class has a single row, so none can be held out to validate.")
+    every = recipe.members if recipe.members > 1 else 5 if rows < 2000 else 10
+    return [np.sort(order[member::every]) for member in range(recipe.members)]

@@ -1,0 +1,54 @@
+"""From a dataset to a frozen network, as ONNX with its norms still in place."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+
+from batchproof.bundle.manifest import Table
+from batchproof.tensors import Array
+from batchproof_training.data.dataset import Dataset
+from batchproof_training.fit.features import learn_features
+from batchproof_training.fit.loop import Epoch, Examples, Fitted, fit
+from batchproof_training.fit.recipe import choose_recipe, deal_folds
+from batchproof_training.fit.source import source_model
+from batchproof_training.graph.portable import average, deviation, exp, total
+
+
+@dataclass(frozen=True)
+class Learned:
+    model: onnx.ModelProto
+    fitted: Fitted
+    trained_rows: Array  # by some member
+    held_rows: Array  # from some member, in the order of `fitted.held_out`
+
+    @property
+    def probabilities(self) -> Array:
+        """Of the held rows."""
+        logits = self.fitted.held_out
+        odds = exp(logits - logits.max(axis=1, keepdims=True))
+        shares: Array = odds / total(odds, 1, keep=True)
+        return shares
+
+
+def learn(
+    table: Table,
+    dataset: Dataset,
+    options: Mapping[str, Any],
+    seed: int,
+    on_epoch: Callable[[Epoch], object],
+) -> Learned:
+    """`options` are the keywords of `choose_recipe`."""
+    features, rng = learn_features(table, dataset.features), np.random.default_rng(seed)
+    x, y = features.apply(dataset.features), dataset.target
+    recipe = choose_recipe(len(x), x.shape[1], len(table.classes), **options)
+    folds = deal_folds(y, recipe, rng)
+    mean, spread = float(average(y)), deviation(y) or 1.0
+    y = y.astype(int) if table.classes else ((y - mean) / spread).astype(np.float32)
+    weights = (dataset.weights / average(dataset.weights)).astype(np.float32)
+    fitted = fit(Examples(x, y, weights), folds, recipe, rng, on_epoch)
+    trained = np.setdiff1d(np.arange(len(x)), folds[0] if len(folds) == 1 else [])
+    model = source_model(fitted, features, table, (mean, spread))
+    return Learned(model, fitted, trained, np.concatenate(folds))
