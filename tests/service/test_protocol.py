@@ -109,6 +109,7 @@ def test_a_binary_body_is_accepted_only_when_every_length_agrees(doors, rows, si
         assert response.status_code == (200 if agree else 400)
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_server_error(server, tmp_path):
     (tmp_path / "schemathesis.toml").write_text('[parameters]\nname = "sums"\nversion = "1"\n')
     options = "--checks=not_a_server_error --max-examples=30 --seed=1 --phases=coverage,fuzzing"

@@ -57,6 +57,7 @@ def test_the_inference_service_selects_the_kserve_runtime(root):
     assert model.get("protocolVersion", "v1") in runtime["protocolVersions"]
 
 
+@pytest.mark.slow
 def test_restarting_a_replica_behind_nginx_fails_no_request_and_changes_no_bit(
     program, root, models, tmp_path
 ):

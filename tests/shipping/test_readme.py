@@ -94,6 +94,7 @@ def test_help_imports_nothing_heavy():
     assert not re.search("numpy|onnx|fastapi", imported)
 
 
+@pytest.mark.slow
 def test_the_gpu_check_runs_on_the_cpu(tmp_path, capsys):
     assert check("cpu", tmp_path, budget=0)
     printed = capsys.readouterr().out

@@ -55,6 +55,7 @@ def read(path):
 
 
 @pytest.mark.parametrize("name", PIPELINES)
+@pytest.mark.slow
 def test_a_pipeline_agrees_with_its_own_probabilities(name, folder_in, cli, tmp_path):
     data = folder_in("BATCHPROOF_DATA")
     (x, y), (rows, _) = read(data / "adult.data"), read(data / "adult.test")

@@ -305,7 +305,7 @@ def test_every_encoder_gives_what_onnxruntime_does(tmp_path, op, version, x, att
 
 
 def test_other_work_on_text_is_refused(tmp_path):
-    with pytest.raises(BatchproofError, match="text can only be a category"):
+    with pytest.raises(BatchproofError, match="text only as categories"):
         export(one_node("StringNormalizer", 1, TEXTS, {}, ""), tmp_path)
 
 
