@@ -2,6 +2,7 @@
 
 import argparse
 import gzip
+import itertools
 import statistics
 import tempfile
 import time
@@ -44,7 +45,7 @@ def timed(**options: Any) -> tuple[float, float]:
         return (trained.test or trained.validation).value, time.monotonic() - began
 
 
-def tables(data: Path, seeds: int) -> None:
+def tables(data: Path, seeds: int, freezes: tuple[str, ...]) -> None:
     tasks = {
         "Adult": {"data": data / "adult.data", "test": data / "adult.test"},
         "Telco": every_fifth(data / "Telco-Customer-Churn.csv", "Churn"),
@@ -52,13 +53,15 @@ def tables(data: Path, seeds: int) -> None:
         "white wine": every_fifth(data / "winequality-white.csv", "quality", ";"),
     }
     lines = []
-    for name, task in tasks.items():
-        scores, seconds = zip(*(timed(**task, seed=seed) for seed in range(seeds)), strict=True)
-        other = [timed(**task, seed=seed, freeze="population")[0] for seed in range(seeds)]
-        figures = [scores[0], statistics.mean(scores), min(scores), max(scores)]
-        figures.append(statistics.mean(other))
-        lines.append([name, *(f"{x:.4f}" for x in figures), f"{statistics.median(seconds):.0f}"])
-    print_table(["Data", "Seed 0", "Mean", "Least", "Most", "Mean, population", "Seconds"], lines)
+    for (name, task), freeze in itertools.product(tasks.items(), freezes):
+        runs = (timed(**task, seed=seed, freeze=freeze) for seed in range(seeds))
+        scores, seconds = zip(*runs, strict=True)
+        figures = (f"{x:.4f}" for x in (statistics.mean(scores), min(scores), max(scores)))
+        lines.append([name, freeze, *figures, f"{statistics.median(seconds):.0f}"])
+    print_table(["Data", "Freeze", "Mean", "Least", "Most", "Seconds"], lines)
+
+
+def growth(data: Path) -> None:
     adult = pd.read_csv(data / "adult.data", header=None)
     once, tenfold = (timed(data=pd.concat([adult] * times))[1] for times in (1, 10))
     print(f"Adult ten times over takes {tenfold:.0f} s, {tenfold / once:.1f} times as long.\n")
@@ -77,6 +80,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder of data sets")
     parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--all", action="store_true", help="also the other freeze, size and images")
     args = parser.parse_args()
-    tables(args.data, args.seeds)
-    images(args.data)
+    tables(args.data, args.seeds, ("running", "population") if args.all else ("running",))
+    if args.all:
+        growth(args.data)
+        images(args.data)
