@@ -3,44 +3,29 @@
 import hashlib
 import os
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from batchproof.columns.values import Cells
 from batchproof.errors import BatchproofError
 from batchproof.tables.chunk import Chunk, concatenate
+from batchproof.tables.frames import read_frame
 from batchproof.tables.readers import array_columns, read_table, record_columns
+from batchproof.tables.totals import without_totals
+
+_SOURCE = "the data"
 
 
-def as_chunk(data: Any, expect: Collection[str]) -> Chunk:
+def as_chunk(data: Any, expect: Collection[str], *, encoding: str | None = None) -> Chunk:
     """A path, a DataFrame, a dict of columns, a list of dicts, or a pair of arrays `(x, y)`."""
     if isinstance(data, str | os.PathLike):
-        return concatenate(read_table(Path(data), expect))
-    columns: dict[str, Cells]
-    if hasattr(data, "columns"):
-        columns = _frame_columns(data)
-    elif isinstance(data, Mapping):
-        columns = array_columns({str(name): _array(cells) for name, cells in data.items()})
-    elif isinstance(data, tuple) and len(data) == 2:
-        x, y = data
-        columns = _frame_columns(x) if hasattr(x, "columns") else array_columns({"x": _array(x)})
-        if "y" in columns:
-            raise BatchproofError("The pair's target is named 'y', and so is one of its columns.")
-        columns = array_columns({**{n: np.asarray(c) for n, c in columns.items()}, "y": _array(y)})
-    elif isinstance(data, np.ndarray):
-        columns = array_columns({"x": data})
-    elif isinstance(data, list) and all(isinstance(row, Mapping) for row in data):
-        columns = record_columns(data, {name: None for row in data for name in row})
-    else:
-        raise BatchproofError(
-            f"Expected a path, a DataFrame or a pair of arrays (x, y), not {type(data).__name__}."
-        )
-    chunk = Chunk("the data", columns)
+        return concatenate(read_table(Path(data), expect, encoding=encoding))
+    chunk = _from_memory(data)
     if not len(chunk):
         raise BatchproofError("The data has no rows.")
-    return chunk
+    return next(without_totals(lambda: [chunk])) if hasattr(data, "columns") else chunk
 
 
 def content_hash(chunk: Chunk) -> str:
@@ -55,10 +40,30 @@ def content_hash(chunk: Chunk) -> str:
     return digest.hexdigest()
 
 
-def _frame_columns(frame: Any) -> dict[str, Cells]:
-    if len(set(map(str, frame.columns))) < len(frame.columns):
-        raise BatchproofError("The DataFrame has two columns of the same name. Rename one.")
-    return {str(name): np.asarray(frame[name]) for name in frame.columns}
+def _from_memory(data: Any) -> Chunk:
+    if hasattr(data, "columns"):
+        return read_frame(data, _SOURCE)
+    if isinstance(data, tuple) and len(data) == 2:
+        return _from_pair(*data)
+    if isinstance(data, Mapping):
+        columns = array_columns({str(name): _array(cells) for name, cells in data.items()})
+    elif isinstance(data, np.ndarray):
+        columns = array_columns({"x": data})
+    elif isinstance(data, list) and all(isinstance(row, Mapping) for row in data):
+        columns = record_columns(data, {name: None for row in data for name in row})
+    else:
+        raise BatchproofError(
+            f"Expected a path, a DataFrame or a pair of arrays (x, y), not {type(data).__name__}."
+        )
+    return Chunk(_SOURCE, columns)
+
+
+def _from_pair(x: Any, y: Any) -> Chunk:
+    chunk = _from_memory(x if hasattr(x, "columns") else _array(x))
+    if "y" in chunk.columns:
+        raise BatchproofError("The pair's target is named 'y', and so is one of its columns.")
+    arrays = {name: np.asarray(cells) for name, cells in chunk.columns.items()}
+    return replace(chunk, columns=array_columns({**arrays, "y": _array(y)}))
 
 
 def _array(cells: Any) -> np.ndarray[Any, Any]:
