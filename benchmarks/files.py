@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 import pyarrow.csv
+import pyarrow.parquet
 
 from batchproof import load
 from batchproof.bundle.folder import SOURCE, open_bundle
@@ -68,8 +69,8 @@ def compare(data: Path, names: list[str], rounds: int) -> tuple[list[Cost], list
 
 def check_bits(rows: pd.DataFrame, out: Path) -> None:
     """Against rows given one by one, which is how the service reads them."""
-    csv = out.suffix == ".csv"
-    scored = pd.read_csv(out, float_precision="round_trip") if csv else pd.read_parquet(out)
+    read = pyarrow.csv.read_csv if out.suffix == ".csv" else pyarrow.parquet.read_table
+    scored = read(out).to_pandas()
     answers = load(READY).predict(rows[::97].to_dict("records"))
     expected = [[answer["prediction"], *answer["probabilities"].values()] for answer in answers]
     assert scored[::97].to_numpy().tolist() == expected

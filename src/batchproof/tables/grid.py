@@ -10,6 +10,7 @@ from batchproof.tables.header import Line, Row, filled, find_header, name_column
 
 _SAMPLE_ROWS = 1000
 _LISTED_LINES = 5
+_ONES = str.maketrans("23456789", "11111111")
 
 
 class Grid:
@@ -46,7 +47,7 @@ class Grid:
         body = [row for _, row in sample]
         self.names = name_columns(source, header or first, self._has_header, body)
         self.width = max(self.names) + 1
-        self._marks = [decimal_marks(row[i] for row in body if i < len(row)) for i in self.names]
+        self._marks = [decimal_marks(_shapes(body, i)) for i in self.names]
         self._top = sorted(sample + [gap for gap in gaps if gap[0] > number], key=lambda x: x[0])
         # pandas writes its index first and with no name, as R does its row names.
         start = next((i for i, cell in enumerate(header or ()) if filled(cell)), 0)
@@ -120,6 +121,12 @@ def read_plain_grid(source: str, lines: Iterator[Line]) -> Iterator[Chunk]:
         columns = {name: [row[index] for _, row in batch] for index, name in names.items()}
         yield Chunk(source, dict(columns), start, [number for number, _ in batch])
         start += len(batch)
+
+
+def _shapes(rows: list[Row], index: int) -> set[str]:
+    """A column's texts with 1 for each digit but 0. They are few, and show the same marks."""
+    cells = (row[index] for row in rows if index < len(row))
+    return {cell.translate(_ONES) for cell in cells if isinstance(cell, str)}
 
 
 def _check_width(place: str, row: Row, width: int, unnamed: list[int]) -> None:

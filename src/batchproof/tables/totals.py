@@ -62,7 +62,7 @@ def _without_foot(last: Chunk, read: Read) -> Chunk:
         if labelled:
             # In a row with words of its own, one small count could match by chance.
             needed = 1 if _is_unlike_the_rest(last, row) else 2
-            proved = np.count_nonzero(summed | averaged) >= needed
+            proved = int((summed | averaged).sum()) >= needed
         else:
             proved = bool(summed.sum() > 1 and (summed | (given == sums)).all())
         if proved:

@@ -74,7 +74,9 @@ def _write_parquet(chunks: Iterable[Columns], path: Path, metadata: Mapping[str,
         first = next(tables)
         fields = [f.with_type(pa.string()) if f.type == "null" else f for f in first.schema]
         schema = pa.schema(fields, dict(metadata))
-        with pq.ParquetWriter(path, schema) as writer:
+        # Scores seldom repeat, so a dictionary of them would be built only to be dropped.
+        coded = [f.name for f in fields if not pa.types.is_floating(f.type)]
+        with pq.ParquetWriter(path, schema, use_dictionary=coded) as writer:
             for table in chain([first], tables):
                 writer.write_table(table.cast(schema))
     except (pa.ArrowException, OverflowError) as error:
