@@ -4,9 +4,11 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 
 from batchproof.commands.arguments import DEVICE_HELP, positive
+from batchproof.errors import BatchproofError
 from batchproof.terminal import warn
 
 HELP = "Score every row of a file, in order."
@@ -30,6 +32,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    if find_spec("pyarrow") is None:
+        raise BatchproofError("predict needs pyarrow, which the serving image leaves out.")
+
     from tqdm import tqdm
 
     from batchproof.bundle.folder import open_bundle
