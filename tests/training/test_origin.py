@@ -8,6 +8,7 @@ from batchproof.bundle.stats import Input
 from batchproof.bundle.summary import origin_lines
 from batchproof_training import train
 from batchproof_training.export.files import export_file
+from batchproof_training.export.prepare.origin import file_input
 from tests.graphs import simple
 from tests.loans import OUTCOME, loans
 
@@ -62,3 +63,13 @@ def test_exporting_a_trained_source_keeps_the_record_of_its_training(models, tmp
 
 def test_an_older_bundle_has_nothing_to_show(ready):
     assert origin_lines(open_bundle(ready).stats()) == []
+
+
+def test_a_folder_of_parquet_files_is_recorded_by_its_content(tmp_path):
+    found = []
+    for name, seed in (("a", 0), ("b", 0), ("c", 1)):
+        loans(seed=seed).to_parquet(
+            tmp_path / name, partition_cols=["children"], basename_template="{i}.parquet"
+        )
+        found.append(file_input("data", tmp_path / name).sha256)
+    assert found[0] == found[1] != found[2]

@@ -75,7 +75,7 @@ def train(
     progress = Progress(verbose)
     ignore, category, number = map(_listed, (ignore, category, number))
     missing = None if missing is None else _listed(missing)
-    chunk = as_chunk(data, [str(target)], **({"encoding": encoding} if encoding else {}))
+    chunk = as_chunk(data, [str(target)], encoding=encoding)
     table, readings = read_columns(
         chunk,
         target,
@@ -89,7 +89,7 @@ def train(
     dataset, tested, inputs = encode(chunk, table, weight), None, [_input("data", data, chunk)]
     table = _with_threshold(table, dataset, threshold)
     if test is not None:
-        chunk = as_chunk(test, table.layout, **({"encoding": encoding} if encoding else {}))
+        chunk = as_chunk(test, table.layout, encoding=encoding)
         tested = encode(chunk, table, weight)
         inputs.append(_input("test", test, chunk))
     del chunk
@@ -145,7 +145,7 @@ def _with_threshold(table: Table, dataset: Dataset, threshold: float | None) -> 
 
 
 def _input(role: str, given: Any, chunk: Chunk) -> Input:
-    if isinstance(given, str | os.PathLike) and Path(given).is_file():
+    if isinstance(given, str | os.PathLike) and Path(given).exists():
         return file_input(role, Path(given), len(chunk))
     return Input(role, None, content_hash(chunk), len(chunk))
 

@@ -15,6 +15,7 @@ import onnxruntime
 import batchproof
 from batchproof.bundle.stats import Input, Origin
 from batchproof.errors import BatchproofError
+from batchproof.tables.parquet import parquet_files
 from batchproof.terminal import printable
 
 # Those that compute or write a model, and those that read a kind of input for it.
@@ -38,6 +39,14 @@ def record_origin(
 
 
 def file_input(role: str, path: Path, rows: int | None = None) -> Input:
+    """A folder of Parquet files has the hash of its files' places and hashes."""
+    if path.is_dir():
+        parts = (
+            f"{p.relative_to(path).as_posix()} {file_input(role, p).sha256}\n"
+            for p in parquet_files(path)
+        )
+        digest = hashlib.sha256("".join(parts).encode(errors="replace")).hexdigest()
+        return Input(role, printable(path.absolute().name), digest, rows)
     try:
         with path.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()
