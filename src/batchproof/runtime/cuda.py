@@ -23,7 +23,8 @@ _LOADER = ThreadPoolExecutor(1, thread_name_prefix="cuda-loader")
 _ERRORS = 3
 
 # (capture a CUDA graph, allow nodes on the CPU), best first, and what each step down means.
-_MODES = [(True, False), (False, False), (False, True)]
+# A capture allows only arithmetic on shapes there, which onnxruntime always keeps on the CPU.
+_MODES = [(True, True), (False, False), (False, True)]
 _NOTES = [
     "The model cannot be captured as a CUDA graph, and runs uncaptured",
     "Some of the model's nodes have no CUDA kernel, and run on the CPU",
