@@ -24,8 +24,6 @@ from batchproof_training.fit.recipe import Recipe
 from batchproof_training.fit.threads import Threads
 
 _LEAST_SHARE = 0.15  # of the newest epoch in the averaged network
-# What counts as chance in a validation loss L over n rows, in units of sqrt(L / n).
-_CHANCE = 1.0
 _EVALUATION_ROWS = 4096
 
 
@@ -98,7 +96,7 @@ def fit(
         latest = members, history[-1], outputs
         best = latest if best is None or loss < best[1].validation_loss else best
         lowest = best[1].validation_loss
-        overfitted = loss > lowest + _CHANCE * math.sqrt(lowest / len(held.x)) / len(folds)
+        overfitted = loss > lowest + recipe.chance * math.sqrt(lowest / len(held.x))
         if overfitted and len(history) - best[1].number > recipe.epochs // (1 + len(folds)):
             break
 

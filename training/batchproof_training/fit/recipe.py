@@ -33,6 +33,8 @@ class Recipe:
     rate: float
     weight_decay: float
     dropout: float
+    # What counts as chance in a validation loss L over n rows, in units of sqrt(L / n).
+    chance: float
 
 
 def choose_recipe(
@@ -55,11 +57,12 @@ def choose_recipe(
     if several:
         return recipe(
             members=MEMBERS,
-            epochs=epochs or (12 if rows >= 2000 else 20),
+            epochs=epochs or (20 if rows < 2000 else 12 if rows < 20_000 else 8),
             batch=min(512, max(32, 2 ** (rows // 16).bit_length() // 2)),
             rate=8e-3,
             weight_decay=0.5,
             dropout=0.3,
+            chance=0.2,
         )
     return recipe(
         members=1,
@@ -68,6 +71,7 @@ def choose_recipe(
         rate=4e-3,
         weight_decay=0.1,
         dropout=0.15,
+        chance=1.0 if classes else 2.0,  # A few large residuals sway a squared error.
     )
 
 
