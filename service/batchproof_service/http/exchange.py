@@ -9,7 +9,7 @@ from urllib.parse import unquote
 import httptools
 from starlette.types import Message
 
-from batchproof_service.http.gateway import CLIENT_GONE, LARGE_ANSWER, Gateway, small_body
+from batchproof_service.http.gateway import CLIENT_GONE, LARGE_ANSWER, Gateway, is_check, small_body
 from batchproof_service.http.protocol.call import Header
 from batchproof_service.http.routes.predictions import Target, find_target
 from batchproof_service.logs import log_failure
@@ -101,7 +101,9 @@ class Exchange:
         self._id, self._began = gateway.request_id(headers), time.monotonic()
         try:
             self._call = call = target.route.parse(b"".join(self.pieces), headers, model, settings)
-            job = Job(call.inputs, self._id, self._line.loop, self._finish, call.real)
+            job = Job(
+                call.inputs, self._id, self._line.loop, self._finish, call.real, is_check(headers)
+            )
             if job.rows * model.output_size >= LARGE_ANSWER:
                 return False
             model.batcher.submit(job)

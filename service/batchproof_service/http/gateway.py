@@ -42,6 +42,11 @@ def small_body(model: ServedModel | None) -> int:
     return 2**14 if model and model.manifest.tokenizer else 2**20
 
 
+def is_check(headers: Headers) -> bool:
+    """Whether the request only tests the server, and so is left out of drift."""
+    return b"x-batchproof-check" in headers and headers[b"x-batchproof-check"].strip() == b"1"
+
+
 class Gateway:
     def __init__(self, state: State, api: ASGIApp, api_key: str | None) -> None:
         self.state = state
@@ -102,7 +107,9 @@ class Gateway:
                 raise HttpError(401, "Send the server's key, as Authorization: Bearer KEY.")
             model, call = await self._read(target, headers, receive)
             name = model.name
-            body, reply_headers = await self._answer(call, model, request_id, receive)
+            body, reply_headers = await self._answer(
+                call, model, request_id, receive, check=is_check(headers)
+            )
             del call  # A slow reader of the answer must not keep the rows in memory.
         except ClientGoneError:
             status = CLIENT_GONE
@@ -147,7 +154,7 @@ class Gateway:
         )
 
     async def _answer(
-        self, call: Call, model: ServedModel, request_id: bytes, receive: Receive
+        self, call: Call, model: ServedModel, request_id: bytes, receive: Receive, *, check: bool
     ) -> Reply:
         loop = asyncio.get_running_loop()
         answer: asyncio.Future[Outcome] = loop.create_future()
@@ -156,7 +163,7 @@ class Gateway:
             if not answer.done():
                 answer.set_result(outcome)
 
-        job = Job(call.inputs, request_id, loop, settle, call.real)
+        job = Job(call.inputs, request_id, loop, settle, call.real, check)
         model.batcher.submit(job)
         watcher = loop.create_task(_until_gone(receive))
         watcher.add_done_callback(lambda _: settle(ClientGoneError()))

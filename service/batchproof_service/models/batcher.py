@@ -33,7 +33,7 @@ class Run:
     """What the batcher reports of each run."""
 
     rows: int
-    traffic: Tensors  # the rows that clients sent
+    traffic: Tensors  # the rows that clients sent, other than in checks
     waited: float
     took: float
 
@@ -171,9 +171,9 @@ def _rows_of(job: Job, start: int, end: int) -> Tensors:
 
 
 def _traffic(parts: list[Part], inputs: Tensors) -> Tensors:
-    if all(job.real >= end for job, _, end in parts):
+    if all(job.traffic >= end for job, _, end in parts):
         return inputs
-    return join([take(job.inputs, slice(start, min(end, job.real))) for job, start, end in parts])
+    return join([_rows_of(job, start, min(end, job.traffic)) for job, start, end in parts])
 
 
 def _blamed(job: Job, error: InputError) -> InputError:

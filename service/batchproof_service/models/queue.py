@@ -28,6 +28,7 @@ class Job:
         "request_id",
         "rows",
         "taken",
+        "traffic",
     )
 
     def __init__(
@@ -37,11 +38,14 @@ class Job:
         loop: AbstractEventLoop,
         done: Callable[[Outcome], None],
         real: int | None = None,
+        check: bool = False,
     ) -> None:
         self.inputs, self.request_id, self.loop, self.done = inputs, request_id, loop, done
         self.rows = count_rows(inputs)
         # Rows after these were made up to explain them. They are neither traffic nor decisions.
         self.real = real or self.rows
+        # A check asks about the server, so its rows say nothing of what the model meets in use.
+        self.traffic = 0 if check else self.real
         self.taken = 0  # rows handed to runs so far
         self.open = True  # until it has its outcome, or is withdrawn
         self.queued_at = 0.0

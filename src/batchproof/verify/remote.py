@@ -63,7 +63,8 @@ def verify_server(
     if "/v2/models/" not in url:
         raise BatchproofError(f"Expected a URL like http://HOST:PORT/v2/models/NAME, not {url}.")
     key = os.environ.get("BATCHPROOF_API_KEY")
-    headers = {"authorization": f"Bearer {key}"} if key else {}
+    # Marked as a check, so that a batchproof server does not take these rows for drift.
+    headers = {"x-batchproof-check": "1"} | ({"authorization": f"Bearer {key}"} if key else {})
     with httpx.Client(headers=headers, timeout=60) as client, ThreadPoolExecutor(_CLIENTS) as pool:
         metadata = _call(client, url, None, _Metadata)
         length = None

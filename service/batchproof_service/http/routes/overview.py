@@ -17,7 +17,9 @@ _DRIFT = {
     "missing_rate": "The share of rows with no value.",
     "unseen_rate": "The share of rows with a category that training never saw.",
     "distance": "The share of rows that would have to change category to match training.",
-    "flagged": "1 if recent traffic differs from training by more than chance and a margin.",
+    "capped": "1 if the shift and the spread ratio are only lower bounds.",
+    "flagged": "1 if traffic differs from training by more than chance and a margin. "
+    "Absent until there are enough rows to judge.",
 }
 
 
@@ -69,6 +71,7 @@ def _drift_gauges(repository: Repository) -> Iterator[GaugeMetricFamily]:
         for kind, findings in (("column", drift.columns), ("norm", drift.norms)):
             for finding in findings:
                 for figure, gauge in gauges.items():
-                    if (value := getattr(finding, figure)) is not None:
+                    unjudged = figure == "flagged" and finding.verdict == "not judged"
+                    if not unjudged and (value := getattr(finding, figure)) is not None:
                         gauge.add_metric([name, kind, finding.name], float(value))
     yield from (rows, *gauges.values())

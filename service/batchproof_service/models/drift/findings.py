@@ -1,12 +1,16 @@
 """Deciding what has drifted: a change must exceed both a margin and what chance could do."""
 
 import math
+from typing import Literal
 
 import msgspec
 import numpy as np
 
+from batchproof.bundle.manifest import Table
 from batchproof.bundle.stats import ColumnStats, NormStats, Stats
 from batchproof.tensors import Array
+from batchproof_service.models.drift import summaries
+from batchproof_service.models.drift.profiles import Categories, Numbers, categories, numbers
 from batchproof_service.models.drift.sums import Sums
 
 FEWEST_ROWS = 50
@@ -15,82 +19,139 @@ SPREAD_MARGIN = 1.25  # times
 RATE_MARGIN = 0.05  # of the rows
 STANDARD_ERRORS = 4
 
+Verdict = Literal["ok", "drifted", "not judged"]
+
 
 class Finding(msgspec.Struct, frozen=True, omit_defaults=True):
     name: str
     flagged: bool
+    verdict: Verdict
+    summary: str
+    capped: bool  # whether the sizes of `shift` and `spread_ratio` are only lower bounds
     shift: float | None = None
     spread_ratio: float | None = None
     missing_rate: float | None = None
     unseen_rate: float | None = None
     distance: float | None = None
+    then: Numbers | Categories | None = None
+    now: Numbers | Categories | None = None
 
 
 class Drift(msgspec.Struct, frozen=True):
     rows: int
+    fewest_rows: int
     columns: list[Finding]
     norms: list[Finding]
 
 
-def compare(sums: Sums, stats: Stats) -> Drift:
+def compare(sums: Sums, stats: Stats, table: Table | None) -> Drift:
     rows, trained = int(sums.get("rows", 0)), stats.rows or math.inf
     columns = [
-        _column(seen, sums["columns"][:, index], sums.get(f"categories {index}"), rows, trained)
-        for index, seen in enumerate(stats.columns if rows else ())
+        _category(seen, column.categories, sums[f"categories {index}"], rows, trained)
+        if column.categories
+        else _number(seen, sums["columns"][:, index], int(sums["changed"][index]), rows, trained)
+        for index, (seen, column) in enumerate(
+            zip(stats.columns, table.columns, strict=True) if rows and table else ()
+        )
     ]
     norms = [
         _norm(norm, sums[f"norm {index}"], int(sums["norm rows"]))
         for index, norm in enumerate(stats.norms if "norm rows" in sums else ())
     ]
-    return Drift(rows, columns, norms)
+    return Drift(rows, FEWEST_ROWS, columns, norms)
 
 
-def _column(
-    seen: ColumnStats, moments: Array, counts: Array | None, rows: int, trained: float
+def _category(
+    seen: ColumnStats, names: tuple[str, ...], counts: Array, rows: int, trained: float
 ) -> Finding:
-    present, total, squares = moments.tolist()
-    missing = 1 - present / rows
-    chance = _chance(rows, trained)
-    moved = _rate_moved(missing, seen.missing, chance)
-    figures: dict[str, float] = {}
-    if counts is not None:
-        expected = np.array([*seen.shares, max(0.0, 1 - sum(seen.shares) - seen.missing)])
-        # Training's shares end with all that it did not keep, so rare and unseen go together.
-        shares = np.append(counts[:-2], counts[-2:].sum()) / rows
-        figures = {
-            "unseen_rate": float(counts[-1] / rows),
-            "distance": float(np.abs(shares - expected).sum() / 2),
-        }
-        # By chance each share is off by 0.8 standard errors, and their sum varies by at most 0.5.
-        usual = 0.4 * np.sqrt(expected * (1 - expected)).sum() / STANDARD_ERRORS
-        moved |= figures["distance"] > RATE_MARGIN + chance * (usual + 0.3)
-        moved |= _rate_moved(shares[-1], expected[-1], chance)
-    elif present and seen.std:
+    missing, chance = 1 - int(counts.sum()) / rows, _chance(rows, trained)
+    expected = np.array([*seen.shares, max(0.0, 1 - sum(seen.shares) - seen.missing)])
+    # Training's shares end with all that it did not keep, so rare and unseen go together.
+    shares = np.append(counts[:-2], counts[-2:].sum()) / rows
+    distance = float(np.abs(shares - expected).sum() / 2)
+    # By chance each share is off by 0.8 standard errors, and their sum varies by at most 0.5.
+    usual = 0.4 * np.sqrt(expected * (1 - expected)).sum() / STANDARD_ERRORS
+    moved = (
+        _rate_moved(missing, seen.missing, chance)
+        or distance > RATE_MARGIN + chance * (usual + 0.3)
+        or _rate_moved(shares[-1], expected[-1], chance)
+    )
+    verdict = _verdict(moved, rows)
+    then, now = categories(names, expected, seen.missing), categories(names, shares, missing)
+    return Finding(
+        seen.name,
+        verdict == "drifted",
+        verdict,
+        summaries.of_category(then, now) + summaries.too_few(rows, FEWEST_ROWS, "row"),
+        capped=False,
+        missing_rate=missing,
+        unseen_rate=float(counts[-1] / rows),
+        distance=distance,
+        then=then,
+        now=now,
+    )
+
+
+def _number(seen: ColumnStats, moments: Array, changed: int, rows: int, trained: float) -> Finding:
+    present, total, squares, capped, whole_total, _ = moments.tolist()
+    then, now = numbers(seen, moments, rows)
+    moved, shift, ratio = False, None, None
+    if present and seen.std:
         shift = total / present
         ratio = math.sqrt(max(0.0, squares / present - shift**2))
-        figures = {"shift": shift, "spread_ratio": ratio}
         chance = _chance(present, max(1, trained * (1 - seen.missing)))
         # A heavy tail makes a sample's spread vary more, and a small sample may miss it altogether.
         slack = SPREAD_MARGIN - 1 + chance * math.sqrt(max(0.0, seen.kurtosis - 1)) / 2
-        moved |= present >= FEWEST_ROWS and (
-            abs(shift) > SHIFT_MARGIN + chance or not 1 - slack <= ratio <= 1 + slack
-        )
-    return Finding(seen.name, bool(moved and rows >= FEWEST_ROWS), missing_rate=missing, **figures)
+        moved = abs(shift) > SHIFT_MARGIN + chance or not 1 - slack <= ratio <= 1 + slack
+        if math.isfinite(whole := whole_total / present):
+            # Capping never widens a spread, but it can take a mean further out, or across zero.
+            shift = math.copysign(min(abs(shift), abs(whole)), whole)
+    elif present:  # With no spread to measure by, any other value is a change.
+        moved = changed / present > RATE_MARGIN
+
+    # Where the values cannot be compared, the missing rate alone decides, on all the rows.
+    emptied = _rate_moved(now.missing, seen.missing, _chance(rows, trained))
+    by_rate = emptied or then.mean is None
+    behind = rows if by_rate or rows < FEWEST_ROWS else int(present)
+    verdict = _verdict(emptied if by_rate else moved, behind)
+    far = int(capped) if seen.std else 0
+    summary = summaries.of_number(then, now, changed / (present or 1), far)
+    return Finding(
+        seen.name,
+        verdict == "drifted",
+        verdict,
+        summary + summaries.too_few(behind, FEWEST_ROWS, "row" if behind == rows else "value"),
+        capped=far > 0,
+        shift=shift,
+        spread_ratio=ratio,
+        missing_rate=now.missing,
+        then=then,
+        now=now,
+    )
 
 
 def _norm(norm: NormStats, moments: Array, rows: int) -> Finding:
     """A layer's shift is the RMS of its channels' shifts, and likewise its spread."""
-    count, total, squares = moments
+    count, total, squares, far, whole_total, _ = moments
     shifts = total / np.maximum(count, 1)
     variance = np.maximum(squares / np.maximum(count, 1) - shifts**2, 0).mean()
     expected = np.divide(norm.variance, np.add(norm.variance, norm.eps)).mean()
-    shift, ratio = (
-        float(np.sqrt(np.mean(shifts**2))),
-        math.sqrt(variance / expected) if expected else 1.0,
-    )
+    shift, ratio = _rms(shifts), math.sqrt(variance / expected) if expected else 1.0
     chance = _chance(rows, norm.count or math.inf) / 2  # Averaged over channels, it varies less.
     moved = shift > SHIFT_MARGIN + chance or abs(ratio - 1) > SPREAD_MARGIN - 1 + chance
-    return Finding(norm.name, bool(moved and rows >= FEWEST_ROWS), shift, ratio)
+    verdict, capped = _verdict(moved, rows), bool(far.any())
+    shift = _rms(np.fmin(np.abs(shifts), np.abs(whole_total) / np.maximum(count, 1)))
+    summary = summaries.of_norm(shift, ratio, capped=capped, drifted=verdict == "drifted")
+    summary += summaries.too_few(rows, FEWEST_ROWS, "row")
+    return Finding(norm.name, verdict == "drifted", verdict, summary, capped, shift, ratio)
+
+
+def _verdict(moved: bool, rows: int) -> Verdict:
+    return "not judged" if rows < FEWEST_ROWS else "drifted" if moved else "ok"
+
+
+def _rms(values: Array) -> float:
+    return float(np.sqrt(np.mean(values**2)))
 
 
 def _chance(rows: float, trained: float) -> float:

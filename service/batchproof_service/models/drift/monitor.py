@@ -79,9 +79,8 @@ class Monitor:
     def report(self) -> Drift:
         self.digest()
         with self._lock:
-            return compare(
-                add(_read_windows(self._shared) if self._shared else self._buckets), self.stats
-            )
+            sums = add(_read_windows(self._shared) if self._shared else self._buckets)
+        return compare(sums, self.stats, self._table)
 
     def _sums(self, inputs: Tensors) -> Sums:
         rows = count_rows(inputs)

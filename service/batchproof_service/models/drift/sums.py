@@ -13,7 +13,9 @@ from batchproof.tensors import Array
 Sums = dict[str, Array]
 
 # One absurd value must not hide, for a whole window, what the other rows are doing.
-_FARTHEST = 100.0
+FARTHEST = 100.0  # standard deviations
+# Past this a sum of squares could overflow, so the uncapped sums are NaN: not known.
+_SQUARABLE = 1e140
 
 
 def add(parts: Sequence[Sums]) -> Sums:
@@ -25,9 +27,16 @@ def add(parts: Sequence[Sums]) -> Sums:
 
 
 def column_sums(features: Array, table: Table, stats: Sequence[ColumnStats]) -> Sums:
-    """Under "columns", each one's moments. Under "categories N", N's counts, then rare, unseen."""
-    mean, std = np.array([(seen.mean, seen.std or 1.0) for seen in stats]).T
-    sums = {"columns": _moments((features - mean) / std)}
+    """Under "columns", each one's moments. Under "categories N", N's counts, then rare, unseen.
+
+    Under "changed", how many of each column's values are not training's lowest, which for a column
+    that was constant is its one value.
+    """
+    mean, std, low = np.array([(seen.mean, seen.std or 1.0, seen.low) for seen in stats]).T
+    with np.errstate(over="ignore"):
+        # In float32, since the same number may have been read in either precision.
+        changed = (features.astype(np.float32) != low.astype(np.float32)) & ~np.isnan(features)
+        sums = {"columns": _moments((features - mean) / std), "changed": changed.sum(axis=0)}
     for index, column in enumerate(table.columns):
         if known := len(column.categories):
             values = features[:, index]
@@ -51,9 +60,21 @@ def norm_sums(values: Sequence[Array], norms: Sequence[NormStats]) -> Sums:
 
 
 def _moments(standard: Array) -> Array:
-    """For each column: how many values are present, their sum, and the sum of their squares."""
+    """Six sums for each column.
+
+    They are the count, sum and sum of squares of the values present, once capped; then how many
+    were capped, and the sum and sum of squares without the cap.
+    """
     missing = np.isnan(standard)
     standard[missing] = 0
-    standard.clip(-_FARTHEST, _FARTHEST, out=standard)
     present = len(standard) - missing.sum(axis=0)
-    return np.stack([present, standard.sum(axis=0), np.einsum("ij,ij->j", standard, standard)])
+    whole = held = _powers(standard.clip(-FARTHEST, FARTHEST))
+    size = np.abs(standard)
+    capped = (size > FARTHEST).sum(axis=0)
+    if capped.any():
+        whole = _powers(np.where(size < _SQUARABLE, standard, np.nan))
+    return np.stack([present, *held, capped, *whole])
+
+
+def _powers(values: Array) -> tuple[Array, Array]:
+    return values.sum(axis=0), np.einsum("ij,ij->j", values, values)

@@ -1,0 +1,103 @@
+"""Findings in words: what a column was, and what it is now."""
+
+import math
+
+from batchproof_service.models.drift.profiles import OTHER, Categories, Numbers
+from batchproof_service.models.drift.sums import FARTHEST
+
+# A smaller change in a share of the rows is not worth a clause.
+_WORTH_SAYING = 0.02
+
+
+def of_number(then: Numbers, now: Numbers, changed: float, far: int) -> str:
+    """`changed` is the share of values that left a constant, and `far` counts the capped ones."""
+    if then.mean is None:
+        was = "It was always missing"
+    elif then.std:
+        was = f"The mean was {_mean(then.mean, then.std)}"
+    else:
+        was = f"It was always {_figure(then.mean, 0)}"
+
+    if now.missing == 1:
+        return f"{was}, and {'still is' if then.mean is None else 'now every row is missing it'}."
+    if now.mean is None:
+        said = f"{was}, and some values are now too large to average."
+    elif then.std:
+        said = f"{was} and is now {_mean(now.mean, now.std)}."
+    elif then.mean is None:
+        said = f"{was}, and the mean is now {_mean(now.mean, now.std)}."
+    elif changed:
+        said = f"{was}. Now {_percent(changed)} of values differ, and the mean is "
+        said += f"{_mean(now.mean, now.std)}."
+    else:
+        said = f"{was}, and still is."
+    if far:
+        said += f" {_count(far, 'value')} lay over {FARTHEST:.0f} standard deviations out."
+    return said + _missing(then.missing, now.missing)
+
+
+def of_category(then: Categories, now: Categories) -> str:
+    """The category that gained most, and the one that lost most."""
+    gains = {
+        name: now.shares.get(name, 0) - then.shares.get(name, 0)
+        for name in then.shares | now.shares
+    }
+    ends = dict.fromkeys(pick(gains, key=gains.__getitem__) for pick in (max, min))
+    names = [name for name in ends if abs(gains[name]) >= _WORTH_SAYING] or [*ends][:1]
+    clauses = [
+        ("Rare or unseen values were" if name == OTHER else f'"{name}" was')
+        + f" {_percent(then.shares.get(name, 0))} of rows and {'are' if name == OTHER else 'is'}"
+        + f" now {_percent(now.shares.get(name, 0))}."
+        for name in names
+    ]
+    return " ".join(clauses) + _missing(then.missing, now.missing)
+
+
+def of_norm(shift: float, ratio: float, *, capped: bool, drifted: bool) -> str:
+    layer = "The values that reach this layer inside the model"
+    if capped:
+        said = f"{layer} include some over {FARTHEST:.0f} standard deviations from training's mean."
+    else:
+        said = f"{layer} are centred {shift:.2f} standard deviations from training's mean, "
+        said += f"with {ratio:.2f} times its spread."
+    meaning = (
+        " The layer still scales them by training's statistics, so answers may be less accurate."
+        " Look for a change in the inputs, or in how they go together."
+    )
+    return said + meaning * drifted
+
+
+def too_few(count: int, fewest: int, noun: str) -> str:
+    """A last sentence, if there is too little for a verdict."""
+    return f" That is from {_count(count, noun)}, and a verdict needs {fewest}." * (count < fewest)
+
+
+def _missing(then: float, now: float) -> str:
+    said = f" It was missing in {_percent(then)} of rows, and now in {_percent(now)}."
+    return said * (abs(now - then) >= _WORTH_SAYING)
+
+
+def _mean(mean: float, std: float | None) -> str:
+    spread = _figure(std, std) if std else "0"
+    return f"{_figure(mean, std or 0)} (standard deviation {spread})"
+
+
+def _figure(value: float, spread: float) -> str:
+    """To the third digit of the spread, so that a year keeps its units. With none, to six."""
+    if not value or not 1e-6 <= abs(value) < 1e15:
+        return f"{value:.3g}"
+    digits, scale = (3, spread) if spread else (6, abs(value))
+    decimals = max(0, digits - 1 - math.floor(math.log10(scale)))
+    text = f"{value:z{',' * (abs(value) >= 10_000)}.{decimals}f}"
+    return text.rstrip("0").rstrip(".") if decimals else text
+
+
+def _percent(share: float) -> str:
+    """Some rows are never rounded to none, nor to all."""
+    if 0 < share < 0.01:
+        return "under 1%"
+    return "over 99%" if 0.99 < share < 1 else f"{share:.0%}"
+
+
+def _count(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
