@@ -57,7 +57,7 @@ def choose_recipe(
     if several:
         return recipe(
             members=MEMBERS,
-            epochs=epochs or (20 if rows < 2000 else 12 if rows < 20_000 else 8),
+            epochs=epochs or (20 if rows < 2000 else 12),
             batch=min(512, max(32, 2 ** (rows // 16).bit_length() // 2)),
             rate=8e-3,
             weight_decay=0.5,
