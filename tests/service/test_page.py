@@ -8,90 +8,251 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 from sklearn.preprocessing import OneHotEncoder
 
+from batchproof.bundle.promotion import promote
 from batchproof_training import train
 from batchproof_training.export.files import export_file
+from tests.graphs import export, graph, simple
 from tests.loans import OUTCOME, loans, records
 from tests.pipelines import people, pipeline
 from tests.wire import predict, serving
 
 TAG = "<img src=x onerror=alert(1)>"
 OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+PROVED = "All 24 rows have the same bits"
+
+expect.set_options(timeout=10_000)
 
 
-@pytest.fixture
-def page(program):
+@pytest.fixture(scope="module")
+def browser(program):
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=program("chromium"), args=OFFLINE)
-        yield browser.new_page()
+        yield browser
         browser.close()
 
 
-def test_the_page_predicts_proves_and_shows_drift(page, models, tmp_path):
-    train(loans().rename(columns={"age": TAG}), out=tmp_path / "loans", **OUTCOME)
-    shutil.copytree(models / "lookup", tmp_path / "lookup")
-    fetched, errors = [], []
-    page.on("request", lambda request: fetched.append(request.url))
+@pytest.fixture
+def page(browser):
+    """A tab with a clock that `poll` can wind on. No script may fail or break the policy."""
+    page, errors = browser.new_page(), []
     page.on("pageerror", lambda error: errors.append(error))
-    with serving(tmp_path) as (server, client):
-        predict(client, "loans", records(loans(500, 1).assign(age=79).rename(columns={"age": TAG})))
-        page.goto(server.url)
-        trained, imported = (page.locator("section").nth(n) for n in (0, 1))
-        expect(trained.locator(".promise")).to_contain_text("exact arithmetic on cpu")
-        expect(trained.locator("tr.bad").first).to_contain_text(TAG)
-        assert page.locator("img").count() == 0
-
-        for typed, shown in (("old", "'old' is not a number"), ("40", "outcome: ")):
-            trained.get_by_label(TAG).fill(typed)
-            trained.get_by_role("button", name="Predict").click()
-            expect(trained.locator(".answer")).to_contain_text(shown)
-        for section in (trained, imported):
-            section.locator(".prove").click()
-            expect(section.locator(".proof")).to_contain_text("All 24 rows have the same bits")
-
-        # The control: a server whose answers show how many rows they were sent with.
-        def by_batch(route):
-            rows = json.loads(route.request.post_data)["instances"]
-            route.fulfill(json={"predictions": [{"prediction": len(rows)} for _ in rows]})
-
-        page.route("**/*:predict", by_batch)
-        trained.locator(".prove").click()
-        expect(trained.locator(".proof")).to_contain_text("rows changed with their batch")
-        assert all(url.startswith(server.url) for url in fetched)
-        assert errors == []
+    page.on("console", lambda line: "Security Policy" in line.text and errors.append(line.text))
+    page.clock.install()
+    yield page
+    page.close()
+    assert errors == []
 
 
-def test_a_locked_server_shows_nothing_until_it_has_the_key(page, models):
+@pytest.fixture(scope="module")
+def live(tmp_path_factory):
+    """One server, to whose folder each test adds a model of its own."""
+    folder = tmp_path_factory.mktemp("live")
+    times(1, folder / "first")
+    with serving(folder, "--poll-seconds=0.05") as (server, client):
+        yield folder, server.url, client
+
+
+def times(factor, model):
+    export(simple(1, "y = Mul(x, k)", k=float(factor)), model)
+
+
+def poll(page, selector, text):
+    """Wind the page's clock on until it shows the text."""
+    for _ in range(300):
+        if page.locator(selector, has_text=text).count():
+            return
+        page.clock.fast_forward(500)
+        page.wait_for_timeout(50)
+    expect(page.locator(selector)).to_contain_text(text)
+
+
+def show(page, url, name):
+    page.goto(f"{url}/#model={name}")
+    poll(page, ".note", re.compile("."))
+
+
+def press(page, name):
+    page.get_by_role("button", name=name).click()
+    return page.locator(".proof" if name == "Send rows" else ".answer")
+
+
+def test_the_form_starts_typical_and_shows_doubts_and_reasons(page, server):
+    fetched = []
+    page.on("request", lambda request: fetched.append(request))
+    page.set_viewport_size({"width": 360, "height": 700})
+    show(page, server.url, "batch-exact")
+    expect(page.get_by_label("age")).to_have_value(str(round(loans().age.mean())))
+    expect(page.get_by_label("région", exact=True)).to_have_value(loans()["région"].mode()[0])
+
+    page.get_by_label("age").fill("old")
+    expect(press(page, "Predict")).to_contain_text(re.compile("^age: 'old' is not a number"))
+    expect(page.get_by_label("age")).to_have_attribute("aria-invalid", "true")
+    page.get_by_label("age").fill("4000")
+    expect(page.locator(".answer")).to_be_empty()
+
+    page.get_by_label("région", exact=True).select_option(label="Another value…")
+    page.get_by_label("Another value for région").fill("west")
+    answer = press(page, "Give reasons")
+    for text in ("outcome: ", "never saw: région", "range: age", "age 4000, not "):
+        expect(answer).to_contain_text(text)
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    assert all(request.url.startswith(server.url) for request in fetched)
+    assert all(request.headers["x-batchproof-check"] == "1" for request in fetched[1:])
+
+
+def test_control_the_proof_fails_when_answers_depend_on_their_batch(page, server):
+    def by_batch(route):
+        rows = json.loads(route.request.post_data)["instances"]
+        route.fulfill(json={"predictions": [{"prediction": len(rows)} for _ in rows]})
+
+    show(page, server.url, "lookup")
+    expect(press(page, "Send rows")).to_contain_text(PROVED)
+    page.route("**/*:predict", by_batch)
+    expect(press(page, "Send rows")).to_contain_text("rows changed with their batch")
+
+
+def test_drift_says_what_changed_and_leaves_out_the_pages_own_rows(page, live):
+    folder, url, client = live
+    train(loans().rename(columns={"age": TAG}), out=folder / "loans", **OUTCOME)
+    show(page, url, "loans")
+    expect(press(page, "Send rows")).to_contain_text(PROVED)
+    assert client.get("/v1/models/loans/stats").json()["drift"]["rows"] == 0
+
+    shifted = loans(500, 1).assign(age=79, région="south").rename(columns={"age": TAG})
+    predict(client, "loans", records(shifted[:10]))
+    poll(page, ".verdict", "Not judged: 10 recent rows")
+    predict(client, "loans", records(shifted))
+    poll(page, ".verdict", "2 of 5 columns drifted")
+    number, category = page.locator(".drifted .finding").all()
+    expect(number).to_contain_text(TAG)
+    expect(number.locator(".figure").last).to_contain_text("79 ± ")
+    expect(category.locator(".figure").first).to_contain_text("→ 100.0%")
+    expect(page.locator(".norms summary")).to_contain_text("batch-norm layer")
+    assert page.locator("img").count() == 0
+
+
+def test_the_page_follows_versions_and_keeps_what_was_typed(page, live):
+    folder, url, _ = live
+    times(1, model := folder / "followed")
+    show(page, url, "followed")
+    page.get_by_label("as JSON").fill("[7]")
+    expect(press(page, "Predict")).to_contain_text("y: 7")
+
+    times(2, model)
+    poll(page, ".version", "Version 2")
+    expect(page.locator(".answer")).to_be_empty()
+    expect(press(page, "Predict")).to_contain_text("y: 14")
+
+    promote(model, "1")
+    times(3, model)
+    poll(page, ".version", re.compile("Version 1, which is promoted. Waiting.*3"))
+    shutil.rmtree(model / "1")
+    poll(page, ".identity", "A problem with version 1")
+    shutil.rmtree(model)
+    poll(page, ".identity", "no model of this name")
+    times(5, model)
+    poll(page, ".work:visible", "Predict")
+    expect(page.get_by_label("as JSON")).to_have_value("[7]")
+
+
+def test_the_page_says_when_the_server_is_gone_and_recovers(page, server):
+    show(page, server.url, "loss")
+    page.get_by_label("age").fill("33")
+    page.context.set_offline(True)
+    poll(page, "#status", "cannot be reached")
+    expect(page.locator(".verdict")).to_be_hidden()
+
+    page.context.set_offline(False)
+    poll(page, ".verdict:visible", re.compile("."))
+    expect(page.locator("#status")).to_be_empty()
+    expect(page.get_by_label("age")).to_have_value("33")
+
+
+@pytest.mark.slow
+def test_the_page_says_when_the_server_hangs(page, server):
+    show(page, server.url, "loss")
+    page.route("**/v1/models", lambda route: None)
+    poll(page, "#status", "did not answer within 5 seconds")
+
+
+def test_a_late_answer_is_not_shown_beside_new_values(page, server):
+    show(page, server.url, "loss")
+    held = []
+    page.route("**/*:predict", lambda route: held.append(route))
+    with page.expect_request("**/*:predict"):
+        expect(press(page, "Predict")).to_contain_text("Waiting")
+    page.get_by_label("age").fill("33")
+    with page.expect_request_finished(lambda request: request.method == "POST"):
+        held[0].continue_()
+    expect(page.locator(".answer")).to_be_empty()
+
+
+def test_one_models_failure_leaves_the_others(page, server):
+    page.route("**/models/loss/**", lambda route: route.fulfill(status=502, body="Bad gateway"))
+    page.goto(f"{server.url}/#model=loss")
+    expect(page.locator(".trouble")).to_contain_text("status 502")
+    page.get_by_role("link", name="sums").click()
+    expect(press(page, "Predict")).to_contain_text("2 values")
+
+
+@pytest.mark.slow
+def test_the_key_is_checked_kept_for_the_tab_and_used_by_the_links(page, models):
     with serving(models / "sums", env=os.environ | {"BATCHPROOF_API_KEY": "s3cret"}) as (server, _):
         page.goto(server.url)
-        page.get_by_label("needs its key").fill("s3cret")
+        page.get_by_label("needs its key").fill("wröng ✗")
+        press(page, "Unlock")
+        expect(page.locator("#status")).to_contain_text("refused this key")
         assert "sums" not in page.content()
-        page.get_by_role("button", name="Unlock").click()
+        page.get_by_label("needs its key").fill("s3cret")
+        press(page, "Unlock")
+        page.reload()
         expect(page.locator("h2")).to_have_text("sums")
+        for link, text in (("API", '"openapi"'), ("Metrics", "batchproof_model_info")):
+            page.get_by_role("link", name=link).click()
+            expect(page.get_by_role("dialog")).to_contain_text(text)
+            press(page, "Close")
 
 
-@pytest.mark.parametrize("calibrated", [False, True])
-def test_an_imported_pipeline_gets_a_form(page, tmp_path, calibrated):
+@pytest.mark.parametrize("calibrated", [pytest.param(False, marks=pytest.mark.slow), True])
+def test_an_imported_pipeline_gets_a_form_and_shows_every_output(page, live, tmp_path, calibrated):
+    folder, url, _ = live
     onnx.save(pipeline(OneHotEncoder)[1], tmp_path / "in.onnx")
     people().to_csv(data := tmp_path / "rows.csv")
-    export_file(tmp_path / "in.onnx", tmp_path / "m", calibrate=data if calibrated else None)
-    with serving(tmp_path / "m") as (server, _):
-        page.goto(server.url)
-        page.get_by_label("job").select_option("cook")
-        for typed, shown in (("", "'net_pay': The value is missing"), ("30", re.compile("^[01]$"))):
-            page.get_by_label("net_pay").fill(typed)
-            page.get_by_role("button", name="Predict").click()
-            expect(page.locator(".answer")).to_contain_text(shown)
-        page.locator(".prove").click()
-        expect(page.locator(".proof")).to_contain_text("All 24 rows have the same bits")
+    name = f"pipeline-{calibrated}"
+    export_file(tmp_path / "in.onnx", folder / name, calibrate=data if calibrated else None)
+    show(page, url, name)
+    page.get_by_label("job", exact=True).select_option("cook")
+    page.get_by_label("net_pay").fill("")
+    expect(press(page, "Predict")).to_contain_text(re.compile("^net_pay: The value is missing"))
+    page.get_by_label("net_pay").fill("30")
+    expect(press(page, "Predict")).to_contain_text(re.compile("output_label: [01]"))
+    likelier, other = (float(text[:-1]) for text in page.locator(".figure").all_inner_texts())
+    assert likelier >= other
+    expect(page.get_by_role("button", name="Give reasons")).to_have_count(int(calibrated))
+    expect(press(page, "Send rows")).to_contain_text(PROVED)
 
 
-def test_a_model_with_an_open_length_is_proved_on_rows_of_many_lengths(page, text_models):
-    with serving(text_models / "bert") as (server, _):
-        page.goto(server.url)
-        page.get_by_role("button", name="Predict").click()
-        expect(page.locator(".answer")).to_contain_text(re.compile(r"^\[-?\d"))
-        page.locator(".prove").click()
-        expect(page.locator(".proof")).to_contain_text("All 24 rows have the same bits")
+def test_a_text_model_says_when_it_cut_a_text_and_is_proved_on_many_lengths(
+    page, live, text_models
+):
+    folder, url, _ = live
+    shutil.copytree(text_models / "bert", folder / "bert")
+    show(page, url, "bert")
+    page.get_by_label("A text").fill("the card " * 500)
+    expect(press(page, "Predict")).to_contain_text(re.compile("^embedding.*lost its end"))
+    expect(press(page, "Send rows")).to_contain_text(PROVED)
+
+
+@pytest.mark.slow
+def test_an_open_length_without_a_tokenizer_takes_json(page, live, tmp_path):
+    folder, url, _ = live
+    onnx.save(graph("(float[N,T] x) => (float[N,T] y)", "y = Relu(x)"), tmp_path / "in.onnx")
+    export_file(tmp_path / "in.onnx", folder / "signal", max_length=32)
+    show(page, url, "signal")
+    for typed, shown in (("[1, 2", "This is not JSON"), ("[1, -2, 3]", "3 values")):
+        page.get_by_label("as JSON").fill(typed)
+        expect(press(page, "Predict")).to_contain_text(shown)
+    expect(press(page, "Send rows")).to_contain_text(PROVED)
 
 
 def test_the_page_works_behind_a_proxy_that_strips_a_prefix(page, server, client):
@@ -107,7 +268,7 @@ def test_the_page_works_behind_a_proxy_that_strips_a_prefix(page, server, client
 
     page.route("**/*", proxy)
     page.goto(f"{server.url}/scoring")
-    expect(page.locator("h2").first).to_be_visible()
+    expect(press(page, "Predict")).to_contain_text("Every digit")
     expect(page.get_by_role("link", name="API")).to_have_attribute(
         "href", f"{server.url}/scoring/docs"
     )

@@ -13,7 +13,10 @@ def _source(text: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
 
 
-_SCRIPT, _STYLE = _read("page.js"), _read("page.css")
+# They become one script, in which each part uses only those before it.
+_PARTS = ("words", "server", "rows", "form", "answer", "proof", "drift", "panel", "page")
+_SCRIPT = "\n".join(['"use strict";', *(_read(f"{part}.js") for part in _PARTS)])
+_STYLE = _read("page.css")
 _POLICY = (
     f"default-src 'none'; connect-src 'self'; img-src data:; frame-ancestors 'none'; "
     f"script-src {_source(_SCRIPT)}; style-src {_source(_STYLE)}"

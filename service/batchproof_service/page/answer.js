@@ -1,0 +1,86 @@
+// One row's answer: its outputs, its doubts, its reasons, and every digit.
+
+const MOST_SHOWN = 10;
+
+function drawAnswer(model, { predictions: [answer], model_version: version }) {
+  const trained = model.table && !model.table.imported;
+  const digits = Object.entries(answer).map(([name, value]) => `${name}: ${exactly(value)}`);
+  return [
+    ...(trained ? drawPrediction(model.table, answer) : model.outputs.flatMap(({ name }) => drawOutput(name, answer[name]))),
+    ...doubts(answer).map((text) => element("p", "doubt", text)),
+    ...(answer.explained ? drawReasons(answer) : []),
+    element("details", "", element("summary", "", `Every digit, from version ${version}`), element("pre", "", digits.join("\n"))),
+  ];
+}
+
+const headline = (name, value) => element("p", "headline", `${name}: `, element("b", "", readable(value)));
+
+function drawPrediction({ target, classes, threshold }, { prediction, probabilities }) {
+  const parts = [headline(target, prediction)];
+  if (probabilities) parts.push(...drawRanked(Object.entries(probabilities)));
+  if (threshold) {
+    const [rarer, least] = threshold;
+    parts.push(element("p", "quiet", `The model answers ${classes[rarer]} from a probability of ${percent(least)}.`));
+  }
+  return parts;
+}
+
+function drawOutput(name, output) {
+  const values = [output].flat(Infinity);
+  if (values.length === 1) return [headline(name, values[0])];
+  const title = element("p", "headline", name, element("span", "quiet", ` ${counted(values.length, "value")}`));
+  const scores = !name.includes("embedding") && output.every((value) => typeof value === "number");
+  if (scores) return [title, ...drawRanked(values.map((value, place) => [`[${place}]`, value]))];
+  const first = values.slice(0, MOST_SHOWN).map(readable).join(", ");
+  return [title, element("p", "", values.length > MOST_SHOWN ? `${first}, …` : first)];
+}
+
+// The largest first, as percentages if they are probabilities.
+function drawRanked(entries) {
+  const values = entries.map(([, value]) => value);
+  const shares = values.every((value) => value >= 0) && Math.abs(values.reduce((a, b) => a + b, 0) - 1) < 1e-3;
+  const shown = entries.toSorted(([, a], [, b]) => b - a).slice(0, MOST_SHOWN);
+  const lines = shown.map(([label, value]) => [label, value, shares ? percent(value) : readable(value)]);
+  return [drawBars(lines, shares ? 1 : 0), ...theRest(entries)];
+}
+
+// Lines of [label, value, text], on one axis that holds 0 and `reach`.
+function drawBars(lines, reach = 0) {
+  const values = lines.map(([, value]) => value);
+  const low = Math.min(0, ...values);
+  const place = (value) => (value - low) / (Math.max(reach, ...values) - low || 1);
+  return element("div", "bars", ...lines.flatMap(([label, value, text]) => [
+    element("span", "", label),
+    bar(value < 0 ? "against" : "now", place(Math.min(0, value)), place(Math.max(0, value))),
+    element("span", "figure", text),
+  ]));
+}
+
+function theRest({ length }) {
+  return length > MOST_SHOWN ? [element("p", "quiet", `${length - MOST_SHOWN} more are under “Every digit”.`)] : [];
+}
+
+function doubts({ unseen, out_of_range: far, truncated }) {
+  return [
+    unseen?.length && `A category that training never saw: ${listed(unseen)}.`,
+    far?.length && `Far outside training's range: ${listed(far)}.`,
+    truncated && "The text was too long, and lost its end.",
+  ].filter(Boolean);
+}
+
+function drawReasons({ reasons, explained }) {
+  const moved = reasons.filter(({ contribution }) => contribution);
+  const largest = moved.toSorted((a, b) => Math.abs(b.contribution) - Math.abs(a.contribution));
+  const lines = largest.slice(0, MOST_SHOWN).map(({ column, value, reference, contribution }) => [
+    element("span", "", column, element("small", "quiet", ` ${readable(value)}, not ${readable(reference)}`)),
+    contribution,
+    `${contribution > 0 ? "+" : ""}${readable(Number(contribution.toPrecision(3)))}`,
+  ]);
+  const { score, at_row: here, at_reference: there, reference } = explained;
+  return [
+    element("h4", "", "Reasons"),
+    element("p", "quiet", `The ${score} is ${readable(here)} for this row, and ${readable(there)} with ${reference}.`),
+    drawBars(lines),
+    ...theRest(moved),
+  ];
+}

@@ -1,0 +1,99 @@
+// The fields for one row. `typed` holds what the user entered, by field, and outlives any version.
+
+const MOST_FIELDS = 200;
+
+// Returns the form's `note` and `fields`, and `read`, which gives the row as JSON.
+function makeForm(model, typed) {
+  const start = makeRow(model, TYPICAL);
+  if (model.tokenizer) return textForm(start, typed);
+  const note = model.columnStats.length
+    ? "Grey values are typical: a number's mean, rounded, or the commonest category."
+    : "This model has no statistics, so grey values are only placeholders.";
+  const byColumn = model.table && model.table.columns.length <= MOST_FIELDS;
+  return { note, ...(byColumn ? columnForm(model, start, typed) : jsonForm(start, typed)) };
+}
+
+function textForm(start, typed) {
+  const fields = [
+    textField("A text", "textarea", start, typed),
+    textField("A second text, for a pair", "textarea", "", typed),
+  ];
+  const read = () => {
+    const [first, second] = fields.map((field) => field.value());
+    return JSON.stringify(second ? [first, second] : first);
+  };
+  return { note: "The grey text is an example.", fields, read };
+}
+
+function jsonForm(start, typed) {
+  const field = textField("One row, as JSON", "textarea", exactly(start), typed);
+  const read = () => {
+    try {
+      JSON.parse(field.value());
+    } catch {
+      throw new Error("This is not JSON. Check its brackets, commas and double quotes, or reset it.");
+    }
+    return field.value();
+  };
+  return { fields: [field], read };
+}
+
+function columnForm({ table, columnStats }, start, typed) {
+  const fields = table.columns.map((column, index) => {
+    const text = String(start[column.name] ?? "");
+    return column.categories ? categoryField(column, text, typed) : numberField(column, columnStats[index], text, typed);
+  });
+  const read = () => JSON.stringify(Object.fromEntries(fields.map((field) => [field.name, field.value()])));
+  return { fields, read };
+}
+
+function makeField(name, control, value, typed) {
+  const node = element("div", "field", element("label", "", element("span", "", name), control));
+  control.ariaLabel = name;
+  node.classList.toggle("typed", typed.has(name));
+  node.oninput = () => {
+    typed.set(name, value());
+    node.classList.add("typed");
+  };
+  return { name, node, control, value };
+}
+
+function textField(name, tag, start, typed) {
+  const control = Object.assign(element(tag), { value: typed.get(name) ?? start, spellcheck: false });
+  return makeField(name, control, () => control.value, typed);
+}
+
+function numberField({ name, missing = true }, seen, start, typed) {
+  const field = textField(name, "input", start, typed);
+  field.control.placeholder = missing ? "missing" : "required";
+  if (seen && seen.missing < 1) {
+    field.node.append(element("small", "quiet", `${readable(seen.low ?? 0)} to ${readable(seen.high ?? 0)}`));
+  }
+  return field;
+}
+
+// A list of the known categories, whose last entry opens a box for any other.
+function categoryField({ name, categories, missing = true }, start, typed) {
+  const choices = missing && !categories.includes("") ? [...categories, ""] : categories;
+  const options = choices.map((text) => new Option(text || "(missing)", text));
+  const list = element("select", "", ...options, new Option("Another value…"));
+  const other = Object.assign(element("input"), { ariaLabel: `Another value for ${name}` });
+  const text = typed.get(name) ?? start;
+  list.selectedIndex = choices.includes(text) ? choices.indexOf(text) : choices.length;
+  other.hidden = choices.includes(text);
+  other.value = other.hidden ? "" : text;
+  list.onchange = () => {
+    other.hidden = list.selectedIndex < choices.length;
+    other.focus();
+  };
+  const field = makeField(name, list, () => choices[list.selectedIndex] ?? other.value, typed);
+  field.node.append(other);
+  return field;
+}
+
+// The server's sentence about a row, for someone who sent only one and never wrote Python.
+function inPlainWords(message) {
+  const [, column, problem] = message.match(/^(?:In (?:row \d+(?:, )?)?(?:column ['"](.*?)['"])?: )?(.*)$/s);
+  const text = problem.replace(/(?<!')\bNone\b(?!')/g, "null");
+  return { column, text: column === undefined ? text : `${column}: ${text}` };
+}
