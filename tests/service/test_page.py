@@ -90,7 +90,7 @@ def test_the_form_starts_typical_and_shows_doubts_and_reasons(page, server):
     page.get_by_label("age").fill("4000")
     expect(page.locator(".answer")).to_be_empty()
 
-    page.get_by_label("région", exact=True).select_option(label="Another value…")
+    page.get_by_label("région", exact=True).select_option(label="Other…")
     page.get_by_label("Another value for région").fill("west")
     answer = press(page, "Give reasons")
     for text in ("outcome: ", "never saw: région", "range: age", "age 4000, not "):

@@ -68,11 +68,16 @@ function doubts({ unseen, out_of_range: far, truncated }) {
   ].filter(Boolean);
 }
 
+function contrast(value, reference) {
+  const [here, there] = [value, reference].map(readable);
+  return here === there ? here : `${here}, not ${there}`;
+}
+
 function drawReasons({ reasons, explained }) {
   const moved = reasons.filter(({ contribution }) => contribution);
   const largest = moved.toSorted((a, b) => Math.abs(b.contribution) - Math.abs(a.contribution));
   const lines = largest.slice(0, MOST_SHOWN).map(({ column, value, reference, contribution }) => [
-    element("span", "", column, element("small", "quiet", ` ${readable(value)}, not ${readable(reference)}`)),
+    element("span", "", wrappable(column), element("small", "quiet", ` ${contrast(value, reference)}`)),
     contribution,
     `${contribution > 0 ? "+" : ""}${readable(Number(contribution.toPrecision(3)))}`,
   ]);

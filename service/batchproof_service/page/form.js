@@ -48,7 +48,7 @@ function columnForm({ table, columnStats }, start, typed) {
 }
 
 function makeField(name, control, value, typed) {
-  const node = element("div", "field", element("label", "", element("span", "", name), control));
+  const node = element("div", "field", element("label", "", wrappable(name), control));
   control.ariaLabel = name;
   node.classList.toggle("typed", typed.has(name));
   node.oninput = () => {
@@ -76,7 +76,7 @@ function numberField({ name, missing = true }, seen, start, typed) {
 function categoryField({ name, categories, missing = true }, start, typed) {
   const choices = missing && !categories.includes("") ? [...categories, ""] : categories;
   const options = choices.map((text) => new Option(text || "(missing)", text));
-  const list = element("select", "", ...options, new Option("Another value…"));
+  const list = element("select", "", ...options, new Option("Other…"));
   const other = Object.assign(element("input"), { ariaLabel: `Another value for ${name}` });
   const text = typed.get(name) ?? start;
   list.selectedIndex = choices.includes(text) ? choices.indexOf(text) : choices.length;
@@ -84,7 +84,7 @@ function categoryField({ name, categories, missing = true }, start, typed) {
   other.value = other.hidden ? "" : text;
   list.onchange = () => {
     other.hidden = list.selectedIndex < choices.length;
-    other.focus();
+    if (!other.hidden) other.focus();
   };
   const field = makeField(name, list, () => choices[list.selectedIndex] ?? other.value, typed);
   field.node.append(other);

@@ -58,11 +58,12 @@ class Panel {
     this.#field(focused?.name)?.control.focus();
   }
 
-  #ask(verb) {
+  async #ask(verb) {
     const model = this.#model;
     for (const { control } of this.#form.fields) control.ariaInvalid = null;
-    this.#fill(".answer", async () =>
+    await this.#fill(".answer", async () =>
       drawAnswer(model, await post(`v1/${modelPath(model.name)}:${verb}`, [this.#form.read()])));
+    if (this.#part(".answer").hasChildNodes()) this.#part(".answer").scrollIntoView({ block: "nearest" });
   }
 
   // Shows what `work` draws, or its error, unless the question was withdrawn in the meantime.

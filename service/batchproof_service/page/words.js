@@ -7,6 +7,9 @@ function element(tag, className, ...children) {
   return node;
 }
 
+// A name that may wrap after its underscores, and not only in the middle of a word.
+const wrappable = (name) => element("span", "", ...name.split(/(?<=_)/).flatMap((part) => [part, element("wbr")]));
+
 // A bar between two fractions of its track.
 function bar(className, from, to) {
   const fill = element("i", className);
