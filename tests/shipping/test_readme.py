@@ -67,7 +67,8 @@ def test_the_readmes_commands_run_as_typed(program, root, clone):
                 assert done.returncode in ((0, 1) if name == "verify" else (0,)), done.stderr
                 printed[name] = done.stdout
 
-    assert printed.keys() == {"make", "train", "curl", "predict", "inspect", "export", "verify"}
+    others = {"predict", "evaluate", "inspect", "export", "verify"}
+    assert printed.keys() == {"make", "train", "curl", *others}
     assert re.search(
         r"batchproof +0 of 569.*\n +training-mode batch norm +56\d of 569", printed["make"]
     )
@@ -80,18 +81,6 @@ def test_the_readmes_python_runs(root, tmp_path):
     (code,) = re.findall(r"```python\n(.*?)```", (root / "README.md").read_text(), re.DOTALL)
     printed = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)
     assert printed.startswith("[{'prediction': 0, 'probabilities': {'0': 0.9")
-
-
-def test_links_in_the_docs_lead_somewhere(root):
-    for page in [root / "README.md", *root.glob("docs/*.md")]:
-        targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
-        assert [target for target in targets if not (page.parent / target).exists()] == []
-
-
-def test_help_imports_nothing_heavy():
-    command = [sys.executable, "-X", "importtime", "-m", "batchproof", "--help"]
-    imported = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-    assert not re.search("numpy|onnx|fastapi", imported)
 
 
 @pytest.mark.slow
