@@ -159,9 +159,13 @@ def test_stalled_large_uploads_leave_room_for_small_requests(service):
     server, client = service
     row = instances([[1, 2, 3]])
     with ExitStack() as stack:
-        for _ in range(4):
+
+        def stall_another():
+            # The request that asks may take the room of an upload that is still arriving.
             stack.enter_context(connect(server.url)).sendall(raw(SUMS, b" " * LIMIT)[:-1])
-        eventually(lambda: client.post(SUMS, content=row + PADDING).status_code == 503)
+            return client.post(SUMS, content=row + PADDING).status_code == 503
+
+        eventually(stall_another)
         assert client.post(SUMS, content=gzip.compress(row), headers=GZIP).is_success
         assert client.post(SUMS, content=iter([row[:9], row[9:], b" " * 500_000])).is_success
     eventually(lambda: client.post(SUMS, content=row + PADDING).is_success)

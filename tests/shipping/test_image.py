@@ -42,6 +42,7 @@ def buildah(program, folder_in, root, tmp_path):
     buildah("rmi", "--all")
 
 
+@pytest.mark.slow
 def test_the_cpu_image_gives_the_pinned_bits_and_stops_on_sigterm(buildah, tmp_path):
     container = buildah.container("cpu")
     config = json.loads(buildah("inspect", "image"))["Docker"]["config"]

@@ -94,7 +94,11 @@ def test_a_long_file_in_another_encoding_has_the_bits_of_single_rows(cli, models
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
-def test_an_interrupted_run_leaves_no_draft(models, tmp_path, monkeypatch, stop):
+def test_an_interrupted_run_leaves_no_draft(models, tmp_path, monkeypatch, request, stop):
+    # A shell starts its background jobs with SIGINT ignored.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
+
     def interrupt(*_):
         assert list(tmp_path.glob(".draft-*"))
         signal.raise_signal(stop)
