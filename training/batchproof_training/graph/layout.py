@@ -159,9 +159,9 @@ def trace(graph: Graph, rows: Tensors, sizes: tuple[int, int] = SIZES, advice: s
 
 def stretch(graph: Graph, rows: Tensors, length: int) -> Tensors:
     """The rows, cut or repeated to a length."""
-    axes = {spec.name: spec.shape.index(-1) + 1 for spec in graph.inputs if -1 in spec.shape}
     return rows | {
-        name: rows[name].take(np.arange(length), axis, mode="wrap") for name, axis in axes.items()
+        name: rows[name].take(np.arange(length), axis, mode="wrap")
+        for name, axis in graph.open_axes.items()
     }
 
 

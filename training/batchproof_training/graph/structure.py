@@ -92,6 +92,11 @@ class Graph:
     opsets: dict[str, int] = field(default_factory=lambda: {"": OPSET})
     taken: set[str] = field(default_factory=set)
 
+    @property
+    def open_axes(self) -> dict[str, int]:
+        """For each input with an open length, the axis that has it, counting that of the rows."""
+        return {spec.name: spec.shape.index(-1) + 1 for spec in self.inputs if -1 in spec.shape}
+
     def copy(self) -> "Graph":
         """A copy to edit. Arrays are shared, and never changed in place."""
         nodes = [

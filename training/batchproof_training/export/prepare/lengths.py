@@ -27,7 +27,7 @@ _ROUNDING = 1e-5
 
 def find_lengths(draft: Draft) -> None:
     graph, longest = draft.source, draft.options.max_length
-    if longest is None or not _open_axes(graph):
+    if longest is None or not graph.open_axes:
         return
     if draft.baked:
         raise BatchproofError("An open length needs a model with a dynamic batch axis too.")
@@ -64,7 +64,7 @@ def try_padding(draft: Draft) -> None:
     if draft.length is None or draft.source.lengths is None:
         return
     graph, (short, longest) = draft.served, draft.source.lengths
-    axes, shortest = _open_axes(graph), draft.length.shortest
+    axes, shortest = graph.open_axes, draft.length.shortest
     run = _runner(
         replace(graph, outputs=list(dict.fromkeys([*draft.wide_outputs, *graph.outputs])))
     )
@@ -102,10 +102,6 @@ def try_padding(draft: Draft) -> None:
         draft.notes.append(
             "Padding changes this model's values, so a run holds rows of one length."
         )
-
-
-def _open_axes(graph: Graph) -> dict[str, int]:
-    return {spec.name: spec.shape.index(-1) + 1 for spec in graph.inputs if -1 in spec.shape}
 
 
 def _runner(graph: Graph) -> Callable[[Tensors], Tensors]:

@@ -45,7 +45,7 @@ def tidy(model: onnx.ModelProto, inputs: list[TensorSpec], table: Table | None =
             node.op, node.attrs = "Cast", {"to": types[node.inputs.pop()]}
         if all(name in graph.constants for name in node.reads()):
             _precompute(graph, node)
-    _skip_identities(graph)
+    graph.skip_identities()
     replace_encoders(graph, codec, types)
     index_text_outputs(graph)
     graph = graph.pruned()
@@ -109,11 +109,3 @@ def _precompute(graph: Graph, node: Node) -> None:
     if all(isinstance(value, np.ndarray) for value in values.values()):
         graph.constants |= values
         graph.nodes.remove(node)
-
-
-def _skip_identities(graph: Graph) -> None:
-    source: dict[str, str] = {}
-    for node in graph.nodes:
-        node.inputs = [source.get(name, name) for name in node.inputs]
-        if node.op == "Identity":
-            source[node.output] = node.inputs[0]
