@@ -19,7 +19,7 @@ def large_layers(**weights):
 
 
 _PLAIN = "Abs Ceil Elu Erf Floor Gelu HardSigmoid HardSwish LeakyRelu Neg Relu Round Selu Sigmoid "
-_PLAIN += "Softplus Softsign Sign Tanh Softmax LogSoftmax"
+_PLAIN += "Cos Sin Softplus Softsign Sign Tanh Softmax LogSoftmax"
 _REDUCTIONS = ["L1", "L2", "LogSumExp", "Max", "Mean", "Min", "Sum", "SumSquare"]
 _IMAGE = "4,9,8"
 

@@ -11,7 +11,7 @@ from batchproof import BatchproofError
 from batchproof.runtime.engine import Engine
 from batchproof_training.export.conversion import convert
 from batchproof_training.export.exact import trees
-from batchproof_training.export.prepare import classic
+from batchproof_training.graph import decisions
 from batchproof_training.graph.evaluate import run_float64, run_graph
 from tests.batches import changed
 from tests.classic import (
@@ -31,6 +31,7 @@ from tests.classic import (
     stumps,
 )
 from tests.graphs import export, plain, rows_for
+from tests.rationals import rewritten
 
 SHARES = {"leaves": (0.005, 0.08)}
 one_score = partial(linear, "LinearClassifier", 1, ["label", "y"], classlabels_ints=[4, 7])
@@ -154,9 +155,9 @@ def test_what_feeds_a_tree_rounds_as_in_the_source(name):
 
 @pytest.mark.parametrize("name", FEEDS)
 def test_control_a_wider_value_takes_the_other_branch(name, monkeypatch):
-    monkeypatch.setattr(classic, "keep_rounding", lambda graph: None)
+    monkeypatch.setattr(decisions, "_rounds", lambda node, types: False)
     model, rows = on_thresholds(name)
-    assert (served(model, rows)["y"] != plain(model)(rows)["y"]).sum() > 5
+    assert (run_graph(rewritten(model).graph, rows, 64)["y"] != plain(model)(rows)["y"]).sum() > 5
 
 
 def rows_changed_by_the_batch(device, out):

@@ -13,8 +13,9 @@ from onnx.reference import ReferenceEvaluator
 from batchproof.errors import BatchproofError, first_line
 from batchproof.runtime.session import open_session, run_session, usable_cores
 from batchproof.tensors import Array, Tensors, join, split
+from batchproof_training.graph.decisions import find_roundings
 from batchproof_training.graph.references import REFERENCES
-from batchproof_training.graph.structure import IR_VERSION, Graph, Node, onnx_type
+from batchproof_training.graph.structure import IR_VERSION, Graph, Node, Types, onnx_type
 
 # `onnx.reference` takes minutes over these on an image, or ignores some of their options. They run
 # in onnxruntime, which has them in float32 only, far inside any limit that export applies.
@@ -55,9 +56,10 @@ def run_float64(
 ) -> Tensors:
     """The outputs, and the tensors in `also`, with every float widened to float64.
 
+    The steps that lead to a decision keep their own rounding.
     The operators that had to run in float32 are added to `narrowed`.
     """
-    wanted = {*graph.outputs, *also}
+    wanted, rounded = {*graph.outputs, *also}, find_roundings(graph, element_types(graph)).types
     last_read = {name: node for node in graph.nodes for name in node.reads()}
     values = {name: _as(np.float64, array) for name, array in inputs.items()}
     for node in graph.nodes:
@@ -72,6 +74,8 @@ def run_float64(
             results = run_in_runtime(graph, node, {n: _as(np.float32, v) for n, v in feed.items()})
             if narrowed is not None and node.op != "MaxPool":  # It only picks values.
                 narrowed.add(node.op)
+        with np.errstate(over="ignore"):
+            results |= {n: results[n].astype(rounded[n]) for n in rounded.keys() & results}
         values |= {name: _as(np.float64, value) for name, value in results.items()}
         for name in feed.keys() - wanted:
             if last_read[name] is node:
@@ -102,14 +106,15 @@ def run_node(graph: Graph, node: Node, feed: Tensors) -> Tensors:
     return dict(zip(filter(None, node.outputs), values, strict=True))
 
 
-def element_types(graph: Graph) -> dict[str, int]:
-    """The ONNX type of each tensor, as far as the operators' schemas tell."""
+def element_types(graph: Graph) -> Types:
+    """The type of each tensor, as far as the operators' schemas tell."""
     model = graph.to_model(weightless=True)
     with suppress(onnx.shape_inference.InferenceError):  # onnxruntime will say what is wrong.
         model = onnx.shape_inference.infer_shapes(model)
     values = (*model.graph.input, *model.graph.value_info, *model.graph.output)
     types = {v.name: kind for v in values if (kind := v.type.tensor_type.elem_type)}
-    return types | {tensor.name: tensor.data_type for tensor in model.graph.initializer}
+    types |= {tensor.name: tensor.data_type for tensor in model.graph.initializer}
+    return {name: helper.tensor_dtype_to_np_dtype(kind) for name, kind in types.items()}
 
 
 def relative_error(ours: Array, truth: Array) -> float:

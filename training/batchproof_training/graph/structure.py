@@ -14,6 +14,7 @@ from batchproof.tensors import Array
 
 OPSET = 18
 IR_VERSION = 10
+Types = dict[str, np.dtype[Any]]  # by tensor
 
 
 @dataclass(eq=False)

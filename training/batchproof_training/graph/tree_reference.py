@@ -100,13 +100,6 @@ def gather_leaves(node: Node, inputs: list[Array]) -> list[Array]:
     return [np.where(np.isnan(totals), 0.0, totals)]
 
 
-def round_to_float32(node: Node, inputs: list[Array]) -> list[Array]:
-    """The only Scaler that export keeps is its mark for a rounding that must stay."""
-    with np.errstate(over="ignore"):
-        return [inputs[0].astype(np.float32).astype(np.float64)]
-
-
 REFERENCES: dict[str, Callable[[Node, list[Array]], list[Array]]] = {
-    "Scaler": round_to_float32,
     "TreeEnsembleRegressor": gather_leaves,
 }

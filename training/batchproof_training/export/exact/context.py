@@ -7,6 +7,7 @@ import numpy as np
 
 from batchproof.tensors import Array
 from batchproof_training.graph.builder import Builder, Value
+from batchproof_training.graph.decisions import find_roundings
 from batchproof_training.graph.layout import Layout, Layouts
 from batchproof_training.graph.structure import Graph, Node
 from batchproof_training.graph.verdicts import require_zero
@@ -50,6 +51,7 @@ class Context:
         self.bounded = bounded
         self.ordinary = ordinary
         self.split = split
+        self.roundings = find_roundings(source, {name: x.dtype for name, x in layouts.items()})
         floats = (c for c in source.constants.values() if c.dtype.kind == "f")
         self.has_infinity = any(np.isinf(constant).any() for constant in floats)
         names = {*source.outputs, *(spec.name for spec in source.inputs)}

@@ -1,4 +1,4 @@
-"""Exp, log and erf from the operations that IEEE 754 rounds one way: + - * / and square root."""
+"""Exp, log, erf and sine from what IEEE 754 rounds one way: + - * / and square root."""
 
 import math
 from collections.abc import Sequence
@@ -12,6 +12,10 @@ LARGEST_EXPONENT = 128.0
 # The lower end is above exp(-128), which stands for anything smaller.
 LOG_RANGE = (1e-50, 1e100)
 _ROOTS = 9
+# Pi as two parts of 26 bits and a rest, so that any half-whole number below 2^26 times either part
+# is exact. A float32 this large no longer tells one turn from the next.
+_PI = (3.1415926218032837, 3.1786509424591713e-08, 1.2246467991473532e-16)
+LARGEST_ANGLE = 2.0**27
 # exp(x^2) erfc(x) up to 6, where erfc is 2e-17, interpolated at Chebyshev's points. They are
 # written out because a fit's last bits depend on the machine.
 _ERFC = [
@@ -73,6 +77,18 @@ def log(x: Value) -> Value:
     for _ in range(_ROOTS):
         x = x.op("Sqrt")
     return _atanh((x - 1.0) / (x + 1.0), terms=7, times=2.0 ** (_ROOTS + 1))
+
+
+def sine(x: Value, *, cosine: bool = False) -> Value:
+    """sin(x) = (-1)^k sin(x - k pi), and cos(x) = (-1)^k sin(x - (k - 1/2) pi), within 1e-13.
+
+    The nearest k leaves an angle of at most pi / 2, where nine terms of Taylor's series are enough.
+    """
+    k = (x / math.pi + 0.5 * (1 + cosine)).op("Floor")
+    for part in _PI:
+        x = x - (k - 0.5 if cosine else k) * part
+    series = x * _horner(x * x, [(-1) ** n / math.factorial(2 * n + 1) for n in range(9)])
+    return (k * 0.5).op("Floor").op("Less", k * 0.5).op("Where", -series, series)
 
 
 def sigmoid(x: Value) -> Value:

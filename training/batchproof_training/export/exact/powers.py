@@ -1,4 +1,4 @@
-"""Powers, roots and logarithms. Each refuses the rows for which it has no value."""
+"""Powers, roots, logarithms and sines. Each refuses the rows for which it has no value."""
 
 import numpy as np
 
@@ -16,6 +16,12 @@ def exp(context: Context, node: Node) -> Value:
 
 def log(context: Context, node: Node) -> Value:
     return _log(context, node, context.value(node.inputs[0]))
+
+
+def sine(context: Context, node: Node) -> Value:
+    x = context.value(node.inputs[0])
+    context.require(abs(x).op("LessOrEqual", functions.LARGEST_ANGLE), node)
+    return functions.sine(x, cosine=node.op == "Cos")
 
 
 def root(context: Context, node: Node) -> Value:
@@ -72,9 +78,11 @@ def _log(context: Context, node: Node, x: Value) -> Value:
 
 
 RULES: dict[str, Rule] = {
+    "Cos": sine,
     "Exp": exp,
     "Log": log,
     "Pow": power,
     "Reciprocal": reciprocal,
+    "Sin": sine,
     "Sqrt": root,
 }

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -118,11 +119,26 @@ def _rewrite(context: Context, node: Node) -> list[Value]:
         raise NoExactFormError
     try:
         result = RULES[node.op](context, node)
+        results = [result] if isinstance(result, Value) else result
+        return [_as_rounded(context, node, *x) for x in zip(node.outputs, results, strict=False)]
     except UnknownRowsError:
         raise NoExactFormError(
             "it needs a check, and its values cannot be traced to rows"
         ) from None
-    return [result] if isinstance(result, Value) else list(result)
+
+
+def _as_rounded(context: Context, node: Node, name: str, value: Value) -> Value:
+    """A result as the source rounds it, if it leads to a decision."""
+    if name in context.roundings.types:
+        value = value.each(lambda x: _narrowed(x, context.roundings.types[name]).cast(np.float64))
+    # That rounding can overflow, which is harmless only in a comparison.
+    overflows = name in context.roundings.reused and not context.is_bounded(node)
+    return context.watch(value, node) if overflows and not context.has_infinity else value
+
+
+def _narrowed(x: Value, dtype: np.dtype[Any]) -> Value:
+    """Runtimes differ on whether they round once or twice on the way to float16."""
+    return (x.cast(np.float32) if dtype == np.float16 else x).cast(dtype)
 
 
 def _finish(context: Context, name: str) -> str:
@@ -133,7 +149,5 @@ def _finish(context: Context, name: str) -> str:
         return name
     # Max(-0, 0) is either zero, and a processor may or may not flush subnormals. This settles both.
     y = wide = abs(y).op("Less", _SMALLEST_NORMAL).op("Where", 0.0, y)
-    if layout.dtype == np.float16:  # Runtimes differ on whether they round once or twice.
-        y = y.cast(np.float32)
-    context.builder.name_output(y.cast(layout.dtype), name)
+    context.builder.name_output(_narrowed(y, layout.dtype), name)
     return wide.name

@@ -22,16 +22,7 @@ def ensemble(context: Context, node: Node) -> Value:
     graph.opsets.setdefault(ML, ML_OPSET)
     graph.nodes.append(Node(node.op, [x.name], [total], attrs, node.name, ML))
     # Spelled out for the reference, which leaves the sum wide.
-    return _narrowed(Value(context.builder, total))
+    return Value(context.builder, total).cast(np.float32).cast(np.float64)
 
 
-def kept_rounding(context: Context, node: Node) -> Value:
-    """See `prepare/classic/rounding.py`."""
-    return _narrowed(context.value(node.inputs[0]))
-
-
-def _narrowed(x: Value) -> Value:
-    return x.cast(np.float32).cast(np.float64)
-
-
-RULES: dict[str, Rule] = {"Scaler": kept_rounding, "TreeEnsembleRegressor": ensemble}
+RULES: dict[str, Rule] = {"TreeEnsembleRegressor": ensemble}

@@ -16,7 +16,7 @@ from batchproof.errors import BatchproofError
 from batchproof.graphs.encoders import ENCODERS, MOVES, Lookup, as_text, read_lookup
 from batchproof.tensors import Array
 from batchproof_training.graph.builder import Builder, Value, integers
-from batchproof_training.graph.structure import Graph, Node
+from batchproof_training.graph.structure import Graph, Node, Types
 
 _STRING = onnx.TensorProto.STRING
 
@@ -31,14 +31,14 @@ class _Vocabulary:
         return integers([self.numbers.setdefault(text, len(self.numbers) + 1) for text in texts])
 
 
-def replace_encoders(graph: Graph, codec: Codec, types: dict[str, int]) -> None:
+def replace_encoders(graph: Graph, codec: Codec, types: Types) -> None:
     builder, vocabulary = Builder(graph, np.float32), _Vocabulary()
     nodes, graph.nodes = graph.nodes, []
     feeds_an_encoder = _upstream_of_encoders(nodes)
     texts = _number_inputs(builder, codec, vocabulary, nodes)
     for node in nodes:
         from_text = not texts.isdisjoint(node.reads())
-        if node.op in ENCODERS and (from_text or types.get(node.inputs[0]) != _STRING):
+        if node.op in ENCODERS and (from_text or types.get(node.inputs[0]) != np.object_):
             lookup = read_lookup(node.op, node.attrs, from_text=from_text)
             if from_text:
                 lookup = replace(lookup, keys=vocabulary.add(lookup.keys))
@@ -46,7 +46,7 @@ def replace_encoders(graph: Graph, codec: Codec, types: dict[str, int]) -> None:
             if lookup.values is not None and gives_text and node.output in feeds_an_encoder:
                 lookup = replace(lookup, values=vocabulary.add(lookup.values))
                 texts.add(node.output)
-            builder.name(_encode(builder, node, lookup, types, from_text), node.output)
+            builder.name(_encode(builder, node, lookup, from_text), node.output)
             continue
         if from_text:
             _number_node(graph, node, vocabulary, texts)
@@ -90,12 +90,10 @@ def _number_node(graph: Graph, node: Node, vocabulary: _Vocabulary, texts: set[s
             node.inputs[index] = graph.add_constant(numbers, "texts")
 
 
-def _encode(
-    builder: Builder, node: Node, lookup: Lookup, types: dict[str, int], from_text: bool
-) -> Value:
+def _encode(builder: Builder, node: Node, lookup: Lookup, from_text: bool) -> Value:
     x, keys = Value(builder, node.inputs[0]), lookup.keys
     if lookup.values is None:
-        hot = _matches(x.cast(np.int64), keys, types).cast(np.float32)
+        hot = _matches(x.cast(np.int64), keys).cast(np.float32)
         if not lookup.closed:
             return hot
         # An unknown value fails here as it does in the source: as an index out of range.
@@ -112,37 +110,19 @@ def _encode(
         return Value(builder, table).op("Gather", x.op("Less", last).op("Where", x, last))
     values = Value(builder, builder.graph.add_constant(lookup.values, "values"))
     # ArgMax gives the first of equal values, so with no match it gives place 0: the default's.
-    found = _matches(x, np.append(keys[:1], keys), types)
+    found = _matches(x, np.append(keys[:1], keys))
     weights = np.minimum(np.arange(len(keys) + 1), 1.0)
     return values.op("Gather", found.op("Where", weights, 0.0).op("ArgMax", axis=-1, keepdims=0))
 
 
-def _matches(x: Value, keys: Array, types: dict[str, int]) -> Value:
+def _matches(x: Value, keys: Array) -> Value:
     """Whether each value is each key, along a new last axis. NaN matches NaN."""
-    graph = x.builder.graph
-
-    def constant(value: Array) -> Value:
-        return Value(x.builder, graph.add_constant(value, "keys"))
-
-    cast = graph.producer(x.name)
-    source = cast.inputs[0] if cast and cast.op == "Cast" else ""
-    if keys.dtype == np.float32 and types.get(source) == onnx.TensorProto.DOUBLE:
-        # Exact arithmetic drops the narrowing, so test for the doubles that round to each key.
-        x = Value(x.builder, source).op("Unsqueeze", integers([-1]))
-        low, high = (_last_to_round_to(keys, side) for side in (-np.inf, np.inf))
-        found = x.op("GreaterOrEqual", constant(low)).op("And", x.op("LessOrEqual", constant(high)))
-    else:
-        keys = keys.astype(np.int64) if keys.dtype.kind == "i" else keys
-        x = (x.cast(np.int64) if keys.dtype.kind == "i" else x).op("Unsqueeze", integers([-1]))
-        found = x.op("Equal", constant(keys))
+    keys = keys.astype(np.int64) if keys.dtype.kind == "i" else keys
+    x = (x.cast(np.int64) if keys.dtype.kind == "i" else x).op("Unsqueeze", integers([-1]))
+    found = x.op("Equal", Value(x.builder, x.builder.graph.add_constant(keys, "keys")))
     if np.isnan(keys).any():
         return x.op("IsNaN").op("And", np.isnan(keys)).op("Or", found)
     return found
-
-
-def _last_to_round_to(keys: Array, side: float) -> Array:
-    halfway = (keys.astype(np.float64) + np.nextafter(keys, np.float32(side))) / 2
-    return np.where(halfway.astype(np.float32) == keys, halfway, np.nextafter(halfway, -side))
 
 
 def _upstream_of_encoders(nodes: list[Node]) -> set[str]:

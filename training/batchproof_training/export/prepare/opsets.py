@@ -5,7 +5,7 @@ import onnx.inliner
 from onnx import version_converter
 
 from batchproof.errors import BatchproofError, first_line
-from batchproof_training.graph.structure import OPSET, Graph, Node
+from batchproof_training.graph.structure import OPSET, Graph, Node, Types, onnx_type
 
 BY_DEFINITION = {"Attention", "Celu", "Mish", "RotaryEmbedding", "Swish", "ThresholdedRelu"}
 # Operators whose meaning changed at an opset above ours, with no change in their signature.
@@ -42,13 +42,13 @@ def opsets_of(model: onnx.ModelProto) -> dict[str, int]:
     return {"" if o.domain == "ai.onnx" else o.domain: o.version for o in model.opset_import}
 
 
-def lower_opsets(graph: Graph, types: dict[str, int]) -> None:
+def lower_opsets(graph: Graph, types: Types) -> None:
     domains = {"", *(n.domain for node in graph.nodes for n in (node, *node.inner_nodes()))}
     graph.opsets = {name: version for name, version in graph.opsets.items() if name in domains}
     graph.opsets[""] = max((_lowest_opset(graph, n, types) for n in graph.nodes), default=OPSET)
 
 
-def _lowest_opset(graph: Graph, node: Node, types: dict[str, int]) -> int:
+def _lowest_opset(graph: Graph, node: Node, types: Types) -> int:
     """The oldest opset from ours up that can spell the node. Runtimes cover old ones best."""
     source = graph.opsets[""]
     if any(node.inner_nodes()) or node.op.endswith("uantizeLinear"):
@@ -72,13 +72,13 @@ def _lowest_opset(graph: Graph, node: Node, types: dict[str, int]) -> int:
     return source
 
 
-def _takes_types(schema: onnx.defs.OpSchema, node: Node, types: dict[str, int]) -> bool:
+def _takes_types(schema: onnx.defs.OpSchema, node: Node, types: Types) -> bool:
     ends = (
         *zip(node.inputs, schema.inputs, strict=False),
         *zip(node.outputs, schema.outputs, strict=False),
     )
     return all(
-        f"tensor({onnx.TensorProto.DataType.Name(types[name]).lower()})" in formal.types
+        f"tensor({onnx.TensorProto.DataType.Name(onnx_type(types[name])).lower()})" in formal.types
         for name, formal in ends
         if name in types
     )

@@ -54,12 +54,19 @@ def settle_shapes(draft: Draft) -> None:
             graph.nodes.remove(node)
         elif made[0] and made[0].from_rows and _changes_nothing(graph, node, layouts):
             node.op, node.inputs, node.attrs = "Identity", node.inputs[:1], {}
+        elif node.op == "MatMul" and _is_outer_product(graph, node, layouts):
+            node.op = "Mul"  # It has no sum, and so one float32 value: a rotary angle needs that.
         elif node.op in RESHAPES and made[0] and made[0].grows_with_rows:
             target = _constant_target(layouts[node.inputs[0]], made[0])
             if target and (made[0].from_rows or graph.lengths):
                 reshape_to(graph, node, target)
     graph.skip_identities()
     draft.source = graph.pruned()
+
+
+def _is_outer_product(graph: Graph, node: Node, layouts: Layouts) -> bool:
+    a, b = (layouts[name] for name in node.inputs)
+    return min(a.rank, b.rank) > 1 and a.shape[-1] == 1 and node.inputs[1] not in graph.constants
 
 
 def _constant_target(x: Layout, y: Layout) -> tuple[int, ...] | None:

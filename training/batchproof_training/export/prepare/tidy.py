@@ -15,7 +15,7 @@ from batchproof_training.export.prepare.encoders import replace_encoders
 from batchproof_training.export.prepare.odd_inputs import drop_empty_inputs
 from batchproof_training.export.prepare.opsets import lower_opsets, opsets_of, upgraded
 from batchproof_training.graph.evaluate import element_types
-from batchproof_training.graph.structure import OPSET, Graph, Node
+from batchproof_training.graph.structure import OPSET, Graph, Node, onnx_type
 
 _RANDOM = {
     "Bernoulli",
@@ -42,7 +42,7 @@ def tidy(model: onnx.ModelProto, inputs: list[TensorSpec], table: Table | None =
         if node.op == "Dropout":
             _replace_dropout(graph, node)
         elif node.op == "CastLike" and node.inputs[1] in types:
-            node.op, node.attrs = "Cast", {"to": types[node.inputs.pop()]}
+            node.op, node.attrs = "Cast", {"to": onnx_type(types[node.inputs.pop()])}
         if all(name in graph.constants for name in node.reads()):
             _precompute(graph, node)
     graph.skip_identities()

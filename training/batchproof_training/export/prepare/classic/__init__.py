@@ -7,7 +7,6 @@ import onnx
 
 from batchproof.errors import BatchproofError, first_line
 from batchproof_training.export.prepare.classic import features, linear, trees
-from batchproof_training.export.prepare.classic.rounding import keep_rounding
 from batchproof_training.graph.builder import Builder, Value
 from batchproof_training.graph.evaluate import element_types
 from batchproof_training.graph.structure import Graph, Node
@@ -20,7 +19,7 @@ _LAST_ML_OPSET = 4
 
 
 def replace_classic(graph: Graph) -> None:
-    builder, wooded = Builder(graph, np.float32), False
+    builder = Builder(graph, np.float32)
     nodes, graph.nodes = graph.nodes, []
     for node in nodes:
         if node.domain != ML or node.op not in _SPELLINGS:
@@ -28,7 +27,6 @@ def replace_classic(graph: Graph) -> None:
             continue
         if node.op in trees.SPELLINGS:
             graph.opsets[ML] = min(max(graph.opsets.get(ML, 0), ML_OPSET), _LAST_ML_OPSET)
-            wooded = True
         try:
             _spell(builder, node)
         except KeyError as error:
@@ -36,14 +34,11 @@ def replace_classic(graph: Graph) -> None:
         except (IndexError, TypeError, ValueError) as error:
             reason = first_line(error).rstrip(".")
             raise BatchproofError(f"Cannot export: {node} is damaged: {reason}.") from error
-    if wooded:
-        keep_rounding(graph)
 
 
 def _spell(builder: Builder, node: Node) -> None:
     graph, name = builder.graph, node.inputs[0]
-    kind = element_types(replace(graph.pruned([name]), outputs=[])).get(name)
-    dtype = onnx.helper.tensor_dtype_to_np_dtype(kind or onnx.TensorProto.FLOAT)
+    dtype = element_types(replace(graph.pruned([name]), outputs=[])).get(name, np.dtype("f4"))
     start = len(graph.nodes)
     results = _SPELLINGS[node.op](node, Value(builder, name), dtype)
     names = {new.name: old for new, old in zip(results, node.outputs, strict=False) if old}

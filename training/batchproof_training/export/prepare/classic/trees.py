@@ -9,7 +9,6 @@ from onnx import numpy_helper
 
 from batchproof.tensors import Array
 from batchproof_training.export.prepare.classic.features import Spelling, Type, constant
-from batchproof_training.export.prepare.classic.rounding import rounded
 from batchproof_training.export.prepare.classic.scores import (
     TRANSFORMS,
     both_margins,
@@ -50,8 +49,8 @@ def classify(node: Node, x: Value, dtype: Type) -> list[Value]:
     score = _scores(node, attrs, x, dtype, base[[*scored]] if len(base) == 2 else base)
     if transform == b"LOGISTIC" or (_floats(attrs, "target_weights") < 0).any():
         scores = both_margins(score)
-    else:  # Five of ten votes, each a float32 0.1, tie only once their sum is rounded.
-        scores = both_shares(rounded(score))
+    else:
+        scores = both_shares(score)
     softmax = transform.startswith(b"SOFTMAX")  # Runtimes skip it for a lone score.
     return [label(scores, classes), scores if softmax else transformed(scores, transform)]
 
