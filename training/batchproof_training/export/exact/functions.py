@@ -61,6 +61,14 @@ def exp_nonpositive(x: Value, squarings: int = 10) -> Value:
     return power.known_nonnegative()
 
 
+def vanishing(power: Value) -> Value:
+    """Exactly 0 where `exp_nonpositive` reached its floor. No float32 value is changed.
+
+    A masked token must have no weight at all: 1e-56 would count once the real terms are zero.
+    """
+    return ((power + 2.0**-120) - 2.0**-120).known_nonnegative()
+
+
 def log1p_fraction(x: Value) -> Value:
     """log(1 + x) for x in [0, 1], as 2 atanh(x / (x + 2))."""
     return _atanh(x / (x + 2.0), terms=10, times=2.0)
@@ -69,7 +77,7 @@ def log1p_fraction(x: Value) -> Value:
 def exp(x: Value) -> Value:
     """exp(x) for x <= `LARGEST_EXPONENT`."""
     small = exp_nonpositive(-abs(x))
-    return x.op("Less", 0.0).op("Where", small, 1.0 / small).known_nonnegative()
+    return x.op("Less", 0.0).op("Where", vanishing(small), 1.0 / small).known_nonnegative()
 
 
 def log(x: Value) -> Value:
@@ -93,7 +101,7 @@ def sine(x: Value, *, cosine: bool = False) -> Value:
 
 def sigmoid(x: Value) -> Value:
     e = exp_nonpositive(-abs(x))
-    return (x.op("Less", 0.0).op("Where", e, 1.0) / (e + 1.0)).known_nonnegative()
+    return (x.op("Less", 0.0).op("Where", vanishing(e), 1.0) / (e + 1.0)).known_nonnegative()
 
 
 def tanh(x: Value) -> Value:

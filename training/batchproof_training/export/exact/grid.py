@@ -52,10 +52,14 @@ def exact_sum(x: Value, axes: Sequence[int], terms: int, *, keep: bool = True) -
     return snap(x, axes, bits_left(terms)).reduce("ReduceSum", axes, keep=keep)
 
 
-def sum_of_fractions(x: Value, axes: Sequence[int], terms: int) -> Value:
-    """The sum of values known to lie in [0, 1], whose unit can therefore be a constant."""
+def snap_fractions(x: Value, terms: int) -> Value:
+    """Round values known to lie in [0, 1], whose unit can therefore be a constant."""
     c = 2.0 ** (53 - bits_left(terms))
-    return ((x + c) - c).reduce("ReduceSum", axes)
+    return ((x + c) - c).known_nonnegative()
+
+
+def sum_of_fractions(x: Value, axes: Sequence[int], terms: int) -> Value:
+    return snap_fractions(x, terms).reduce("ReduceSum", axes)
 
 
 def sum_of_integers(x: Value, axes: Sequence[int], terms: int, *, keep: bool = True) -> Value:
@@ -123,7 +127,7 @@ def snap_leaves(weights: Array, leaves: Array, trees: Array, targets: Array) -> 
 
 
 def product_over_tokens(a: Value, b: Value, terms: int, *, split: bool) -> Value:
-    """`a @ b`, where the sum runs over tokens, and `a` is about zero for those that are padding.
+    """`a @ b`, where the sum runs over tokens, and `a` is zero for those that are padding.
 
     A grid along the tokens of `b` would see the padding's values. So each token's size moves to
     `a`, which leaves fractions, whose unit is a constant.

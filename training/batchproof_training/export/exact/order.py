@@ -13,6 +13,8 @@ from batchproof_training.graph.builder import Value, integers
 from batchproof_training.graph.layout import Layout
 from batchproof_training.graph.structure import Node
 
+LOWEST = float(np.finfo(np.float64).min)
+
 
 def arg_extreme(context: Context, node: Node) -> Value:
     x, layout = context.first(node)
@@ -24,7 +26,7 @@ def arg_extreme(context: Context, node: Node) -> Value:
     places = places.reshape(-1, *[1] * (layout.rank - 1 - axis))
     op = node.op.replace("Arg", "Reduce")
     if layout.dtype.kind == "f":
-        extreme = x.reduce(op, [axis])
+        extreme = extreme_float(context, x, op, [axis])
     else:
         extreme = extreme_integer(x := as_int64(x, layout), op, [axis])
     candidates = x.op("Equal", extreme).op("Where", places, 0.0 if last else length - 1.0)
@@ -40,6 +42,14 @@ def as_int64(x: Value, layout: Layout) -> Value:
     if layout.dtype == np.uint64:
         raise NoExactFormError("it reduces uint64")
     return x.cast(np.int64)
+
+
+def extreme_float(context: Context, x: Value, op: str, axes: Sequence[int]) -> Value:
+    """cuDNN starts from the lowest or highest finite value, and so never gives the infinity."""
+    best, sign = x.reduce(op, axes), 1.0 if op == "ReduceMax" else -1.0
+    if not context.has_infinity:
+        return best
+    return best.op("Equal", sign * LOWEST).op("Where", sign * -np.inf, best)
 
 
 def extreme_integer(x: Value, op: str, axes: Sequence[int]) -> Value:

@@ -3,10 +3,23 @@
 from collections.abc import Sequence
 from functools import reduce
 
+import numpy as np
+
 from batchproof_training.export.exact import functions
 from batchproof_training.export.exact.context import Context, NoExactFormError, Rule
-from batchproof_training.export.exact.grid import exact_sum, sum_of_fractions, sum_of_integers
-from batchproof_training.export.exact.order import as_int64, extreme_integer, length_of
+from batchproof_training.export.exact.grid import (
+    exact_sum,
+    snap_fractions,
+    sum_of_fractions,
+    sum_of_integers,
+)
+from batchproof_training.export.exact.order import (
+    LOWEST,
+    as_int64,
+    extreme_float,
+    extreme_integer,
+    length_of,
+)
 from batchproof_training.graph.builder import Value
 from batchproof_training.graph.layout import Layout
 from batchproof_training.graph.structure import Node
@@ -37,7 +50,7 @@ def reduction(context: Context, node: Node) -> Value:
             0,
         )
     if layout.dtype.kind == "f":
-        result = _reduce_floats(op, x, axes, layout)
+        result = _reduce_floats(context, op, x, axes, layout)
     else:
         result = _reduce_integers(op, as_int64(x, layout), axes, layout).cast(layout.dtype)
     return result if keep else result.squeeze(*axes)
@@ -46,18 +59,33 @@ def reduction(context: Context, node: Node) -> Value:
 def softmax(context: Context, node: Node) -> Value:
     x, layout = context.first(node)
     axes = [node.attrs.get("axis", -1)]
-    shifted = x - x.reduce("ReduceMax", axes)
-    if context.has_infinity:  # A mask may hide every value, or multiply an infinity by zero.
-        context.require(shifted.op("LessOrEqual", 0.0), node)
-    # Attention's weights need only be right to 3e-8 of their sum, as float32's sum of them is.
-    attends = node.op == "Softmax" and _is_multiplied(context, node.output)
-    powers = (
-        functions.exp_nonpositive(shifted, 5) if attends else functions.exp_nonpositive(shifted)
-    )
-    total = sum_of_fractions(powers, axes, layout.terms(axes))
+    terms, top = layout.terms(axes), x.reduce("ReduceMax", axes)
+    # Where a mask hides every value, the source gives NaN. PyTorch's attention turns that into 0.
+    mended = context.has_infinity and _replaces_nan_by_zero(context, node.output)
+    shifted = x - (top.op("Max", LOWEST) if context.has_infinity else top)
+    if context.has_infinity:  # A mask may also multiply an infinity by zero.
+        valid = shifted.op("LessOrEqual", 0.0)
+        context.require(valid if mended else valid.op("And", top.op("Greater", LOWEST)), node)
+    if node.op == "Softmax" and _is_multiplied(context, node.output):
+        # Attention's weights need only be right to 3e-8 of their sum, as float32's sum of them is.
+        powers = functions.exp_nonpositive(shifted, 5)
+        weights = snap_fractions(powers, terms)
+    else:
+        powers = functions.exp_nonpositive(shifted)
+        weights = functions.vanishing(powers)
+    total = sum_of_fractions(powers, axes, terms)
     if node.op == "LogSoftmax":
         return shifted - functions.log(total)
-    return (powers / total).known_nonnegative()
+    return (weights / (total.op("Max", 1.0) if mended else total)).known_nonnegative()
+
+
+def _replaces_nan_by_zero(context: Context, name: str) -> bool:
+    """Whether a tensor `x` is read only as `Where(IsNaN(x), 0, x)`."""
+    readers = [node for node in context.source.nodes if name in node.inputs]
+    if name in context.source.outputs or [node.op for node in readers] != ["IsNaN", "Where"]:
+        return False
+    test, (condition, instead, _) = readers[0].output, readers[1].inputs
+    return condition == test and not np.any(context.source.constants.get(instead, 1))
 
 
 def _is_multiplied(context: Context, name: str) -> bool:
@@ -70,16 +98,17 @@ def _is_multiplied(context: Context, name: str) -> bool:
     )
 
 
-def _reduce_floats(op: str, x: Value, axes: list[int], layout: Layout) -> Value:
+def _reduce_floats(context: Context, op: str, x: Value, axes: list[int], layout: Layout) -> Value:
     terms = layout.terms(axes)
     match op:
         case "ReduceMax" | "ReduceMin":
-            return x.reduce(op, axes)
+            return extreme_float(context, x, op, axes)
         case "ReduceMean":
             return mean(x, axes, layout)
         case "ReduceLogSumExp":
-            top = x.reduce("ReduceMax", axes)
-            powers = functions.exp_nonpositive(x - top)
+            top = extreme_float(context, x, "ReduceMax", axes)
+            finite = top.op("Max", LOWEST) if context.has_infinity else top
+            powers = functions.exp_nonpositive(x - finite)
             return top + functions.log(sum_of_fractions(powers, axes, terms))
     squares = (x * x).known_nonnegative()
     summed = {"ReduceL1": abs(x), "ReduceSum": x}.get(op, squares)

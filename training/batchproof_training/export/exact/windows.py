@@ -11,11 +11,10 @@ from batchproof.tensors import Array
 from batchproof_training.export.exact.accuracy import balance, weighted_sums
 from batchproof_training.export.exact.context import Context, NoExactFormError, Rule
 from batchproof_training.export.exact.dense import add_constant
+from batchproof_training.export.exact.order import LOWEST
 from batchproof_training.export.exact.resize import resize
 from batchproof_training.graph.builder import END, Value, integers
 from batchproof_training.graph.structure import Node
-
-_LOWEST = float(np.finfo(np.float64).min)
 
 
 @dataclass(frozen=True)
@@ -140,7 +139,7 @@ def max_pool(context: Context, node: Node) -> Value:
     if layout.dtype.kind != "f":
         raise NoExactFormError("it pools integers")
     windows = _windows(context, node, node.attrs["kernel_shape"])
-    pooled = _slide(x, windows, _LOWEST, 2, lambda taps: reduce(lambda a, b: a.op("Max", b), taps))
+    pooled = _slide(x, windows, LOWEST, 2, lambda taps: reduce(lambda a, b: a.op("Max", b), taps))
     return pooled.known_nonnegative(x.nonnegative)
 
 

@@ -6,8 +6,9 @@ from batchproof.errors import BatchproofError
 from batchproof.tensors import take
 from batchproof_training.export.draft import Draft
 from batchproof_training.export.prepare.baked import OPEN_THE_BATCH, open_batch, reshape_to
+from batchproof_training.graph.builder import Builder, Value, integers
 from batchproof_training.graph.evaluate import run_graph
-from batchproof_training.graph.layout import RESHAPES, Layout, Layouts, largest_row, trace
+from batchproof_training.graph.layout import RESHAPES, SIZES, Layout, Layouts, largest_row, trace
 from batchproof_training.graph.structure import Graph, Node
 
 # With an open length, it is the places in a run that set its size.
@@ -17,8 +18,48 @@ _MOST_OPEN_ROWS = 64
 def find_layouts(draft: Draft) -> None:
     """Also sets the most rows in a run, from the size of the largest tensor."""
     draft.layouts = trace(draft.source, draft.sample, advice=OPEN_THE_BATCH)
+    if unflatten_lookups(draft.source, draft.layouts):
+        draft.source = draft.source.pruned()
+        draft.layouts = trace(draft.source, draft.sample)
     fitting = 2 ** min(10, max(0, 20 - largest_row(draft.layouts).bit_length()))
     draft.run_rows = draft.options.run_rows or (_MOST_OPEN_ROWS if draft.length else fitting)
+
+
+def unflatten_lookups(graph: Graph, layouts: Layouts) -> bool:
+    """Write `flat[arange(rows) * n + own]` as a lookup within each row. Says whether any was.
+
+    That is how TorchScript spells `x[arange(rows), own]`, as last-token pooling has it. An `own`
+    out of range would read another row, and now fails its own.
+    """
+    builder, owns = Builder(graph, np.float32), dict[str, str]()
+    nodes, makers, graph.nodes = graph.nodes, {n.output: n for n in graph.nodes}, []
+    for node in nodes:
+        index = makers.get(node.input(1)) if node.op == "Gather" else None
+        if index and not node.attrs.get("axis") and (own := _own_index(node, index, layouts)):
+            flat, place = Value(builder, node.inputs[0]), Value(builder, own)
+            sizes = [place.op("Shape", end=1), builder.value(integers([-1]))]
+            by_row = flat.op("Reshape", builder.concat([*sizes, flat.op("Shape", start=1)], 0))
+            node.op, node.attrs = "GatherND", {"batch_dims": 1}
+            node.inputs, owns[index.output] = [by_row.name, place.unsqueeze(-1).name], own
+        elif node.op == "Shape":
+            node.inputs = [owns.get(name, name) for name in node.inputs]
+        graph.nodes.append(node)
+    return bool(owns)
+
+
+def _own_index(lookup: Node, index: Node, layouts: Layouts) -> str | None:
+    """The part of an index that comes from a row, if the rest is where that row starts."""
+    if index.op != "Add" or not layouts[index.output].rows_first:
+        return None
+    start, own = sorted(index.inputs, key=lambda name: layouts[name].from_rows)
+    flat, starts = layouts[lookup.inputs[0]], layouts[start].values
+    if not (starts and flat.row_axes == [0] and flat.inner == flat.row_length):
+        return None
+    for value, places, rows in zip(starts, flat.sizes[0], (*SIZES, SIZES[0]), strict=False):
+        if not np.array_equal(value.ravel(), np.arange(rows) * (places // rows)):
+            return None
+    same_shape = layouts[own].sizes == layouts[index.output].sizes
+    return own if same_shape and layouts[start].rank == layouts[own].rank else None
 
 
 def spell_out_padding(draft: Draft) -> None:
