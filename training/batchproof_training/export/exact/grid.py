@@ -7,6 +7,9 @@ sum is held exactly, in any order and with or without fused multiply-add.
 Values of at most about 2^p units, summed with whole weights whose magnitudes add up to S, stay
 within that if p + log2(S) <= 52. The spare bit covers the "about". In a plain sum, S is the number
 of terms.
+
+By Cauchy and Schwarz the same holds with Euclidean lengths: for values whose length is at most
+about 2^p units, and weights whose length is S. That leaves more bits if a few values are huge.
 """
 
 from collections.abc import Callable, Sequence
@@ -25,6 +28,8 @@ BUDGET = 52
 TINY = 2.0**-200
 _MOST_BITS = 50
 _LONGEST_LIMB = 32
+# From this many terms on, the bits that a length saves are worth the nodes that measure it.
+_LONG_SUM = 384
 _SMALLEST_FLOAT32 = 2.0**-126  # that is not subnormal
 
 
@@ -37,6 +42,11 @@ def largest(x: Value, axes: Sequence[int]) -> Value:
     return abs(x).reduce("ReduceMax", axes).op("Max", TINY).known_nonnegative()
 
 
+def length(x: Value, axes: Sequence[int], terms: int) -> Value:
+    squares = (x * x).known_nonnegative()
+    return (exact_sum(squares, axes, terms) + TINY * TINY).op("Sqrt").known_nonnegative()
+
+
 def snap(x: Value, axes: Sequence[int], bits: int) -> Value:
     """Round each slice of `x` along `axes` to a unit about `bits` bits below its largest entry.
 
@@ -44,7 +54,11 @@ def snap(x: Value, axes: Sequence[int], bits: int) -> Value:
     spacing of floats near c, and subtracting c again is exact. That spacing is at least
     c * 2^-53 = m * 2^-bits, to within the factor 1 - m/c where x + c falls below a power of two.
     """
-    c = largest(x, axes) * 2.0 ** (53 - min(bits, _MOST_BITS))
+    return _snap_below(x, largest(x, axes), bits)
+
+
+def _snap_below(x: Value, size: Value, bits: int) -> Value:
+    c = size * 2.0 ** (53 - min(bits, _MOST_BITS))
     return ((x + c) - c).known_nonnegative(x.nonnegative)
 
 
@@ -92,6 +106,9 @@ def product_with_weights(
     With `split`, what rounding takes from each side is multiplied too: three products, and about
     twice the bits.
     """
+    if not split and len(axes) == 1 and (terms := weights.shape[-1]) >= _LONG_SUM:
+        rounded, bits = _snap_weights_by_length(weights)
+        return multiply(_snap_below(x, length(x, axes, terms), bits), rounded)
     high_weights, bits = _snap_weights(weights)
     if not split:
         return multiply(snap(x, axes, bits), high_weights)
@@ -159,3 +176,12 @@ def _snap_weights(weights: Array) -> tuple[Array, int]:
     unit = np.ldexp(top, -(bits_left(spread) // 2))
     whole = np.rint(weights / unit)
     return whole * unit + 0.0, bits_left(float(np.abs(whole).sum(axis=-1).max()))
+
+
+def _snap_weights_by_length(weights: Array) -> tuple[Array, int]:
+    def lengths(x: Array) -> Array:
+        return np.asarray(np.sqrt(portable.total(x * x, -1, keep=True)))
+
+    unit = np.ldexp(1.0, np.frexp(np.maximum(lengths(weights), TINY) * 1.001)[1] - BUDGET // 2)
+    whole = np.rint(weights / unit)
+    return whole * unit + 0.0, bits_left(float(lengths(whole).max()))
