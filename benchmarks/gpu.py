@@ -24,9 +24,7 @@ from benchmarks.tables import print_table
 def check(device: str, folder: Path, budget: float) -> bool:
     card, _ = choose_card(device)
     wrong = misrounded(card)
-    print(
-        f"Of {len(OPERATIONS)} hard float64 operations, {len(wrong)} round otherwise on {device}."
-    )
+    print(f"Of {len(OPERATIONS)} hard operations, {len(wrong)} round otherwise on {device}.")
     if wrong:
         print(*wrong, sep="\n")
         return False

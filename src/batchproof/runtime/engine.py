@@ -11,7 +11,14 @@ from batchproof.errors import BatchproofError, InputError, first_line
 from batchproof.runtime.binding import run_shapes
 from batchproof.runtime.diagnosis import device_error, gist
 from batchproof.runtime.lanes import Lanes
-from batchproof.runtime.lengths import filled_run, fixed_width, rows_at, run_at, run_ragged
+from batchproof.runtime.lengths import (
+    filled_run,
+    fixed_width,
+    for_a_card,
+    rows_at,
+    run_at,
+    run_ragged,
+)
 from batchproof.runtime.placement import place
 from batchproof.runtime.runners import open_runner
 from batchproof.runtime.session import usable_cores
@@ -55,6 +62,7 @@ class Engine:
         model = bundle.read(MODEL)
         self._card, self.notes = place(bundle.manifest, model, device)
         self.device = "cpu" if self._card is None else f"cuda:{self._card}"
+        self.manifest = bundle.manifest if self._card is None else for_a_card(bundle.manifest)
         self.threads = (threads or usable_cores()) if self._card is None else 1
         # Threads within a run change float32 sums, so there they take whole runs instead.
         # So they do for a narrow table in bulk, whose nodes are too small to be worth sharing.
@@ -75,7 +83,7 @@ class Engine:
 
     def run(self, inputs: Tensors) -> Tensors:
         """Inputs and outputs that have an open size are ragged."""
-        rows, manifest = count_rows(inputs), self.bundle.manifest
+        rows, manifest = count_rows(inputs), self.manifest
         if rows == 0:
             return {
                 s.name: ragged([]) if s.is_open else np.empty((0, *s.shape), s.dtype)
@@ -111,19 +119,19 @@ class Engine:
             self._runner = self._open(model, sizes)
             self._replay_probe(sizes if self._card is not None else [1, self.run_rows])
             return
-        if (length := self.bundle.manifest.length) and not length.padding:
+        if (length := self.manifest.length) and not length.padding:
             self.run_rows = 1  # There are too many shapes to try whether a row's place matters.
         self._runner = self._open(model, [self.run_rows])
         if self._position_matters():
             self.run_rows = 1
             self._runner = self._open(model, [1])
             self.notes.append("A row's place in a run changes its bits here, so rows run singly.")
-        inputs, expected = self.bundle.manifest.probe_rows()
+        inputs, expected = self.manifest.probe_rows()
         if changed_rows(self.run(inputs), expected).any():
             self.notes.append("This float32 model's bits differ from those recorded at its export.")
 
     def _open(self, model: bytes, sizes: Sequence[int]) -> Callable[[Tensors], Tensors]:
-        manifest = self.bundle.manifest
+        manifest = self.manifest
         try:
             runner = open_runner(model, manifest, sizes, self._card, threads=self._threads_in_a_run)
             self._check_table(runner.metadata)
@@ -147,14 +155,14 @@ class Engine:
     def _check_table(self, metadata: Mapping[str, str]) -> None:
         """The model's hash vouches for its columns and classes, since the graph carries them."""
         carried = metadata.get(TABLE_KEY, "null")
-        if msgspec.json.decode(carried, type=Table | None) != self.bundle.manifest.table:
+        if msgspec.json.decode(carried, type=Table | None) != self.manifest.table:
             raise BatchproofError(
                 f"The columns or classes in the manifest of {self.bundle.path} are not those of "
                 "its model. Restore the manifest, or export the model again."
             )
 
     def _check_tokenizer(self, metadata: Mapping[str, str]) -> None:
-        manifest = self.bundle.manifest
+        manifest = self.manifest
         carried = metadata.get(TOKENIZER_KEY)
         if carried != manifest.files.get(TOKENIZER) or manifest.tokenizer != bool(carried):
             raise BatchproofError(
@@ -163,7 +171,7 @@ class Engine:
             )
 
     def _replay_probe(self, sizes: Sequence[int]) -> None:
-        inputs, expected = self.bundle.manifest.probe_rows()
+        inputs, expected = self.manifest.probe_rows()
         for rows, outputs in self._replays(inputs, sizes):
             if changed_rows(outputs, take(expected, rows)).any():
                 raise BatchproofError(
@@ -174,7 +182,7 @@ class Engine:
 
     def _replays(self, inputs: Tensors, sizes: Sequence[int]) -> Iterator[tuple[Array, Tensors]]:
         """Some of the probe's rows and their outputs: in runs of each size, and then padded."""
-        manifest, count = self.bundle.manifest, count_rows(inputs)
+        manifest, count = self.manifest, count_rows(inputs)
         own = 0
         if length := manifest.length:
             own = int(row_lengths(inputs, manifest.open_inputs)[0])
@@ -191,7 +199,7 @@ class Engine:
 
     def _position_matters(self) -> bool:
         """Try every probe row in every place of a run. A pass is evidence, not proof."""
-        inputs, _ = self.bundle.manifest.probe_rows()
+        inputs, _ = self.manifest.probe_rows()
         count = count_rows(inputs)
         if self.run_rows == 1:
             return False
@@ -204,9 +212,9 @@ class Engine:
 
     def _position_matters_at_some_width(self) -> bool:
         """The probe has one length, and each width may take other kernels."""
-        for width, size in run_shapes(self.bundle.manifest, [self.run_rows]):
+        for width, size in run_shapes(self.manifest, [self.run_rows]):
             if width and size > 1:
-                run = filled_run(self.bundle.manifest, width, size)
+                run = filled_run(self.manifest, width, size)
                 moved = np.roll(np.arange(size), 1)
                 if changed_rows(
                     self._runner(take(run, moved)), take(self._runner(run), moved)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 
 import numpy as np
+from msgspec.structs import replace
 
 from batchproof.bundle.manifest import Length, Manifest
 from batchproof.errors import InputError
@@ -14,6 +15,15 @@ Run = Callable[[Tensors], Tensors]
 _NARROWEST = 8
 # A run may always hold this many places of padding, and otherwise a quarter of its size.
 _FREE_PADDING = 16
+_CARD_FACTOR, _MOST_PLACES = 16, 2**14
+
+
+def for_a_card(manifest: Manifest) -> Manifest:
+    """Export sizes a run for a processor's cache. A GPU would launch its kernels and then idle."""
+    if (length := manifest.length) is None:
+        return manifest
+    places = min(length.run_places * _CARD_FACTOR, _MOST_PLACES)
+    return replace(manifest, length=replace(length, run_places=max(places, length.run_places)))
 
 
 def fixed_width(size: int, length: Length) -> int:

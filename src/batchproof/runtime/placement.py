@@ -5,7 +5,6 @@ from functools import cache
 from batchproof.bundle.manifest import Manifest
 from batchproof.errors import DeviceError
 from batchproof.runtime.diagnosis import choose_card, fall_back, startup_problem
-from batchproof.runtime.encoding import may_hold
 from batchproof.runtime.rounding import misrounded
 
 # Their CPU kernels fail on an index out of range. A CUDA kernel cannot, and answers anyway.
@@ -32,7 +31,7 @@ def place(manifest: Manifest, model: bytes, device: str) -> tuple[int | None, li
 
 def _unchecked_indices(manifest: Manifest, model: bytes) -> str | None:
     """From format 2 a graph checks its own indices. A trained model's are all constants."""
-    if manifest.format > 1 or manifest.table or not any(may_hold(model, op) for op in _INDEXING):
+    if manifest.format > 1 or manifest.table or not any(_may_hold(model, op) for op in _INDEXING):
         return None
     return (
         "This model is in bundle format 1 and looks values up by index, so a GPU could answer a "
@@ -41,7 +40,12 @@ def _unchecked_indices(manifest: Manifest, model: bytes) -> str | None:
 
 
 def _has_trees(model: bytes) -> str | None:
-    return "CUDA has no kernel for trees." if may_hold(model, "TreeEnsembleRegressor") else None
+    return "CUDA has no kernel for trees." if _may_hold(model, "TreeEnsembleRegressor") else None
+
+
+def _may_hold(model: bytes, op: str) -> bool:
+    """Serving has no `onnx` to parse with, so this looks for the bytes of a node's `op_type`."""
+    return b"\x22%c%s" % (len(op), op.encode()) in model
 
 
 @cache
@@ -58,6 +62,6 @@ def _rounding_problem(manifest: Manifest, card: int | None) -> str | None:
     if manifest.arithmetic != "exact" or not (wrong := misrounded(card)):
         return None
     return (
-        f"{'The CPU' if card is None else f'GPU {card}'} does not round float64 as IEEE 754 says, "
+        f"{'The CPU' if card is None else f'GPU {card}'} does not round as IEEE 754 says, "
         f"so it serves no exact model. It gives other bits for {', '.join(wrong)}."
     )

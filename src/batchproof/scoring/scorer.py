@@ -18,7 +18,7 @@ class Scorer:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self.bundle = engine.bundle
-        self.manifest = manifest = engine.bundle.manifest
+        self.manifest = manifest = engine.manifest
         length, tokenizer = manifest.length, None
         if manifest.tokenizer and length:
             tokenizer = Tokenizer(self.bundle.read(TOKENIZER), manifest.inputs, length.longest)

@@ -50,6 +50,27 @@ def sum_in_52_bits(node, makers, emit):
     return emit("Sub", tripled, emit("Sub", tripled, total))
 
 
+def move_through_float32(node, makers, emit):
+    if node.op_type not in ("ReduceMax", "Transpose"):
+        return None
+    attrs = {a.name: helper.get_attribute_value(a) for a in node.attribute}
+    return emit("Cast", emit("Cast", emit(node.op_type, *node.input, **attrs), to=1), to=11)
+
+
+def keep_float32_wide(node, makers, emit):
+    """Steps in float32 with no rounding between them, as a fused kernel has."""
+
+    def wide(name):
+        maker = makers[name]
+        return (
+            maker.input[0]
+            if maker.op_type == "Cast"
+            else emit(maker.op_type, *map(wide, maker.input))
+        )
+
+    return wide(node.input[0]) if node.op_type == "Cast" and node.input[0] in makers else None
+
+
 def with_fault(content, fault):
     """The model, with each float64 node replaced by what `fault` makes of it, if anything."""
     model = onnx.shape_inference.infer_shapes(onnx.load_from_string(content))
@@ -65,8 +86,10 @@ def with_fault(content, fault):
         graph.initializer.append(numpy_helper.from_array(np.array(value), name))
         return name
 
-    def emit(op, *inputs):
-        nodes.append(helper.make_node(op, list(map(named, inputs)), [f"fault {len(nodes)}"]))
+    def emit(op, *inputs, **attrs):
+        nodes.append(
+            helper.make_node(op, list(map(named, inputs)), [f"fault {len(nodes)}"], **attrs)
+        )
         return nodes[-1].output[0]
 
     for node in graph.node:

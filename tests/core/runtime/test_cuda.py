@@ -123,7 +123,8 @@ def test_the_graphs_that_check_a_card_run_wholly_on_it(hollow, ready, tmp_path):
     assert open_each(tmp_path, hollow)["wide"]["notes"] == []
     script = (
         "from batchproof.runtime import rounding, runners\n"
-        "print(runners.open_runner(*rounding.hard_model(), [1], 0, threads=1).notes)"
+        "graph = rounding.GRAPH.read_bytes(), rounding.hard_manifest()\n"
+        "print(runners.open_runner(*graph, [1], 0, threads=1).notes)"
     )
     assert subprocess.check_output([sys.executable, "-c", script], env=hollow) == b"[]\n"
 
@@ -137,9 +138,9 @@ def test_a_graph_that_cannot_be_captured_runs_uncaptured_and_says_so(hollow, rea
 
 
 def test_a_device_that_gives_other_bits_serves_no_exact_model(hollow, ready):
-    assert "GPU 0 does not round float64 as IEEE 754 says" in failure(ready.parent, hollow)
+    assert "GPU 0 does not round as IEEE 754 says" in failure(ready.parent, hollow)
     device, note = placed(ready, hollow)
-    assert (device, "does not round float64" in note) == ("cpu", True)
+    assert (device, "does not round as" in note) == ("cpu", True)
 
 
 def test_a_card_that_onnxruntime_has_no_code_for_is_passed_over(hollow, stored):

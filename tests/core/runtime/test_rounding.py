@@ -12,7 +12,14 @@ import pytest
 from batchproof import BatchproofError, load
 from batchproof.bundle.folder import MODEL, open_bundle
 from batchproof.runtime import session
-from batchproof.runtime.rounding import OPERATIONS, hard_cases, misrounded
+from batchproof.runtime.rounding import (
+    GRAPH,
+    OPERATIONS,
+    build_graph,
+    constants,
+    hard_cases,
+    misrounded,
+)
 from batchproof.tensors import changed_rows
 from benchmarks.float64 import widened
 from benchmarks.gpu import check
@@ -23,7 +30,9 @@ FAULTS = {
     faults.divide_by_reciprocal: ["divide", "divide_by_row", "divide_by_constant"],
     faults.root_by_reciprocal: ["root"],
     faults.cancel_add_and_subtract: ["round_to_grid"],
-    faults.sum_in_52_bits: ["matmul", "gemm", "sum"],
+    faults.sum_in_52_bits: ["matmul", "gemm", "batched", "sum"],
+    faults.move_through_float32: ["largest", "transpose", "transpose_heads"],
+    faults.keep_float32_wide: ["narrow", "narrow_multiply_subtract", "narrow_divide"],
 }
 
 
@@ -50,16 +59,24 @@ def test_the_device_rounds_as_written(device):
     assert misrounded(0 if device == "cuda" else None) == ()
 
 
+def test_the_stored_graph_is_the_one_that_the_code_describes():
+    assert GRAPH.read_bytes() == build_graph()
+
+
 def test_the_expected_values_are_the_rationals_rounded_once_an_operation():
-    cases = hard_cases()
+    inputs, expected = hard_cases()
     exact = np.vectorize(Fraction, otypes=[object])
-    x = {name: exact(array) for name, array in (cases.inputs | cases.constants).items()}
+    x = {name: exact(array) for name, array in (inputs | constants()).items()}
 
     def rounded(values):
         return exact(values.astype(float))
 
+    def narrow(values):
+        return rounded(values.astype(float).astype(np.float32))
+
     a, b, product = x["a"], x["b"], x["whole"] @ x["weights"]
     sums = {"matmul": product, "gemm": product + x["bias"], "sum": x["terms"].sum(1, keepdims=True)}
+    sums["batched"] = x["heads"] @ x["head_weights"]
     truth = {
         "multiply_add": rounded(a * b) + x["minus_near_ab"],
         "multiply_subtract": rounded(a * b) - x["near_ab"],
@@ -71,9 +88,15 @@ def test_the_expected_values_are_the_rationals_rounded_once_an_operation():
         "root": np.vectorize(lambda v: Fraction(math.isqrt(int(v * 4**200)), 2**200))(a),
         "round_to_grid": rounded(a + x["large"]) - x["large"],
         **sums,
+        "largest": a.max(1, keepdims=True),
+        "transpose": a,
+        "transpose_heads": x["heads"].transpose(0, 3, 1, 2),
+        "narrow": narrow(a),
+        "narrow_multiply_subtract": narrow(narrow(narrow(a) * narrow(b)) - narrow(a)),
+        "narrow_divide": narrow(narrow(a) / narrow(b)),
     }
-    assert truth.keys() == OPERATIONS.keys() == cases.expected.keys()
-    assert not changed_rows({n: v.astype(float) for n, v in truth.items()}, cases.expected).any()
+    assert truth.keys() == OPERATIONS.keys() == expected.keys()
+    assert not changed_rows({n: v.astype(float) for n, v in truth.items()}, expected).any()
     for total in sums.values():
         assert {int(value).bit_length() for value in total.flat} == {53}
 
@@ -82,7 +105,7 @@ def test_the_expected_values_are_the_rationals_rounded_once_an_operation():
 def test_control_a_faulty_runtime_serves_no_stored_exact_bundle(runtime, ready, root, fault):
     runtime(fault)
     assert misrounded(None) == tuple(OPERATIONS[name] for name in FAULTS[fault])
-    with pytest.raises(BatchproofError, match="The CPU does not round float64 as IEEE 754 says"):
+    with pytest.raises(BatchproofError, match="The CPU does not round as IEEE 754 says"):
         load(ready, device="cpu")
     assert load(root / "tests/stored/format-1/float32", device="cpu").arithmetic == "float32"
 
