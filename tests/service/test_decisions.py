@@ -12,10 +12,12 @@ from contextlib import suppress
 import httpx
 import pandas as pd
 import pytest
+from fastapi.testclient import TestClient
 
 from batchproof import load
 from batchproof.bundle.folder import open_bundle
 from batchproof.decisions import writer
+from batchproof_service import create_app
 from batchproof_training import train
 from tests.loans import OUTCOME, loans, records
 from tests.wire import DOORS, eventually, predict, serving, through
@@ -183,3 +185,18 @@ def test_files_rotate(models, tmp_path, monkeypatch):
         for _ in range(6):
             predict(client, "sums", [[1, 2, 3]])
     assert (len(list(tmp_path.iterdir())), len(lines(tmp_path))) == (3, 6)
+
+
+def test_a_running_server_syncs_what_it_has_written(models, tmp_path, monkeypatch):
+    synced, sync = {}, os.fsync
+
+    def watched(descriptor):
+        sync(descriptor)
+        synced[os.fstat(descriptor).st_ino] = os.fstat(descriptor).st_size
+
+    monkeypatch.setattr(os, "fsync", watched)
+    with TestClient(create_app(models / "sums", device="cpu", decision_log=tmp_path)) as client:
+        assert predict(client, "sums", [[1, 2, 3]]).status_code == 200
+        (file,) = tmp_path.glob("*.jsonl")
+        eventually(lambda: synced.get(file.stat().st_ino) == file.stat().st_size)
+        assert tmp_path.stat().st_ino in synced  # or the file itself could vanish

@@ -3,6 +3,7 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import onnx
 import pytest
 
 from batchproof.errors import InputError
@@ -34,6 +35,17 @@ def test_any_threads_and_any_callers_give_a_row_its_own_bits(case, threads):
         for size in (3, 20, 80):
             outputs = join(list(callers.map(engine.run, split(rows, size))))
             assert not changed_rows(outputs, expected).any()
+
+
+def test_a_float32_run_keeps_to_one_thread_however_many_the_engine_has(tmp_path):
+    """In runs of one row, onnxruntime's threads would split each convolution's sums."""
+    bundle = export(convolution(), tmp_path, arithmetic="float32", run_rows=1)
+    served, rows = onnx.load(bundle.path / "model.onnx"), rows_for(convolution(), 8)
+    expected = alone(plain(served), rows)
+    assert changed_rows(alone(plain(served, threads=4), rows), expected).any()
+    for bulk in (False, True):
+        engine = Engine(bundle, device="cpu", threads=4, bulk=bulk)
+        assert not changed_rows(engine.run(rows), expected).any()
 
 
 def test_control_threads_within_a_run_change_bits():

@@ -1,10 +1,14 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
-from batchproof_training.fit.loop import minibatches, population_statistics
+from batchproof_training.fit import loop
+from batchproof_training.fit.loop import Examples, fit, minibatches, population_statistics
 from batchproof_training.fit.losses import cross_entropy, squared_error
 from batchproof_training.fit.network import Layer, Network, backward, forward, initialise
 from batchproof_training.fit.norms import OVER_BATCH, OVER_ROW, moments, normalise
+from batchproof_training.fit.recipe import choose_recipe
 
 ROWS = np.array([[*row] for row in str.split("315 647 428 334 852 512 238 848 167 142")], float)
 
@@ -73,6 +77,24 @@ def test_the_pass_after_training_is_algorithm_2():
     inputs = [ROWS[batch] @ network.layers[0].weights for batch in batches]
     np.testing.assert_allclose(found.mean[0], np.mean([z.mean(0) for z in inputs], 0))
     np.testing.assert_allclose(found.variance[0], 2 * np.mean([z.var(0) for z in inputs], 0))
+
+
+def test_the_running_statistics_are_pytorchs():
+    """Each batch adds a tenth of its mean and of its unbiased variance, starting from 0 and 1."""
+    x, y, weights = ROWS.astype(np.float32), np.arange(10) % 2, np.ones(10, np.float32)
+    recipe = choose_recipe(9, 3, 2, hidden=[4], norm="batch", freeze="running", epochs=1)
+    still = replace(recipe, rate=0.0, batch=3, dropout=0.0)  # so that the weights stay as they are
+    seen, deal = [], loop.minibatches
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(loop, "minibatches", lambda *given: seen.extend(deal(*given)) or seen)
+        fitted = fit(Examples(x, y, weights), [np.array([9])], still, np.random.default_rng(0), str)
+    mean, variance = 0, 1
+    for batch in seen:
+        z = ROWS[batch] @ fitted.network.layers[0].weights
+        mean, variance = 0.9 * mean + 0.1 * z.mean(0), 0.9 * variance + 0.1 * z.var(0, ddof=1)
+    assert len(seen) == 3
+    np.testing.assert_allclose(fitted.statistics[0].mean[0], mean, rtol=1e-4)
+    np.testing.assert_allclose(fitted.statistics[0].variance[0], variance, rtol=1e-4)
 
 
 @pytest.mark.parametrize("rows", [2, 33, 65, 257])
