@@ -22,7 +22,7 @@ from batchproof.runtime.engine import Engine
 from batchproof.runtime.session import open_session, run_session
 from batchproof.tensors import Array, Tensors, changed_rows, join, split, take
 from batchproof_training.export.conversion import convert
-from batchproof_training.export.publish import publish
+from batchproof_training.export.publish import pack, publish
 from benchmarks.engine import median_seconds
 from benchmarks.tables import print_table
 
@@ -58,7 +58,7 @@ def compare(name: str, folder: Path) -> list[object]:
     x, y = make_regression(5000 + ROWS, 30, n_informative=20, noise=100, random_state=0)
     x, y = x.astype(np.float32), (y > 0).astype(int) if "classifier" in name else y
     model = as_onnx(MODELS[name].fit(x[ROWS:], y[ROWS:]), x, zipmap=False)
-    bundle = publish(convert(model, arithmetic="exact"), folder, {})
+    bundle = publish(pack(convert(model, arithmetic="exact"), {}), folder)
     rows = {model.graph.input[0].name: x[:ROWS]}
     plain, exact = (
         [make(threads=threads) for threads in (1, 2)]

@@ -9,7 +9,7 @@ from batchproof.columns.samples import tensor_rows
 from batchproof.graphs.reading import input_specs
 from batchproof.runtime.session import open_session, run_session
 from batchproof_training.export.conversion import convert
-from batchproof_training.export.publish import publish
+from batchproof_training.export.publish import pack, publish
 
 
 def graph(signature, body, *, opset=20, seed=0, **weights):
@@ -45,7 +45,7 @@ def plain(model, *, threads=1, optimise=False, **config):
 
 
 def export(model, out, **options):
-    return publish(convert(model, **options), out, {})
+    return publish(pack(convert(model, **options), {}), out)
 
 
 def error(ours, truth):

@@ -25,6 +25,10 @@ class InputError(BatchproofError, ValueError):
         return InputError(self.problem, None if self.row is None else self.row + rows, self.column)
 
 
+class ParityError(BatchproofError):
+    """An exported model does not give its original's answers, or not the same bits each time."""
+
+
 class DeviceError(BatchproofError):
     """The device cannot run models, whatever the rows."""
 

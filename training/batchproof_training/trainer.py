@@ -23,7 +23,7 @@ from batchproof_training.data.target import Task
 from batchproof_training.export.conversion import convert
 from batchproof_training.export.draft import Draft
 from batchproof_training.export.prepare.origin import file_input, record_origin
-from batchproof_training.export.publish import publish
+from batchproof_training.export.publish import pack, publish
 from batchproof_training.fit.network import Norm
 from batchproof_training.fit.recipe import Freeze
 from batchproof_training.fit.source import describe
@@ -124,7 +124,7 @@ def train(
         name=Path(out).absolute().name, version=folder.survey(Path(out)).last_number + 1,
     )  # fmt: skip
     files = {folder.SOURCE: learned.model.SerializeToString(), folder.REPORT: report.encode()}
-    written = publish(draft, Path(out), files)
+    written = publish(pack(draft, files), Path(out))
     return Trained(written.path, scores[0], scores[1] if tested else None)
 
 

@@ -16,13 +16,13 @@ from batchproof.bundle.folder import MANIFEST, broken_promotion, stated_hash, ve
 from batchproof.bundle.history import HISTORY, NO_HISTORY, History, Promotion, read_history
 from batchproof.bundle.naming import has_hash, name_version
 from batchproof.errors import BatchproofError, brief
+from batchproof.memory import release_memory
 from batchproof.runtime.diagnosis import choose_card
 from batchproof.serving.settings import Settings
 from batchproof_service.errors import HttpError
 from batchproof_service.logs import log, log_failure
 from batchproof_service.metrics import Metrics
 from batchproof_service.models.backoff import Backoff
-from batchproof_service.models.memory import release_memory
 from batchproof_service.models.served import ServedModel
 
 # Older versions are loaded when they are asked for, and those used last stay in memory: from two,

@@ -59,6 +59,17 @@ class Score(msgspec.Struct, frozen=True):
         return {self.metric: self.value} | {k: v for k, v in others.items() if v is not None}
 
 
+class Parity(msgspec.Struct, frozen=True):
+    """How far the model's answers lie from those of something that shares no code with it."""
+
+    against: str
+    rows: int
+    # A row's RMS difference, relative to the output's RMS.
+    mean: float
+    worst: float
+    labels_changed: int
+
+
 class Input(msgspec.Struct, frozen=True):
     """A file that a model was made from, or a table in memory, which has no name."""
 
@@ -87,5 +98,6 @@ class Stats(msgspec.Struct, frozen=True):
     fallback: tuple[str, ...] = ()
     # The operators that ran in float32 in the reference that the error was measured against.
     float32_reference: tuple[str, ...] = ()
+    parity: tuple[Parity, ...] = ()
     # None in a bundle that was written before this was recorded.
     origin: Origin | None = None

@@ -3,7 +3,7 @@
 import json
 
 from batchproof.bundle.manifest import PROMISES, Column, Manifest, text_inputs
-from batchproof.bundle.stats import ColumnStats, Input, Origin, Stats
+from batchproof.bundle.stats import ColumnStats, Input, Origin, Parity, Stats
 from batchproof.terminal import aligned
 
 METRICS = {
@@ -72,7 +72,16 @@ def export_lines(manifest: Manifest, stats: Stats) -> list[str]:
         f"Arithmetic: {manifest.arithmetic}, {PROMISES[manifest.arithmetic]}",
         *stats.fallback,
         f"Error against {against}: {manifest.error:.1e} of the outputs' RMS",
+        *(map(_parity_line, stats.parity) if stats.parity else ["Not compared with its source."]),
     ]
+
+
+def _parity_line(parity: Parity) -> str:
+    labels = f"; {parity.labels_changed:,} labels changed" * (parity.labels_changed > 0)
+    return (
+        f"Against {parity.against}: {parity.mean:.1e} on average and {parity.worst:.1e} in the "
+        f"worst of {parity.rows:,} rows{labels}"
+    )
 
 
 def column_lines(manifest: Manifest) -> list[str]:

@@ -16,11 +16,12 @@ from batchproof.commands import (
     train,
     verify,
 )
-from batchproof.errors import BatchproofError
+from batchproof.errors import BatchproofError, ParityError
 from batchproof.terminal import warn
 
 _COMMANDS = (demo, train, export, inspect, predict, evaluate, verify, serve, promote, replay)
 
+_DIFFERENT = 1
 _BAD_INPUT = 2
 _INTERRUPTED = 130
 _BROKEN_PIPE = 141
@@ -45,6 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return int(args.run(args) or 0)
     except BatchproofError as error:
         warn(f"error: {error}")
+        return _DIFFERENT if isinstance(error, ParityError) else _BAD_INPUT
     except BrokenPipeError:
         return _BROKEN_PIPE
     except OSError as error:

@@ -1,5 +1,6 @@
 """Reading a user's ONNX file, and what its inputs look like."""
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -14,6 +15,8 @@ Shapes = Mapping[str, tuple[int, ...]]
 
 # What one protobuf message can hold, and so one `model.onnx`.
 LARGEST_MODEL = 2**31 - 1
+# A constant with more values is kept out of protobuf where possible, since that copies freely.
+LARGE = 2**14
 _NEWEST_IR = 10
 _TEXT = onnx.TensorProto.STRING
 
@@ -37,15 +40,42 @@ def read_onnx(path: Path) -> onnx.ModelProto:
             f"The external data of {path} must be whole, in a plain file inside the model's "
             f"folder: {first_line(error)}."
         ) from error
-    if sum(len(tensor.raw_data) for tensor in model.graph.initializer) > LARGEST_MODEL:
+    if sum(tensor.ByteSize() for tensor in model.graph.initializer) > LARGEST_MODEL:
         raise BatchproofError(f"{path} is over 2 GB with its data, the limit for a model.")
     # The IR version says nothing of what a graph computes, and onnxruntime lags behind onnx.
     model.ir_version = _NEWEST_IR
     try:
-        onnx.checker.check_model(_with_output_shapes(model))
+        onnx.checker.check_model(_with_output_shapes(without_weights(model)))
     except (onnx.checker.ValidationError, ValueError) as error:
         raise BatchproofError(f"{path} is not a valid ONNX model: {first_line(error)}.") from error
     return model
+
+
+def without_weights(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A copy in which each large initializer is only declared, as an input."""
+    graph, small = model.graph, []
+    inputs = {value.name: value for value in graph.input}
+    for tensor in graph.initializer:
+        if math.prod(tensor.dims) <= LARGE:
+            small.append(tensor)
+        else:
+            declared = tensor.name, tensor.data_type, tensor.dims
+            inputs[tensor.name] = onnx.helper.make_tensor_value_info(*declared)
+    light = onnx.GraphProto(
+        name=graph.name,
+        node=graph.node,
+        input=inputs.values(),
+        output=graph.output,
+        initializer=small,
+        sparse_initializer=graph.sparse_initializer,
+        value_info=graph.value_info,
+    )
+    return onnx.ModelProto(
+        ir_version=model.ir_version,
+        opset_import=model.opset_import,
+        functions=model.functions,
+        graph=light,
+    )
 
 
 def input_specs(

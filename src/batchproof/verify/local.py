@@ -1,5 +1,6 @@
 """Verifying a bundle or an ONNX file on this machine."""
 
+import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -8,7 +9,7 @@ import numpy as np
 import onnx
 
 from batchproof.bundle.folder import open_bundle
-from batchproof.bundle.manifest import open_axes
+from batchproof.bundle.manifest import Manifest, open_axes
 from batchproof.columns.codec import Codec
 from batchproof.errors import BatchproofError, first_line
 from batchproof.graphs.columns import find_table
@@ -26,7 +27,9 @@ from batchproof.verify.padding import (
     rectangular,
 )
 from batchproof.verify.sample import assumed_length, trial_count, trial_rows
-from batchproof.verify.trials import Report, Setting, conclude, run_trials
+from batchproof.verify.trials import Report, Setting, Trial, conclude, run_trials
+
+_QUICK_ROWS, _QUICK_LENGTH = 4, 64
 
 
 def verify_bundle(path: Path, data: Path | None, device: str) -> Report:
@@ -49,15 +52,37 @@ def verify_bundle(path: Path, data: Path | None, device: str) -> Report:
                 "Each float32 run keeps to one thread. More threads make whole runs side by side, "
                 "unless a run is too quick to gain by it."
             )
-    trials, _ = run_trials(settings, inputs)
+    if manifest.length and not _can_be_padded(manifest):
+        notes.append(OWN_PADDING)
+    return conclude(str(path), _bundle_trials(engine, settings, inputs), None, notes)
+
+
+def quick_trials(engine: Engine) -> list[Trial]:
+    """What export asks of a bundle before it is published: every kind of trial, on a few rows."""
+    manifest = engine.bundle.manifest
+    codec = Codec(manifest.inputs, manifest.table, manifest.length)
+    if manifest.length:
+        rows = trial_rows(None, codec, _QUICK_ROWS, ())
+    else:  # The model answers these, which it need not do for any others that are made up.
+        rows = take(manifest.probe_rows()[0], slice(2 * _QUICK_ROWS))
+    setting = _setting(f"{engine.threads} threads", engine.run)
+    return _bundle_trials(engine, [setting], rows, farthest=_QUICK_LENGTH)
+
+
+def _bundle_trials(
+    engine: Engine, settings: list[Setting], inputs: Tensors, farthest: int = sys.maxsize
+) -> list[Trial]:
+    manifest, (trials, _) = engine.bundle.manifest, run_trials(settings, inputs)
     if length := manifest.length:
         axes = manifest.open_inputs
         trials.append(company_trial(settings[-1], inputs, axes, by_row([engine.run(inputs)])))
-        if length.padding and manifest.arithmetic == "exact":
-            trials += padding_trials(settings[-1], inputs, axes, length.longest)
-        else:
-            notes.append(OWN_PADDING)
-    return conclude(str(path), trials, None, notes)
+        if _can_be_padded(manifest):
+            trials += padding_trials(settings[-1], inputs, axes, min(length.longest, farthest))
+    return trials
+
+
+def _can_be_padded(manifest: Manifest) -> bool:
+    return bool(manifest.length and manifest.length.padding and manifest.arithmetic == "exact")
 
 
 def verify_file(

@@ -7,15 +7,17 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec import structs
 
+from batchproof.bundle.folder import open_bundle
 from batchproof.bundle.manifest import Length
 from batchproof.errors import BatchproofError, InputError
 from batchproof.runtime.binding import run_shapes
 from batchproof.runtime.engine import Engine, padded_sizes
-from batchproof.runtime.lengths import fixed_width, fixed_widths, plan_runs
+from batchproof.runtime.lengths import fixed_width, fixed_widths, for_a_card, plan_runs
 from batchproof.tensors import changed_rows, first_non_finite_row, join, pad, ragged, split, take
 from batchproof_training.export.conversion import convert
-from batchproof_training.export.publish import publish
+from batchproof_training.export.publish import pack, publish
 from tests.graphs import export, graph, plain, simple
 from tests.lengths import LONGEST, masked_mean, plain_mean, rows_of
 
@@ -115,10 +117,19 @@ def test_ragged_rows_are_compared_by_shape_and_bytes():
 
 def test_the_models_hash_covers_its_tokenizer(tmp_path):
     draft = convert(simple(3, "y = Relu(x)"))
-    first, second = (publish(draft, tmp_path, {"tokenizer.json": text}) for text in (b"1", b"2"))
+    first, second = (
+        publish(pack(draft, {"tokenizer.json": text}), tmp_path) for text in (b"1", b"2")
+    )
     assert first.manifest.tokenizer
     assert first.model_hash != second.model_hash
     (first.path / "tokenizer.json").write_bytes(b"2")
     files = second.manifest.files | {"model.onnx": first.model_hash}
     with pytest.raises(BatchproofError, match="not the one that its model was exported with"):
         Engine(edited(first, files=files), device="cpu")
+
+
+def test_a_card_gets_longer_runs_than_the_processor(text_models):
+    manifest = open_bundle(text_models / "bert").manifest
+    small = structs.replace(manifest, length=structs.replace(manifest.length, run_places=256))
+    assert run_shapes(small, [64])[-1] == (64, 4)
+    assert run_shapes(for_a_card(small), [64])[-1] == (64, 64)

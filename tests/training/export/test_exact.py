@@ -173,21 +173,21 @@ def test_a_recurrent_layer_keeps_one_copy_of_its_weights():
 
 
 def test_a_node_with_no_exact_form_means_float32_and_is_named():
-    model = simple(4, "[wave] y = Sin(x)")
+    model = simple(4, "[wave] y = Sinh(x)")
     conversion = convert(model)
     assert conversion.arithmetic == "float32"
-    assert conversion.stats.fallback[0].endswith("no exact form for Sin node 'wave'.")
-    with pytest.raises(BatchproofError, match="no exact form for Sin node 'wave'"):
+    assert conversion.stats.fallback[0].endswith("no exact form for Sinh node 'wave'.")
+    with pytest.raises(BatchproofError, match="no exact form for Sinh node 'wave'"):
         convert(model, arithmetic="exact")
 
 
 def test_a_fallback_names_every_operator_and_inspect_keeps_the_reason(cli, tmp_path):
-    ops = ["Sin", "Cos", "Sin", "Atan", "Sinh", "Cosh", "Asinh", "Sin"]
+    ops = ["Atan", "Asinh", "Atan", "Sinh", "Cosh", "Atan"]
     steps = "".join(f"[n{i}] t{i + 1} = {op}(t{i}); " for i, op in enumerate(ops))
-    export(simple(4, f"t0 = Relu(x); {steps}y = Relu(t8)"), tmp_path)
+    export(simple(4, f"t0 = Relu(x); {steps}y = Relu(t6)"), tmp_path)
     shown = cli("inspect", tmp_path).out
-    assert "no exact form for Sin, Cos, Atan, Sinh, Cosh, Asinh." in shown
-    assert "Sin, 3 nodes, from 'n0'. Write it with other operators" in shown
+    assert "no exact form for Atan, Asinh, Sinh, Cosh." in shown
+    assert "Atan, 3 nodes, from 'n0'. Write it with other operators" in shown
 
 
 def test_the_error_says_when_its_reference_is_not_all_float64(cli, tmp_path):

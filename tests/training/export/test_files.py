@@ -10,7 +10,7 @@ from batchproof import BatchproofError, load
 from batchproof.bundle.folder import open_bundle
 from batchproof_training.export import checks
 from batchproof_training.export.conversion import convert
-from batchproof_training.export.publish import publish
+from batchproof_training.export.publish import pack, publish
 from tests.batches import changed
 from tests.graphs import dense, error, export, graph, plain, rows_for, simple
 
@@ -143,6 +143,7 @@ def test_files_in_training_mode_are_refused(run, folder_in, tmp_path, name, node
     assert run(file, "--calibrate", tmp_path / "rows.npz").status == calibrated
 
 
+@pytest.mark.slow
 def test_resnet_50_folds_whole_and_matches_pytorch(run, folder_in, tmp_path):
     folder = folder_in("BATCHPROOF_RESNET")  # as benchmarks/resnet50.py writes it
     assert "53 of 53 folded" in run(folder / "resnet50.onnx", "--arithmetic", "exact").out
@@ -182,5 +183,5 @@ def test_what_would_not_load_is_never_published(tmp_path):
     draft.served = convert(simple(4, "y = Softmax(x)"), arithmetic="float32").served
     draft.served.nodes[0].attrs["axis"] = 0
     with pytest.raises(BatchproofError, match="would not load: the result gives other bits"):
-        publish(draft, tmp_path / "model", {})
+        publish(pack(draft, {}), tmp_path / "model")
     assert not list(tmp_path.iterdir())

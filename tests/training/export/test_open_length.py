@@ -78,6 +78,7 @@ SIGNALS = {
     "InstanceNormalization": ("y = InstanceNormalization(x, s, s)", 1, False),
     "CumSum": ("y = CumSum(x, two)", 1, True),
     "ArgMax": ("p = ArgMax<axis=2>(x); y = Cast<to=1>(p)", 1, False),
+    "a mean behind a decision": ("m = ReduceMean(x, last); a = Add(m, s9); y = Sign(a)", 1, False),
     "tokens as rows": (
         "t = Transpose<perm=[0,2,1]>(x); f = Reshape(t, flat); a = Abs(f); r = Sqrt(a); "
         "shape = Shape(t); y = Reshape(r, shape)",
@@ -90,7 +91,7 @@ SIGNALS = {
 @pytest.mark.parametrize("name", SIGNALS)
 def test_a_signal_of_any_length_is_exact(name):
     body, shortest, padding = SIGNALS[name]
-    weights = {"w": (4, 2, 3), "s": (2,), "last": [2], "two": 2, "flat": [-1, 2]}
+    weights = {"w": (4, 2, 3), "s": (2,), "last": [2], "two": 2, "s9": 9.0, "flat": [-1, 2]}
     model = graph("(float[N,2,L] x) => (float[] y)", body, **weights)
     draft = convert(model, max_length=50, arithmetic="exact")
     assert draft.length.shortest <= shortest + 1

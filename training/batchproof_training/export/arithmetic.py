@@ -3,13 +3,23 @@
 import msgspec
 import numpy as np
 
-from batchproof.errors import BatchproofError
-from batchproof_training.export.checks import LIMITS, disagreement, measure
+from batchproof.errors import BatchproofError, ParityError
+from batchproof_training.export.checks import (
+    LIMITS,
+    SOURCE_LIMITS,
+    compare_with_source,
+    disagreement,
+    measure,
+)
 from batchproof_training.export.draft import Draft
 from batchproof_training.export.exact.context import NoExactFormError
 from batchproof_training.export.exact.rewrite import make_exact
 from batchproof_training.export.prepare.check_rows import probe_rows
 from batchproof_training.graph.verdicts import report_checks
+
+
+class DepartsError(NoExactFormError):
+    """The exact graph does not give its source's answers."""
 
 
 def choose_arithmetic(draft: Draft) -> None:
@@ -21,7 +31,7 @@ def choose_arithmetic(draft: Draft) -> None:
     except NoExactFormError as reason:
         if draft.options.arithmetic == "exact":
             details = "".join(f" {line.strip()}" for line in reason.args[1:])
-            raise BatchproofError(
+            raise (ParityError if isinstance(reason, DepartsError) else BatchproofError)(
                 f"Cannot export in exact arithmetic: {reason}.{details} Or use --arithmetic "
                 "float32, whose bits hold on one machine only."
             ) from None
@@ -44,6 +54,10 @@ def _use_exact(draft: Draft) -> None:
             raise NoExactFormError(reason) from failure
         if runtime:
             raise NoExactFormError(f"{runtime} gives other bits for the exact graph")
+        if departure := compare_with_source(exact.graph, draft, SOURCE_LIMITS["exact"]):
+            if split:
+                raise DepartsError(departure)
+            continue
         draft.notes += ["Each product is split in three to stay accurate, which is slower."] * split
         draft.notes += [f"{refused} of the rows that were tried would be refused."] * (refused > 0)
         draft.served, draft.arithmetic, draft.error = exact.graph, "exact", error
@@ -63,6 +77,11 @@ def _use_float32(draft: Draft) -> None:
             f"Cannot export: in float32 the model is {error:.1e} from its float64 values, over the "
             f"limit of {LIMITS['float32']:.0e}. Standardise its inputs, or pass --calibrate DATA "
             "so that it is judged on real rows."
+        )
+    if departure := compare_with_source(draft.served, draft, SOURCE_LIMITS["float32"]):
+        raise ParityError(
+            f"Cannot export: even in float32, {departure}. Write that step with other operators, "
+            "or export the model with another opset."
         )
     draft.arithmetic, draft.error = "float32", error
     report_checks(draft.served, draft.outputs, np.float32)

@@ -1,6 +1,7 @@
 """The whole way from an ONNX model to the graph that is served, as a list of passes."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -13,7 +14,7 @@ from batchproof.columns.rules import Rules
 from batchproof.columns.statistics import column_stats
 from batchproof.errors import BatchproofError
 from batchproof.graphs.columns import find_table
-from batchproof.graphs.reading import input_specs
+from batchproof.graphs.reading import input_specs, read_onnx
 from batchproof_training.export.arithmetic import choose_arithmetic
 from batchproof_training.export.draft import Draft, Options
 from batchproof_training.export.exact.calibrate import freeze_norms
@@ -58,17 +59,17 @@ PASSES: list[Callable[[Draft], None]] = [
 ]
 
 
-def convert(model: onnx.ModelProto, **options: Any) -> Draft:
+def convert(file: Path | onnx.ModelProto, **options: Any) -> Draft:
     """Convert and check a model. The options are those of `Options`."""
-    draft = start(model, **options)
+    draft = start(file, **options)
     for step in PASSES:
         draft.options.progress(step.__name__.replace("_", " "))
         step(draft)
     return draft
 
 
-def start(model: onnx.ModelProto, **options: Any) -> Draft:
-    asked = Options(**options)
+def start(file: Path | onnx.ModelProto, **options: Any) -> Draft:
+    asked, model = Options(**options), read_onnx(file) if isinstance(file, Path) else file
     specs, baked = input_specs(model, asked.shapes or {}, open_length=asked.max_length is not None)
     filled = [spec for spec in specs if spec.size]
     table, stats = carried(model)
@@ -77,9 +78,8 @@ def start(model: onnx.ModelProto, **options: Any) -> Draft:
     if table and table.imported and asked.rows:
         features = Rules(Codec(filled, table)).features(asked.rows)
         stats = Stats(columns=column_stats(table, features))
-    return Draft(
-        asked, table, stats, baked, tidy(model, specs, table), leaked_constant_notes(model)
-    )
+    empty, graph = [spec for spec in specs if not spec.size], tidy(model, specs, table)
+    return Draft(asked, file, table, stats, empty, baked, graph, leaked_constant_notes(model))
 
 
 def carried(model: onnx.ModelProto) -> tuple[Table | None, Stats]:

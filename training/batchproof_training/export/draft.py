@@ -2,7 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal, get_args
+
+import onnx
 
 from batchproof.bundle.manifest import Arithmetic, Length, Table, TensorSpec
 from batchproof.bundle.stats import Stats
@@ -41,8 +44,10 @@ class Options:
 @dataclass
 class Draft:
     options: Options
+    file: Path | onnx.ModelProto  # untouched, for the judge
     table: Table | None
     stats: Stats
+    empty: list[TensorSpec]  # inputs with no values, which the graph no longer takes
     baked: int | None  # the batch size that the file fixes
     source: Graph  # the user's model: tidied and frozen, but never folded
     notes: list[str] = field(default_factory=list)

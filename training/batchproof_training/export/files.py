@@ -13,11 +13,12 @@ from batchproof.columns.codec import Codec
 from batchproof.columns.texts import Tokenizer
 from batchproof.errors import BatchproofError, InputError
 from batchproof.graphs.reading import Shapes, input_specs, read_onnx
+from batchproof.memory import release_memory
 from batchproof.tensors import count_rows
 from batchproof_training.export.conversion import carried, convert
 from batchproof_training.export.prepare.naming import calibration_rows, name_columns
 from batchproof_training.export.prepare.origin import file_input, record_origin, source_inputs
-from batchproof_training.export.publish import publish
+from batchproof_training.export.publish import pack, publish
 
 # The positions that BERT and most of its descendants have.
 _TEXT_LENGTH = 512
@@ -78,7 +79,8 @@ def export_file(
         "pooling": pooling,
         "normalize": normalize,
     }
-    draft = convert(model, rows=rows, table=table, progress=progress, **options)
+    del model  # Its weights would be one copy more.
+    draft = convert(path, rows=rows, table=table, progress=progress, **options)
     named = {"columns": columns, "ignore": ignore}
     origin = record_origin("export", inputs, options | named, before.origin)
     draft.stats = msgspec.structs.replace(draft.stats, origin=origin)
@@ -86,7 +88,11 @@ def export_file(
         # Only now, since these rows are behind the columns' statistics and not the norms'.
         draft.stats = msgspec.structs.replace(draft.stats, rows=count_rows(rows))
     progress("Writing")
-    return publish(draft, out, extra), draft.notes
+    release_memory()
+    packed, notes = pack(draft, extra), draft.notes
+    del draft
+    release_memory()
+    return publish(packed, out), notes
 
 
 def _read(path: Path) -> bytes:

@@ -1,20 +1,21 @@
 """A finished draft as the files of a bundle."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 import numpy as np
-import onnx
 
 from batchproof.bundle import folder
 from batchproof.bundle.manifest import TABLE_KEY, TOKENIZER_KEY, Manifest, Probe
-from batchproof.errors import BatchproofError
+from batchproof.errors import BatchproofError, ParityError
 from batchproof.graphs.reading import LARGEST_MODEL
 from batchproof.runtime.engine import Engine
 from batchproof.runtime.lengths import run_ragged
 from batchproof.runtime.runners import open_runner
 from batchproof.tensors import Tensors, join, split
+from batchproof.verify.local import quick_trials
 from batchproof_training.export.draft import Draft
 from batchproof_training.export.fold.norms import norms_in
 from batchproof_training.export.prepare.check_rows import probe_rows
@@ -25,7 +26,16 @@ from batchproof_training.graph.structure import Graph, Node
 _LARGEST_NORMS_GRAPH = 2**25
 
 
-def publish(draft: Draft, out: Path, extra: Mapping[str, bytes]) -> folder.Bundle:
+@dataclass(frozen=True)
+class Packed:
+    """A bundle's content, with no graph left in memory beside it."""
+
+    manifest: Manifest  # still without its probe
+    files: dict[str, bytes]
+    probe_rows: Tensors
+
+
+def pack(draft: Draft, extra: Mapping[str, bytes]) -> Packed:
     if _weight_bytes(draft.served) > LARGEST_MODEL - 2**24:
         raise BatchproofError("The exported model is over 2 GB. Try --arithmetic float32.")
     manifest = Manifest(
@@ -41,21 +51,23 @@ def publish(draft: Draft, out: Path, extra: Mapping[str, bytes]) -> folder.Bundl
         length=draft.length,
         tokenizer=folder.TOKENIZER in extra,
     )
-    model = draft.served.to_model(manifest.graph_outputs)
     metadata = {TABLE_KEY: msgspec.json.encode(draft.table).decode()} if draft.table else {}
     if manifest.tokenizer:
         metadata[TOKENIZER_KEY] = folder.sha256(extra[folder.TOKENIZER])
-    onnx.helper.set_model_props(model, metadata)
     files = {
-        folder.MODEL: model.SerializeToString(),
+        folder.MODEL: draft.served.to_bytes(manifest.graph_outputs, metadata),
         folder.STATS: folder.pretty_json(draft.stats),
         **extra,
     }
-    del model
     if taps := norms_graph(draft.source):
         files[folder.NORMS] = taps.to_model().SerializeToString()
-    probe = _probe(files[folder.MODEL], manifest, probe_rows(draft))
-    return folder.write_bundle(out, msgspec.structs.replace(manifest, probe=probe), files, _load)
+    return Packed(manifest, files, probe_rows(draft))
+
+
+def publish(packed: Packed, out: Path) -> folder.Bundle:
+    probe = _probe(packed.files[folder.MODEL], packed.manifest, packed.probe_rows)
+    manifest = msgspec.structs.replace(packed.manifest, probe=probe)
+    return folder.write_bundle(out, manifest, packed.files, _verify)
 
 
 def _probe(model: bytes, manifest: Manifest, rows: Tensors) -> Probe:
@@ -76,12 +88,20 @@ def _probe(model: bytes, manifest: Manifest, rows: Tensors) -> Probe:
     )
 
 
-def _load(bundle: folder.Bundle) -> None:
+def _verify(bundle: folder.Bundle) -> None:
+    """Loading replays the probe, which was recorded on one thread, on all of them."""
     try:
-        Engine(bundle, device="cpu")
+        engine = Engine(bundle, device="cpu")
     except BatchproofError as error:
         reason = str(error).replace(str(bundle.path), "the result")
         raise BatchproofError(f"Cannot export, since it would not load: {reason}") from error
+    for trial in quick_trials(engine):
+        if trial.changed:
+            raise ParityError(
+                f"Cannot export: in verify's trial of the result, {trial.changed} of {trial.rows} "
+                f"rows changed their bits ({trial.varied}: {trial.detail}). This is a fault in "
+                "batchproof. Try the other --arithmetic."
+            )
 
 
 def norms_graph(source: Graph) -> Graph | None:

@@ -41,18 +41,23 @@ class Roundings:
     reused: set[str]
 
 
+def decides(node: Node, types: Types) -> bool:
+    to_whole = node.op == "Cast" and node.output in types and types[node.output].kind != "f"
+    return to_whole or node.op in _DECISIONS
+
+
 def find_roundings(graph: Graph, types: Types) -> Roundings:
     floats = {name for name, dtype in types.items() if dtype.kind == "f"}
     followed: set[str] = set()
     reused: set[str] = set()
-    rounded = {}
+    rounded: Types = {}
     for node in reversed(graph.nodes):
         made = followed.intersection(node.outputs)
         if _rounds(node, types):
             rounded |= {name: types[name] for name in made if types[name].itemsize < 8}
         on_the_way = bool(made) and node.op not in _SUMS
         gives_floats = node.output in floats and node.op != "TreeEnsembleRegressor"
-        if on_the_way or node.op in _DECISIONS or (node.op == "Cast" and not gives_floats):
+        if on_the_way or decides(node, types):
             followed |= floats.intersection(node.inputs)
         if gives_floats and not on_the_way:
             reused.update(node.inputs)

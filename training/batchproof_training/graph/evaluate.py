@@ -1,6 +1,6 @@
 """Running a graph: in onnxruntime, or node by node in float64 with `onnx.reference`."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
@@ -36,19 +36,25 @@ def runtime_errors(advice: str = "") -> Iterator[None]:
         raise BatchproofError(message.strip()) from error
 
 
+def open_graph(
+    graph: Graph, *, threads: int | None = None, optimise: bool = False
+) -> Callable[[Tensors], Tensors]:
+    """A function that runs the graph. Its weights are read where they lie, and never copied."""
+    with runtime_errors():
+        model, weights = graph.to_model(weightless=True).SerializeToString(), graph.weights
+        session = open_session(model, threads=threads or usable_cores(), optimise=optimise)
+    return lambda inputs: run_session(session, inputs | weights)
+
+
 def run_graph(graph: Graph, inputs: Tensors, run_rows: int, *, optimise: bool = False) -> Tensors:
     with runtime_errors():
-        model = graph.to_model().SerializeToString()
-        session = open_session(model, threads=usable_cores(), optimise=optimise)
-        return join([run_session(session, part) for part in split(inputs, run_rows)])
+        return join(list(map(open_graph(graph, optimise=optimise), split(inputs, run_rows))))
 
 
 def run_rows_apart(graph: Graph, inputs: Tensors) -> Iterator[Tensors]:
     """Each row's outputs in turn, for outputs that are too large to keep."""
     with runtime_errors():
-        session = open_session(graph.to_model().SerializeToString())
-        for row in split(inputs, 1):
-            yield run_session(session, row)
+        yield from map(open_graph(graph, threads=1), split(inputs, 1))
 
 
 def run_float64(

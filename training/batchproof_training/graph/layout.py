@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 import onnx
 
-from batchproof.runtime.session import open_session, run_session, usable_cores
+from batchproof.runtime.session import open_session
 from batchproof.tensors import Array, Tensors, count_rows, take
 from batchproof_training.graph.builder import Builder, Value
-from batchproof_training.graph.evaluate import runtime_errors
+from batchproof_training.graph.evaluate import open_graph, runtime_errors
 from batchproof_training.graph.structure import Graph, Node
 
 SIZES = (2, 3)
@@ -174,10 +174,10 @@ def _tracer(graph: Graph, from_rows: set[str]) -> Callable[[Tensors], Tensors]:
     hollow = [name for node in reversed(graph.nodes) for name in node.outputs if name in from_rows]
     shapes = {name: Value(builder, name).op("Shape").name for name in hollow if name in types}
     traced.outputs = [shapes.get(name, name) for name in types]
-    session = open_session(traced.to_model().SerializeToString(), threads=usable_cores())
+    run_traced = open_graph(traced) if types else lambda inputs: {}
 
     def run(inputs: Tensors) -> Tensors:
-        values = run_session(session, inputs) if types else {}
+        values = run_traced(inputs)
         made = {
             name: np.broadcast_to(np.zeros((), dtype), values[shapes[name]].tolist())
             if name in shapes

@@ -1,6 +1,8 @@
 """A plain, editable form of an ONNX graph, which every pass works on."""
 
+import io
 from collections.abc import Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,6 +11,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from batchproof.bundle.manifest import TensorSpec
+from batchproof.graphs.reading import LARGE
 from batchproof.graphs.tracing import describe_node
 from batchproof.tensors import Array
 
@@ -178,14 +181,50 @@ class Graph:
             precise={name: value for name, value in self.precise.items() if name in needed},
         )
 
+    @property
+    def weights(self) -> dict[str, Array]:
+        """The constants that are too large to copy lightly."""
+        numbers = ((name, x) for name, x in self.constants.items() if x.dtype.kind in "fiub")
+        return {name: x for name, x in numbers if x.size > LARGE and x.dtype.isbuiltin == 1}
+
     def to_model(
         self, outputs: Sequence[TensorSpec] | None = None, *, weightless: bool = False
     ) -> onnx.ModelProto:
         """The graph as ONNX. Without `outputs`, their types are left to the runtime.
 
-        `weightless` makes inputs of the large constants, for a model that is only to be typed.
+        `weightless` makes inputs of the `weights`.
         """
-        model = helper.make_model(
+        model, weights = self._without_constants(outputs), self.weights if weightless else {}
+        for name, value in self.constants.items():
+            if name in weights:
+                declared = helper.make_tensor_value_info(name, onnx_type(value.dtype), value.shape)
+                model.graph.input.append(declared)
+            else:
+                model.graph.initializer.append(numpy_helper.from_array(value, name))
+        return model
+
+    def to_bytes(self, outputs: Sequence[TensorSpec], metadata: dict[str, str]) -> bytes:
+        """The ONNX file, a constant at a time: protobuf would hold four copies of them all."""
+        model = self._without_constants(outputs)
+        helper.set_model_props(model, metadata)
+
+        def pieces() -> Iterator[onnx.GraphProto]:
+            yield graph
+            for name, value in self.constants.items():
+                yield onnx.GraphProto(initializer=[numpy_helper.from_array(value, name)])
+
+        graph, file = copy(model.graph), io.BytesIO()
+        model.ClearField("graph")
+        # A message is its fields in any order. The graph's tag and size are those of an empty
+        # graph and of a whole number.
+        size = onnx.ModelProto(ir_version=sum(piece.ByteSize() for piece in pieces()))
+        tag = onnx.ModelProto(graph=onnx.GraphProto()).SerializeToString()[:1]
+        file.write(model.SerializeToString() + tag + size.SerializeToString()[1:])
+        file.writelines(piece.SerializeToString() for piece in pieces())
+        return file.getvalue()
+
+    def _without_constants(self, outputs: Sequence[TensorSpec] | None) -> onnx.ModelProto:
+        return helper.make_model(
             helper.make_graph(
                 [node.to_proto() for node in self.nodes],
                 "batchproof",
@@ -198,13 +237,6 @@ class Graph:
             ir_version=IR_VERSION,
             producer_name="batchproof",
         )
-        for name, value in self.constants.items():
-            if weightless and value.size > 64:
-                declared = helper.make_tensor_value_info(name, onnx_type(value.dtype), value.shape)
-                model.graph.input.append(declared)
-            else:
-                model.graph.initializer.append(numpy_helper.from_array(value, name))
-        return model
 
 
 def onnx_type(dtype: Any) -> int:

@@ -3,11 +3,10 @@
 import numpy as np
 
 from batchproof.errors import BatchproofError
-from batchproof.runtime.session import open_session, run_session, usable_cores
 from batchproof.tensors import Array, Tensors, count_rows, split
 from batchproof_training.export.draft import Draft
 from batchproof_training.export.exact.rewrite import measuring_graph
-from batchproof_training.graph.evaluate import runtime_errors
+from batchproof_training.graph.evaluate import open_graph, runtime_errors
 from batchproof_training.graph.portable import average, total
 from batchproof_training.graph.structure import Graph, Node
 
@@ -54,9 +53,9 @@ def _moments(graph: Graph, rows: Tensors) -> tuple[Array, Array]:
     size = max(1, _VALUES_A_RUN // sum(spec.size for spec in graph.inputs))
     counts, means, variances = [], [], []
     with runtime_errors():
-        session = open_session(graph.to_model().SerializeToString(), threads=usable_cores())
+        run = open_graph(graph)
         for part in split(rows, size):
-            (value,) = run_session(session, part).values()
+            (value,) = run(part).values()
             channels = np.moveaxis(value, 1, 0).reshape(value.shape[1], -1).astype(np.float64)
             counts.append(channels.shape[1])
             means.append(average(channels, 1))

@@ -1,5 +1,7 @@
 """The rows that export checks a model on, and those that it stores as the probe."""
 
+from collections.abc import Iterator
+
 import numpy as np
 from msgspec.structs import replace
 
@@ -8,12 +10,12 @@ from batchproof.bundle.stats import Stats
 from batchproof.columns.codec import Codec
 from batchproof.columns.samples import fit_to_columns, tensor_rows
 from batchproof.errors import BatchproofError
-from batchproof.tensors import Tensors, count_rows, take
+from batchproof.tensors import Tensors, count_rows, split, take
 from batchproof_training.export.draft import Draft
 from batchproof_training.export.fold.norms import norms_in
 from batchproof_training.export.prepare.lengths import USUAL_LENGTH
 from batchproof_training.graph.evaluate import run_graph
-from batchproof_training.graph.layout import largest_row
+from batchproof_training.graph.layout import RESHAPES, largest_row
 from batchproof_training.graph.structure import Graph
 
 
@@ -26,6 +28,9 @@ def draw_rows(draft: Draft) -> None:
     ]
     count = max(3, min(256, 2**18 // max(1, sum(spec.size for spec in specs))))
     draft.generated = _generate(draft.source, specs, draft.table, draft.stats, count)
+    for name in draft.source.open_axes:
+        if "mask" in name.lower():  # No real row has holes in it, and they would hide much.
+            draft.generated[name][...] = 1
     real = draft.options.rows
     draft.sample = spread_out(real, count) if real else draft.generated
 
@@ -45,6 +50,22 @@ def probe_rows(draft: Draft) -> Tensors:
     return take(draft.generated, slice(max(2, min(4 if draft.length else 16, 2**16 // size))))
 
 
+def judged_rows(draft: Draft) -> Iterator[Tensors]:
+    """Single rows: the sample and, for an open length, one just past each power of two."""
+    yield from split(draft.sample, 1)
+    if not (length := draft.length):
+        return
+    graph, rng = draft.source, np.random.default_rng(0)
+    steps = (2**power + 1 for power in range(length.longest.bit_length()))
+    for size in sorted(
+        {length.shortest, length.longest, *(n for n in steps if n < length.longest)}
+    ):
+        row = take(draft.generated, [size % count_rows(draft.generated)])
+        for name, axis in graph.open_axes.items():
+            row[name] = row[name].take(rng.integers(0, row[name].shape[axis], size), axis)
+        yield row
+
+
 def _generate(
     graph: Graph, specs: list[TensorSpec], table: Table | None, stats: Stats, count: int
 ) -> Tensors:
@@ -55,7 +76,10 @@ def _generate(
     for spec in specs:
         value = rows[spec.name]
         integer = value.dtype.kind in "iu"
+        same = {spec.name}  # the tensors that hold its values
         for node in graph.nodes:
+            if node.op in ("Cast", *RESHAPES) and node.inputs[0] in same:
+                same.add(node.output)
             known = [graph.constants.get(name) for name in node.inputs]
             if (
                 node in norms
@@ -69,9 +93,10 @@ def _generate(
                 rows[spec.name] = (value * np.sqrt(np.abs(variance)) + mean).astype(spec.dtype)
             elif node.op in ("Div", "Mod") and spec.name in node.inputs[1:] and integer:
                 rows[spec.name] = rng.integers(1, 10, value.shape).astype(spec.dtype)
-            elif node.op == "Gather" and node.inputs[1] == spec.name and known[0] is not None:
+            elif node.op == "Gather" and node.inputs[1] in same and known[0] is not None:
                 size = known[0].shape[node.attrs.get("axis", 0)]
-                rows[spec.name] = rng.integers(0, size, value.shape).astype(spec.dtype)
+                if integer:
+                    rows[spec.name] = rng.integers(0, size, value.shape).astype(spec.dtype)
     return fit_to_columns(rows, Codec(specs, table), stats.columns)
 
 

@@ -9,10 +9,10 @@ from batchproof.errors import BatchproofError
 from batchproof.tensors import count_rows, take
 from batchproof.verify.culprit import first_differing_node
 from batchproof.verify.local import file_setting
-from batchproof.verify.trials import run_trials
+from batchproof.verify.trials import Setting, run_trials
 from batchproof_training.export.draft import Draft
 from batchproof_training.export.prepare.suspects import WITHIN_A_ROW, suspicion
-from batchproof_training.graph.evaluate import run_graph, runtime_errors
+from batchproof_training.graph.evaluate import open_graph, run_graph, runtime_errors
 from batchproof_training.graph.layout import SIZES, Layouts
 from batchproof_training.graph.structure import Graph, Node
 
@@ -29,12 +29,12 @@ def refuse_mixing(draft: Draft) -> None:
 
 def confirm_by_trial(draft: Draft) -> None:
     """Catch what the rules do not know: change a row's neighbours, place and batch size."""
-    model, rows = draft.source.to_model(), take(draft.generated, slice(_TRIAL_ROWS))
+    run, rows = open_graph(draft.source, threads=1), take(draft.generated, slice(_TRIAL_ROWS))
     with runtime_errors():
-        _, found = run_trials([file_setting(model, "1 thread")], rows)
+        _, found = run_trials([Setting("1 thread", lambda batches: list(map(run, batches)))], rows)
         if found is None or found.cause == "rounding":
             return
-        node = first_differing_node(model, rows, found) or "the model"
+        node = first_differing_node(draft.source.to_model(), rows, found) or "the model"
     if found.cause == "randomness":
         raise BatchproofError(f"Cannot export: {node} gives other values each run. Remove it.")
     if draft.baked == 1:

@@ -1,28 +1,27 @@
 """Finding the lengths that a model takes, and whether padding changes its answers."""
 
 from bisect import bisect_left
-from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from math import prod
 
 import numpy as np
 
 from batchproof.bundle.manifest import Length
 from batchproof.errors import BatchproofError, first_line
-from batchproof.runtime.session import open_session, run_session, usable_cores
 from batchproof.tensors import Array, Tensors, take
 from batchproof_training.export.draft import Draft
-from batchproof_training.graph.evaluate import relative_error, runtime_errors
-from batchproof_training.graph.layout import stretch
+from batchproof_training.graph.decisions import decides
+from batchproof_training.graph.evaluate import open_graph, relative_error
+from batchproof_training.graph.layout import Layouts, stretch
 from batchproof_training.graph.structure import Graph
 
 # Rows are checked at about this length.
 USUAL_LENGTH = 32
 # Larger runs fall out of the processor's cache, and cost more for each place.
 _VALUES_A_RUN = 2**19
-# Of the outputs' RMS. A float32 model's own rounding stays below this.
-_ROUNDING = 1e-5
+# Of an RMS. A float32 model's own rounding stays below the first, and far below the second.
+_ROUNDING, _NO_ROUNDING = 1e-5, 1e-3
+_FARTHEST = 1024
 
 
 def find_lengths(draft: Draft) -> None:
@@ -31,7 +30,7 @@ def find_lengths(draft: Draft) -> None:
         return
     if draft.baked:
         raise BatchproofError("An open length needs a model with a dynamic batch axis too.")
-    run, row = _runner(graph), take(draft.generated, [0])
+    run, row = open_graph(graph), take(draft.generated, [0])
 
     def problem(length: int) -> str:
         try:
@@ -65,21 +64,26 @@ def try_padding(draft: Draft) -> None:
         return
     graph, (short, longest) = draft.served, draft.source.lengths
     axes, shortest = graph.open_axes, draft.length.shortest
-    run = _runner(
+    run = open_graph(
         replace(graph, outputs=list(dict.fromkeys([*draft.wide_outputs, *graph.outputs])))
     )
+
+    deciding = _decided_on(draft.source, draft.layouts)
+    checks = [(run, 0.0 if draft.arithmetic == "exact" else _ROUNDING)]
+    checks += [(open_graph(draft.source.pruned(deciding)), _NO_ROUNDING)] if deciding else []
 
     def keeps(rows: Tensors, length: int, padded: int) -> bool:
         longer = rows | {
             name: _pad(rows[name], axis, padded - length) for name, axis in axes.items()
         }
         try:
-            pairs = zip(run(rows).values(), run(longer).values(), strict=True)
+            return all(
+                _agree(*pair, length, padded, limit)
+                for run, limit in checks
+                for pair in zip(run(rows).values(), run(longer).values(), strict=True)
+            )
         except Exception:  # It does not take one of these lengths.
             return False
-        return all(
-            _agree(*pair, length, padded, exact=draft.arithmetic == "exact") for pair in pairs
-        )
 
     lengths = [n for n in (shortest, short + 1, short + 11) if n < longest]
     trials = [(n, min(longest, n + more)) for n, more in zip(lengths, (1, 70, 6), strict=False)]
@@ -88,6 +92,8 @@ def try_padding(draft: Draft) -> None:
         for n in lengths
     }
     padding = bool(trials) and all(keeps(rows[n], n, padded) for n, padded in trials)
+    # Far from the row, a sliding window holds nothing but padding.
+    padding = padding and keeps(take(rows[shortest], [0]), shortest, min(longest, _FARTHEST))
     masks = [
         name
         for name in (axes if padding else ())
@@ -104,10 +110,13 @@ def try_padding(draft: Draft) -> None:
         )
 
 
-def _runner(graph: Graph) -> Callable[[Tensors], Tensors]:
-    with runtime_errors():
-        session = open_session(graph.to_model().SerializeToString(), threads=usable_cores())
-    return partial(run_session, session)
+def _decided_on(graph: Graph, layouts: Layouts) -> list[str]:
+    """The floats that become decisions. A label or a sign would hide most changes in them."""
+    types = {name: layout.dtype for name, layout in layouts.items()}
+    read = (name for node in graph.nodes if decides(node, types) for name in node.inputs)
+    made = {name for node in graph.nodes for name in node.outputs} & layouts.keys()
+    by_row = {name for name in made if layouts[name].from_rows and layouts[name].rows_first}
+    return [name for name in dict.fromkeys(read) if name in by_row and types[name].kind == "f"]
 
 
 def _ending_in_values(rows: Tensors, axes: dict[str, int]) -> Tensors:
@@ -122,13 +131,13 @@ def _pad(array: Array, axis: int, count: int) -> Array:
     return np.pad(array, [(0, count * (a == axis)) for a in range(array.ndim)])
 
 
-def _agree(alone: Array, padded: Array, length: int, longer: int, *, exact: bool) -> bool:
+def _agree(alone: Array, padded: Array, length: int, longer: int, limit: float) -> bool:
     if any(
         a != b and (a, b) != (length, longer)
         for a, b in zip(alone.shape, padded.shape, strict=False)
     ):
         return False
     cut = padded[tuple(map(slice, alone.shape))]
-    if exact or alone.dtype.kind != "f":
+    if not limit or alone.dtype.kind != "f":
         return alone.tobytes() == cut.tobytes()
-    return relative_error(cut, alone) < _ROUNDING
+    return relative_error(np.nan_to_num(cut, neginf=0), np.nan_to_num(alone, neginf=0)) < limit

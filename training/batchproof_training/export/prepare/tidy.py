@@ -9,6 +9,7 @@ from onnx import numpy_helper
 from batchproof.bundle.manifest import Table, TensorSpec
 from batchproof.columns.codec import Codec
 from batchproof.errors import BatchproofError, first_line
+from batchproof.graphs.reading import without_weights
 from batchproof_training.export.prepare.classic import index_text_outputs, replace_classic
 from batchproof_training.export.prepare.constants import compute_constant
 from batchproof_training.export.prepare.encoders import replace_encoders
@@ -32,7 +33,7 @@ def tidy(model: onnx.ModelProto, inputs: list[TensorSpec], table: Table | None =
     codec = Codec([spec for spec in inputs if spec.size], table)
     # Text stays text until the encoders are replaced, so that every tensor's type can be inferred.
     inputs = [replace(s, dtype="object") if s.name in codec.text_inputs else s for s in inputs]
-    graph = _to_graph(upgraded(model), inputs)
+    graph = _to_graph(model, inputs)
     drop_empty_inputs(graph)
     replace_classic(graph)
     graph = graph.pruned()
@@ -53,10 +54,12 @@ def tidy(model: onnx.ModelProto, inputs: list[TensorSpec], table: Table | None =
     return graph
 
 
-def _to_graph(model: onnx.ModelProto, inputs: list[TensorSpec]) -> Graph:
+def _to_graph(source: onnx.ModelProto, inputs: list[TensorSpec]) -> Graph:
+    model = upgraded(without_weights(source))
     nodes = [Node.from_proto(node) for node in model.graph.node]
+    tensors = {t.name: t for t in (*source.graph.initializer, *model.graph.initializer)}
     try:
-        constants = {t.name: numpy_helper.to_array(t) for t in model.graph.initializer}
+        constants = {name: numpy_helper.to_array(tensor) for name, tensor in tensors.items()}
     except (ValueError, TypeError, KeyError) as error:
         raise BatchproofError(f"The model's weights are damaged: {first_line(error)}.") from error
     made = (name for node in nodes for n in (node, *node.inner_nodes()) for name in n.outputs)
