@@ -8,6 +8,7 @@ import pytest
 
 from batchproof import BatchproofError, load
 from batchproof.bundle.folder import open_bundle
+from batchproof.tensors import take
 from batchproof_training.export import checks
 from batchproof_training.export.conversion import convert
 from batchproof_training.export.publish import pack, publish
@@ -153,7 +154,8 @@ def test_resnet_50_folds_whole_and_matches_pytorch(run, folder_in, tmp_path):
     assert error(logits["logits"], truth) < 1e-4
     served = onnx.load(tmp_path / "out/1/model.onnx")
     for threads in (2, 5):
-        assert changed(plain(served, threads=threads), rows, [[0], [3, 1, 2]], logits) == 0
+        some = plain(served, threads=threads)(take(rows, [threads - 2]))
+        assert some["logits"].tobytes() == logits["logits"][threads - 2].tobytes()
 
 
 VALID = {

@@ -22,6 +22,7 @@ from batchproof_training.export.publish import pack, publish
 
 # The positions that BERT and most of its descendants have.
 _TEXT_LENGTH = 512
+_WORTH_RELEASING = 2**26
 
 
 def export_file(
@@ -88,10 +89,13 @@ def export_file(
         # Only now, since these rows are behind the columns' statistics and not the norms'.
         draft.stats = msgspec.structs.replace(draft.stats, rows=count_rows(rows))
     progress("Writing")
-    release_memory()
+    large = sum(x.nbytes for x in draft.served.weights.values()) > _WORTH_RELEASING
+    if large:
+        release_memory()
     packed, notes = pack(draft, extra), draft.notes
     del draft
-    release_memory()
+    if large:
+        release_memory()
     return publish(packed, out), notes
 
 

@@ -22,6 +22,8 @@ from batchproof_training.graph.structure import IR_VERSION, Graph, Node, Types, 
 _IN_FLOAT32 = {
     "AveragePool", "ConvTranspose", "GRU", "LpPool", "LRN", "LSTM", "MaxPool", "Resize", "RNN",
 }  # fmt: skip
+# On a machine that has other work, threads that spin make an export several times slower.
+_NO_SPINNING = {"session.intra_op.allow_spinning": "0"}
 _FLOATS = {onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16}
 
 
@@ -42,7 +44,9 @@ def open_graph(
     """A function that runs the graph. Its weights are read where they lie, and never copied."""
     with runtime_errors():
         model, weights = graph.to_model(weightless=True).SerializeToString(), graph.weights
-        session = open_session(model, threads=threads or usable_cores(), optimise=optimise)
+        session = open_session(
+            model, threads=threads or usable_cores(), optimise=optimise, config=_NO_SPINNING
+        )
     return lambda inputs: run_session(session, inputs | weights)
 
 
