@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import shutil
 from pathlib import Path
 
 import pytest
@@ -39,6 +40,13 @@ def test_a_stored_bundle_can_be_inspected_and_verified(name, cli):
     assert cli("verify", MODELS[name]).status == 0
 
 
+def test_a_stored_float32_bundle_of_an_open_length_gives_the_values_it_gave():
+    then = recorded("format-2/signal-float32")
+    answers = load(MODELS["format-2/signal-float32"]).predict(then["rows"])
+    for now, before in zip(answers, then["answers"], strict=True):
+        assert now["y"] == pytest.approx(before["y"], rel=1e-5)
+
+
 def test_a_stored_source_can_be_exported_again(cli, tmp_path):
     source = MODELS["format-1/categories"] / "1/source.onnx"
     then = recorded("format-1/categories")
@@ -47,7 +55,27 @@ def test_a_stored_source_can_be_exported_again(cli, tmp_path):
         assert now == before | {"probabilities": pytest.approx(before["probabilities"], rel=1e-5)}
 
 
-def test_a_stored_pickle_gives_the_bits_it_gave():
-    model = pickle.loads((MODELS["format-1/categories"] / "model.pickle").read_bytes())
-    then = recorded("format-1/categories")
+@pytest.mark.parametrize("name", [n for n in MODELS if (MODELS[n] / "model.pickle").exists()])
+def test_a_stored_pickle_gives_the_bits_it_gave(name):
+    model, then = pickle.loads((MODELS[name] / "model.pickle").read_bytes()), recorded(name)
     assert json.dumps(model.predict(then["rows"])) == json.dumps(then["answers"])
+
+
+@pytest.mark.parametrize("name", [name for name in MODELS if "reasons" in recorded(name)])
+def test_a_stored_bundle_gives_the_reasons_it_gave(name):
+    then = recorded(name)
+    assert json.dumps(load(MODELS[name]).explain(then["rows"][:3])) == json.dumps(then["reasons"])
+
+
+def test_a_stored_history_keeps_its_promotion_and_its_numbers(cli, tmp_path):
+    model = shutil.copytree(MODELS["format-2/promoted"], tmp_path / "model")
+    assert load(model).version == "1"
+    shutil.rmtree(model / "2")
+    assert f"Wrote {model / '3'}" in cli("export", model / "1/source.onnx").out
+    assert load(model).version == "1"
+
+
+def test_a_stored_log_replays_on_the_bundles_that_wrote_it(cli):
+    result = cli("replay", STORED.parent / "logs/format-1-of-bundles-2", STORED / "format-2")
+    assert result.status == 0
+    assert "22 decisions: 22 have the same bits" in result.out
