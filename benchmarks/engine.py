@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 
 from batchproof.bundle.folder import MODEL
-from batchproof.columns.samples import tensor_rows
 from batchproof.runtime.engine import Engine
 from batchproof.runtime.session import open_session
+from batchproof.schema.samples import tensor_rows
 from benchmarks.networks import LARGE, SMALL, Network, build
 from benchmarks.tables import print_table
 

@@ -34,7 +34,7 @@ answers.insert(0, "prediction", answers.columns[scores.argmax(axis=1)])
 answers.to_parquet(out) if parquet else answers.to_csv(out, index=False)
 """
 PEAK = "import atexit; atexit.register(lambda: print(open('/proc/self/status').read()))\n"
-PREDICT = "from batchproof.commands import main; raise SystemExit(main())"
+PREDICT = "from batchproof.cli import main; raise SystemExit(main())"
 
 
 class Cost(NamedTuple):

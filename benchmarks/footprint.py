@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from batchproof.bundle.folder import open_bundle
-from batchproof.serving.launch import Server, launch
+from batchproof.serving import Server, launch
 from batchproof.tensors import take
 from batchproof_service.models.drift.monitor import Monitor
 from benchmarks.formats import BINARY_TENSOR, NAMED
@@ -33,7 +33,7 @@ def resident(server: Server) -> int:
 
 def command(*arguments: object) -> tuple[float, int]:
     """The seconds and peak megabytes of one batchproof command."""
-    script = f"{_PEAK}; from batchproof.commands import main; raise SystemExit(main())"
+    script = f"{_PEAK}; from batchproof.cli import main; raise SystemExit(main())"
     began = time.monotonic()
     status = subprocess.check_output([sys.executable, "-c", script, *map(str, arguments)])
     return time.monotonic() - began, megabytes(status.decode(), "VmHWM")

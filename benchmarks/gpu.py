@@ -10,7 +10,7 @@ import onnxruntime as ort
 
 from batchproof import BatchproofError
 from batchproof.bundle.folder import MODEL, Bundle
-from batchproof.runtime.diagnosis import choose_card
+from batchproof.runtime.devices import choose_card
 from batchproof.runtime.engine import Engine
 from batchproof.runtime.rounding import OPERATIONS, misrounded
 from batchproof.runtime.session import run_session

@@ -9,10 +9,10 @@ import onnx
 from onnx import helper, numpy_helper
 
 from batchproof.bundle.folder import SOURCE, Bundle
+from batchproof.compiler.export import export_file
 from batchproof.runtime.session import open_session
 from batchproof.tensors import Array
 from batchproof_training.demo import breast_cancer
-from batchproof_training.export.files import export_file
 
 READY = Path(__file__).parents[1] / "models" / "breast-cancer" / "1"
 SMALL, IMPORTED, LARGE = "30-64-64-2", "30-64-64-2 imported", "784-1024-1024-10"

@@ -20,7 +20,7 @@ import numpy as np
 
 import batchproof
 from batchproof.runtime.session import open_session, usable_cores
-from batchproof.serving.launch import launch
+from batchproof.serving import launch
 from benchmarks.tables import print_table
 
 SENTENCE = "the loan was repaid early but a new card never came and nobody answered my call"

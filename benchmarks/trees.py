@@ -18,11 +18,11 @@ from sklearn.ensemble import RandomForestRegressor
 from sklearn.linear_model import Ridge
 from xgboost import XGBClassifier, XGBModel
 
+from batchproof.compiler.pipeline import convert
+from batchproof.compiler.publish import pack, publish
 from batchproof.runtime.engine import Engine
 from batchproof.runtime.session import open_session, run_session
 from batchproof.tensors import Array, Tensors, changed_rows, join, split, take
-from batchproof_training.export.conversion import convert
-from batchproof_training.export.publish import pack, publish
 from benchmarks.engine import median_seconds
 from benchmarks.tables import print_table
 

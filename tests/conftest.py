@@ -7,11 +7,11 @@ import httpx
 import pytest
 from hypothesis import settings
 
-from batchproof.commands import main
-from batchproof.runtime.diagnosis import cuda_problem
-from batchproof.serving.launch import launch
+from batchproof.cli import main
+from batchproof.compiler.export import export_file
+from batchproof.runtime.devices import cuda_problem
+from batchproof.serving import launch
 from batchproof_training import train
-from batchproof_training.export.files import export_file
 from tests.bert import POSITIONS, texts, write_bert
 from tests.graphs import export, graph, simple
 from tests.loans import OUTCOME, QUICK, loans

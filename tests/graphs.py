@@ -5,11 +5,11 @@ import onnx
 import onnx.parser
 from onnx import numpy_helper
 
-from batchproof.columns.samples import tensor_rows
-from batchproof.graphs.reading import input_specs
+from batchproof.compiler.onnx_file import input_specs
+from batchproof.compiler.pipeline import convert
+from batchproof.compiler.publish import pack, publish
 from batchproof.runtime.session import open_session, run_session
-from batchproof_training.export.conversion import convert
-from batchproof_training.export.publish import pack, publish
+from batchproof.schema.samples import tensor_rows
 
 
 def graph(signature, body, *, opset=20, seed=0, **weights):

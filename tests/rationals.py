@@ -4,10 +4,10 @@ from fractions import Fraction
 
 import numpy as np
 
-from batchproof.graphs.tracing import open_traced
+from batchproof.compiler.analysis.tracing import open_traced
+from batchproof.compiler.exact.lower import make_exact
+from batchproof.compiler.pipeline import PASSES, choose_arithmetic, start
 from batchproof.runtime.session import run_session
-from batchproof_training.export.conversion import PASSES, choose_arithmetic, start
-from batchproof_training.export.exact.rewrite import make_exact
 
 fractions = np.frompyfunc(Fraction, 1, 1)
 

@@ -13,7 +13,7 @@ import httpx
 import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
-from batchproof.serving.launch import launch
+from batchproof.serving import launch
 from batchproof_service import create_app
 
 

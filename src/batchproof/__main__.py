@@ -1,6 +1,6 @@
 import sys
 
-from batchproof.commands import main
+from batchproof.cli import main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -11,11 +11,11 @@ import numpy as np
 
 from batchproof.bundle.folder import Bundle, open_bundle
 from batchproof.bundle.manifest import Arithmetic
-from batchproof.columns.names import BY_POSITION
 from batchproof.errors import InputError
+from batchproof.explain.explainer import Explainer
 from batchproof.runtime.engine import Engine
-from batchproof.scoring.explainer import Explainer
-from batchproof.scoring.scorer import Scorer
+from batchproof.schema.names import BY_POSITION
+from batchproof.scorer import Scorer
 from batchproof.tensors import Array, Tensors, is_ragged
 
 

@@ -3,7 +3,7 @@
 import unicodedata
 
 from batchproof.bundle.folder import open_bundle
-from batchproof.columns.values import LONGEST_CELL, tidy
+from batchproof.schema.values import LONGEST_CELL, tidy
 
 ABOVE, BELOW = "\N{COMBINING ACUTE ACCENT}", "\N{COMBINING GRAVE ACCENT BELOW}"
 

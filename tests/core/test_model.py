@@ -11,7 +11,7 @@ import batchproof
 import batchproof_service
 import batchproof_training
 from batchproof import InputError, load
-from batchproof.columns.names import match_names
+from batchproof.schema.names import match_names
 from tests.loans import loans, records
 
 ROW = {"income": 30_000, "age": 40, "rate": 3, "région": "south", "children": 2}

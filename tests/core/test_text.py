@@ -10,10 +10,10 @@ import pytest
 
 from batchproof import InputError, load
 from batchproof.bundle.manifest import Length, TensorSpec
-from batchproof.columns.codec import Codec
-from batchproof.columns.rules import Rules
-from batchproof.columns.texts import LONGEST_TEXT
-from batchproof_training.export.files import export_file
+from batchproof.compiler.export import export_file
+from batchproof.schema.codec import Codec
+from batchproof.schema.rules import Rules
+from batchproof.schema.texts import LONGEST_TEXT
 from tests.bert import VOCABULARY, WIDTH, texts, tokenizer_json, write_bert
 from tests.graphs import graph
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from batchproof import load
-from batchproof_training.export.files import export_file
+from batchproof.compiler.export import export_file
 
 
 def worst_row(file, out):

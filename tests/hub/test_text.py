@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from batchproof import load
-from batchproof_training.export.files import export_file
+from batchproof.compiler.export import export_file
 from tests.bert import WORDS
 from tests.graphs import error
 from tests.wire import flood, instances, metric, serving

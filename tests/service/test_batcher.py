@@ -8,8 +8,8 @@ import pytest
 from batchproof import InputError
 from batchproof.bundle.folder import open_bundle
 from batchproof.runtime.engine import Engine
-from batchproof.scoring.scorer import Scorer
-from batchproof.serving.settings import Settings
+from batchproof.scorer import Scorer
+from batchproof.serving import Settings
 from batchproof_service.errors import QueueFullError, UnavailableError
 from batchproof_service.models.batcher import Batcher, Pace
 from batchproof_service.models.queue import Job, Queue

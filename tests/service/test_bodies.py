@@ -14,7 +14,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from batchproof.serving.settings import Settings
+from batchproof.serving import Settings
 from batchproof_service.errors import HttpError
 from batchproof_service.http.body import BodyReader, content_length
 from batchproof_service.http.protocol.structure import LongList

@@ -8,7 +8,7 @@ import pytest
 from sklearn.preprocessing import OneHotEncoder
 
 from batchproof import load
-from batchproof_training.export.files import export_file
+from batchproof.compiler.export import export_file
 from tests.pipelines import people, pipeline
 from tests.wire import metric, predict, serving
 

@@ -15,8 +15,8 @@ import pytest
 from fastapi.testclient import TestClient
 
 from batchproof import load
+from batchproof.audit import log
 from batchproof.bundle.folder import open_bundle
-from batchproof.decisions import writer
 from batchproof_service import create_app
 from batchproof_training import train
 from tests.loans import OUTCOME, loans, records
@@ -180,7 +180,7 @@ def test_a_log_that_is_deleted_to_make_room_is_begun_again(door, models, tmp_pat
 
 
 def test_files_rotate(models, tmp_path, monkeypatch):
-    monkeypatch.setattr(writer, "FILE_BYTES", 300)
+    monkeypatch.setattr(log, "FILE_BYTES", 300)
     with through("ASGI door", models / "sums", decision_log=tmp_path) as (_, client):
         for _ in range(6):
             predict(client, "sums", [[1, 2, 3]])

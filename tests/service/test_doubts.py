@@ -7,7 +7,7 @@ import pytest
 
 from batchproof import load
 from batchproof.bundle.folder import open_bundle
-from batchproof.columns.answers import PROBABILITIES, to_answers
+from batchproof.schema.answers import PROBABILITIES, to_answers
 from tests.loans import loans, records
 from tests.wire import eventually, metric, predict
 

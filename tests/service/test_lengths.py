@@ -8,12 +8,12 @@ import pytest
 from batchproof.bundle.folder import open_bundle
 from batchproof.bundle.manifest import Length
 from batchproof.runtime.engine import Engine
-from batchproof.scoring.scorer import Scorer
-from batchproof.serving.settings import Settings
+from batchproof.scorer import Scorer
+from batchproof.serving import Settings
 from batchproof.tensors import split
 from batchproof_service.errors import QueueFullError
 from batchproof_service.models.queue import Job, Queue
-from batchproof_service.models.turns import next_turn
+from batchproof_service.models.scheduler import next_run
 from tests.graphs import export, graph
 from tests.lengths import LONGEST, masked_mean, rows_of
 from tests.wire import flood, serving
@@ -112,11 +112,11 @@ def test_drift_is_measured_on_rows_of_any_length(served):
 def test_widths_take_turns_so_long_rows_hold_a_short_one_up_once():
     length = Length(1, 512, True, (), 256)
     waiting = [np.array(sizes) for sizes in ([500], [400], [5], [300], [7, 6], [100])]
-    order, rows = next_turn(waiting, length, 64)
+    order, rows = next_run(waiting, length, 64)
     assert (order, rows) == ([0, 2, 4, 5, 1, 3], 1)
-    assert next_turn([waiting[index] for index in order[1:]], length, 64) == ([0, 1, 2, 3, 4], 3)
-    assert next_turn([np.full(100, 10), np.array([9])], length, 64) == ([0, 1], 25)
-    assert next_turn([], length, 64) == ([], 0)
+    assert next_run([waiting[index] for index in order[1:]], length, 64) == ([0, 1, 2, 3, 4], 3)
+    assert next_run([np.full(100, 10), np.array([9])], length, 64) == ([0, 1], 25)
+    assert next_run([], length, 64) == ([], 0)
 
 
 def test_the_queue_is_bounded_in_values_and_frees_them(scorer):

@@ -8,9 +8,9 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 from sklearn.preprocessing import OneHotEncoder
 
-from batchproof.bundle.promotion import promote
+from batchproof.bundle.folder import promote
+from batchproof.compiler.export import export_file
 from batchproof_training import train
-from batchproof_training.export.files import export_file
 from tests.graphs import export, graph, simple
 from tests.loans import OUTCOME, loans, records
 from tests.pipelines import people, pipeline

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 
 from batchproof import load
-from batchproof.serving.launch import launch
+from batchproof.serving import launch
 from batchproof_training.demo import in_training_mode
 from tests.batches import batchings
 from tests.graphs import plain

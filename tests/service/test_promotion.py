@@ -6,9 +6,8 @@ from threading import Event
 import pytest
 
 from batchproof import BatchproofError
-from batchproof.bundle.folder import open_bundle
-from batchproof.bundle.promotion import promote
-from batchproof.serving.settings import Settings
+from batchproof.bundle.folder import open_bundle, promote
+from batchproof.serving import Settings
 from batchproof_service.errors import HttpError
 from batchproof_service.metrics import Metrics
 from batchproof_service.models.repository import Repository

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 import pytest
 
 from batchproof.bundle.folder import versions
-from batchproof.serving.settings import Settings
+from batchproof.serving import Settings
 from batchproof_service import create_app
 from batchproof_service.errors import HttpError
 from batchproof_service.metrics import Metrics

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from batchproof.errors import BatchproofError
-from batchproof.serving.settings import Settings
+from batchproof.serving import Settings
 from batchproof_service import create_app
 from batchproof_service.models.state import State
 from tests.graphs import export, simple

@@ -5,7 +5,6 @@ import shlex
 import subprocess
 from contextlib import ExitStack
 
-from batchproof.serving.launch import launch
 from tests.loans import loans
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from batchproof.bundle.folder import sha256
-from batchproof.serving.launch import Server
+from batchproof.serving import Server
 from batchproof_training.demo import breast_cancer
 from tests.core.bundle.test_folder import ANSWERS_HASH
 from tests.wire import eventually, predict
@@ -81,7 +81,7 @@ def test_the_cpu_image_gives_the_pinned_bits_and_stops_on_sigterm(buildah, tmp_p
 
 FIND_LIBRARIES = """
 import ctypes, pathlib, onnxruntime
-from batchproof.runtime.diagnosis import missing_libraries
+from batchproof.runtime.devices import missing_libraries
 print("missing", missing_libraries())
 try:
     ctypes.CDLL(pathlib.Path(onnxruntime.__file__).parent / "capi/libonnxruntime_providers_cuda.so")

@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from batchproof.bundle.folder import open_bundle
+from batchproof.compiler.export import export_file
 from batchproof_training import train
-from batchproof_training.export.files import export_file
 from batchproof_training.fit import network
 
 SMALL = {"hidden": (96, 96), "epochs": 2}

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from batchproof import BatchproofError
-from batchproof.columns.codec import FEATURES, Codec
-from batchproof.columns.rules import Rules
-from batchproof.columns.words import in_words
+from batchproof.schema.codec import FEATURES, Codec
+from batchproof.schema.rules import Rules
+from batchproof.schema.words import in_words
 from batchproof.tables.chunk import Chunk
 from batchproof_training.data.dataset import encode, read_columns
 from batchproof_training.data.sources import as_chunk

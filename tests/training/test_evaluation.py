@@ -8,7 +8,7 @@ from sklearn import metrics
 from sklearn.linear_model import LinearRegression, LogisticRegression
 
 import batchproof
-from batchproof_training.export.files import export_file
+from batchproof.compiler.export import export_file
 from tests.loans import loans
 
 NUMBERS = ["age", "rate"]

@@ -6,9 +6,9 @@ import onnx
 from batchproof.bundle.folder import open_bundle
 from batchproof.bundle.stats import Input
 from batchproof.bundle.summary import origin_lines
+from batchproof.compiler.export import export_file
+from batchproof.compiler.origin import file_input
 from batchproof_training import train
-from batchproof_training.export.files import export_file
-from batchproof_training.export.prepare.origin import file_input
 from tests.graphs import simple
 from tests.loans import OUTCOME, loans
 

@@ -11,14 +11,14 @@ import httpx
 import numpy as np
 import onnx
 
+from batchproof.audit.log import read_log
+from batchproof.audit.replay import Models, Tally, replay
+from batchproof.audit.report import tally_lines
 from batchproof.bundle.folder import SOURCE, open_bundle
 from batchproof.bundle.summary import export_lines, score_lines
-from batchproof.columns.codec import FEATURES
-from batchproof.decisions.record import read_log
-from batchproof.decisions.replay import Models, Tally, replay
-from batchproof.decisions.telling import tally_lines
 from batchproof.runtime.session import open_session
-from batchproof.serving.launch import launch
+from batchproof.schema.codec import FEATURES
+from batchproof.serving import launch
 from batchproof.tensors import Array, changed_rows
 from batchproof.terminal import aligned, say
 from batchproof_training.trainer import Trained, train

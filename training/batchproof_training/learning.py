@@ -8,13 +8,13 @@ import numpy as np
 import onnx
 
 from batchproof.bundle.manifest import Table
+from batchproof.compiler.ir.portable import average, deviation, exp, total
 from batchproof.tensors import Array
 from batchproof_training.data.dataset import Dataset
 from batchproof_training.fit.features import learn_features
 from batchproof_training.fit.loop import Epoch, Examples, Fitted, fit
 from batchproof_training.fit.recipe import choose_recipe, deal_folds
 from batchproof_training.fit.source import source_model
-from batchproof_training.graph.portable import average, deviation, exp, total
 
 
 @dataclass(frozen=True)

@@ -12,22 +12,22 @@ import numpy as np
 from batchproof.bundle import folder
 from batchproof.bundle.manifest import Arithmetic, Table
 from batchproof.bundle.stats import Input, Score, Stats
-from batchproof.columns.codec import FEATURES
-from batchproof.columns.statistics import column_stats
+from batchproof.compiler.draft import Draft
+from batchproof.compiler.ir.evaluate import run_graph
+from batchproof.compiler.origin import file_input, record_origin
+from batchproof.compiler.pipeline import convert
+from batchproof.compiler.publish import pack, publish
 from batchproof.errors import BatchproofError
+from batchproof.schema.codec import FEATURES
+from batchproof.schema.statistics import column_stats
 from batchproof.tables.chunk import Chunk
 from batchproof.tensors import Array
 from batchproof_training.data.dataset import Dataset, encode, read_columns
 from batchproof_training.data.sources import as_chunk, content_hash
 from batchproof_training.data.target import Task
-from batchproof_training.export.conversion import convert
-from batchproof_training.export.draft import Draft
-from batchproof_training.export.prepare.origin import file_input, record_origin
-from batchproof_training.export.publish import pack, publish
 from batchproof_training.fit.network import Norm
 from batchproof_training.fit.recipe import Freeze
 from batchproof_training.fit.source import describe
-from batchproof_training.graph.evaluate import run_graph
 from batchproof_training.learning import learn
 from batchproof_training.progress import Progress
 from batchproof_training.report.page import render_report

@@ -9,7 +9,7 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
 from batchproof import __version__
-from batchproof.serving.settings import Settings
+from batchproof.serving import Settings
 from batchproof_service.errors import HttpError
 from batchproof_service.http.gateway import Gateway
 from batchproof_service.http.routes import metadata, overview, predictions, server

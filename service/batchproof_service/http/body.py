@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from starlette.types import Message, Receive
 
-from batchproof.serving.settings import Settings
+from batchproof.serving import Settings
 from batchproof_service.errors import ClientGoneError, HttpError
 
 T = TypeVar("T")

@@ -16,7 +16,7 @@ import time
 import msgspec
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from batchproof.runtime.diagnosis import DeviceLostError
+from batchproof.runtime.devices import DeviceLostError
 from batchproof.tensors import Tensors, count_rows
 from batchproof_service.errors import ClientGoneError, HttpError, as_http_error
 from batchproof_service.http.body import BodyReader, Headers

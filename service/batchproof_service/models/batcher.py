@@ -13,8 +13,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from batchproof.errors import InputError
-from batchproof.scoring.scorer import Scorer
-from batchproof.serving.settings import Settings
+from batchproof.scorer import Scorer
+from batchproof.serving import Settings
 from batchproof.tensors import Tensors, join, take
 from batchproof_service.errors import UnavailableError
 from batchproof_service.models.queue import Finished, Job, Outcome, Part, Queue

@@ -5,9 +5,9 @@ import os
 from functools import cache
 from pathlib import Path
 
+from batchproof.audit.log import Writer
 from batchproof.bundle.folder import Bundle
-from batchproof.decisions.writer import Writer
-from batchproof.serving.settings import Settings
+from batchproof.serving import Settings
 from batchproof_service.errors import UnavailableError
 from batchproof_service.logs import log
 from batchproof_service.models.queue import Finished, real_rows

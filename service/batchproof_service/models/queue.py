@@ -5,10 +5,10 @@ from collections import deque
 from collections.abc import Callable
 
 from batchproof.bundle.manifest import Manifest
-from batchproof.serving.settings import Settings
+from batchproof.serving import Settings
 from batchproof.tensors import Array, Tensors, count_rows, row_lengths, take
 from batchproof_service.errors import QueueFullError
-from batchproof_service.models.turns import next_turn
+from batchproof_service.models.scheduler import next_run
 
 Outcome = Tensors | Exception
 
@@ -96,7 +96,7 @@ class Queue:
         if self._length:
             live = [job for job in jobs if not self._drop(job, oldest, expired)]
             waiting = [job.lengths[job.taken :] for job in live if job.lengths is not None]
-            order, room = next_turn(waiting, self._length, room)
+            order, room = next_run(waiting, self._length, room)
             jobs = self._jobs = deque(live[index] for index in order)
         while jobs and room:
             job = jobs.popleft()

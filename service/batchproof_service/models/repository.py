@@ -12,13 +12,19 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from batchproof.bundle.folder import MANIFEST, broken_promotion, stated_hash, versions
+from batchproof.bundle.folder import (
+    MANIFEST,
+    broken_promotion,
+    has_hash,
+    name_version,
+    stated_hash,
+    versions,
+)
 from batchproof.bundle.history import HISTORY, NO_HISTORY, History, Promotion, read_history
-from batchproof.bundle.naming import has_hash, name_version
 from batchproof.errors import BatchproofError, brief
 from batchproof.memory import release_memory
-from batchproof.runtime.diagnosis import choose_card
-from batchproof.serving.settings import Settings
+from batchproof.runtime.devices import choose_card
+from batchproof.serving import Settings
 from batchproof_service.errors import HttpError
 from batchproof_service.logs import log, log_failure
 from batchproof_service.metrics import Metrics

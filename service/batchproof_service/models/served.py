@@ -9,9 +9,8 @@ from prometheus_client import Counter
 from batchproof.bundle.folder import open_bundle
 from batchproof.runtime.engine import Engine
 from batchproof.runtime.session import usable_cores
-from batchproof.scoring.scorer import Scorer
-from batchproof.serving.datatypes import DATATYPES, TEXT
-from batchproof.serving.settings import Settings
+from batchproof.scorer import Scorer
+from batchproof.serving import DATATYPES, TEXT, Settings
 from batchproof.tensors import count_rows
 from batchproof_service.logs import log_failure
 from batchproof_service.metrics import Metrics

@@ -7,11 +7,11 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from batchproof.serving.settings import Settings
+from batchproof.serving import Settings
 from batchproof_service.logs import log
 from batchproof_service.metrics import Metrics
-from batchproof_service.models.chore import Chore
 from batchproof_service.models.decisions import decision_log
+from batchproof_service.models.periodic import PeriodicTask
 from batchproof_service.models.repository import Repository
 
 _DRIFT_SECONDS = _SYNC_SECONDS = 1.0
@@ -27,14 +27,14 @@ class State:
         self.lost_device: str | None = None
         # Apart, so that drift is kept up while a large version loads. None refers to the state,
         # which lets it be collected.
-        self._chores = [
-            Chore(self.repository.refresh, settings.poll_seconds),
-            Chore(self.repository.digest_traffic, _DRIFT_SECONDS),
+        self._tasks = [
+            PeriodicTask(self.repository.refresh, settings.poll_seconds),
+            PeriodicTask(self.repository.digest_traffic, _DRIFT_SECONDS),
         ]
         if self._decisions:
-            self._chores.append(Chore(self._decisions.writer.sync, _SYNC_SECONDS))
-        for chore in self._chores:
-            weakref.finalize(self, chore.cancel)
+            self._tasks.append(PeriodicTask(self._decisions.writer.sync, _SYNC_SECONDS))
+        for task in self._tasks:
+            weakref.finalize(self, task.cancel)
 
     def lose_device(self, reason: str) -> None:
         """Turn liveness off, so that whatever supervises the process restarts it."""
@@ -51,13 +51,13 @@ class State:
 
     def start(self) -> None:
         """See that the background work runs. Any thread may call this, on every request."""
-        for chore in self._chores:
-            chore.start()
+        for task in self._tasks:
+            task.start()
 
     def stop(self) -> None:
         """End the background work, and wait for what it is in the middle of."""
-        for chore in self._chores:
-            chore.stop()
+        for task in self._tasks:
+            task.stop()
         if self._decisions:
             self._decisions.writer.close()
 

@@ -15,7 +15,7 @@ from types import FrameType
 import uvicorn
 
 from batchproof.errors import BatchproofError
-from batchproof.serving.settings import Settings
+from batchproof.serving import Settings
 from batchproof_service.http.app import create_app
 from batchproof_service.http.connection import Front
 from batchproof_service.logs import log, log_to_stderr

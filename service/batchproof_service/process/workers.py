@@ -16,7 +16,7 @@ from pathlib import Path
 from prometheus_client.multiprocess import mark_process_dead
 
 from batchproof.errors import BatchproofError
-from batchproof.serving.settings import Settings
+from batchproof.serving import Settings
 from batchproof_service.logs import log, log_to_stderr
 from batchproof_service.metrics import SHARED_FOLDER
 from batchproof_service.models.backoff import Backoff

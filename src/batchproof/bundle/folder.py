@@ -3,6 +3,7 @@
 import errno
 import hashlib
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Callable, Mapping
@@ -14,6 +15,7 @@ import msgspec
 
 from batchproof.bundle.disk import write_durably
 from batchproof.bundle.history import (
+    HISTORY,
     History,
     Promotion,
     Written,
@@ -23,9 +25,8 @@ from batchproof.bundle.history import (
     save_history,
 )
 from batchproof.bundle.manifest import FORMAT, Manifest
-from batchproof.bundle.naming import is_hash, name_version
 from batchproof.bundle.stats import Stats
-from batchproof.errors import BatchproofError, first_line
+from batchproof.errors import BatchproofError, brief, first_line
 
 MANIFEST = "manifest.json"
 MODEL = "model.onnx"
@@ -34,6 +35,8 @@ SOURCE = "source.onnx"
 NORMS = "norms.onnx"
 REPORT = "report.html"
 TOKENIZER = "tokenizer.json"
+
+_HASH = re.compile(r"[0-9a-fA-F]{8,64}")
 
 
 @dataclass(frozen=True)
@@ -245,3 +248,57 @@ def _publish(draft: Path, model_hash: str) -> Path:
                 # Something that takes no lock has the name. A rename never replaces its files.
                 if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR):
                     raise
+
+
+def is_hash(wanted: str) -> bool:
+    return _HASH.fullmatch(wanted) is not None
+
+
+def has_hash(model_hash: str | None, wanted: str) -> bool:
+    return model_hash is not None and model_hash.startswith(wanted.lower())
+
+
+def name_version(
+    model: str, wanted: str, hashes: Mapping[str, str | None], preferred: str | None
+) -> str:
+    """The key of `hashes`, which has each version's hash, oldest first, that `wanted` names.
+
+    The same data gives the same model, so versions may share a hash. It then names `preferred`
+    if that is one of them, or else the newest.
+    """
+    if wanted in hashes:
+        return wanted
+    if not is_hash(wanted):
+        hint = "" if wanted.isdigit() else " Give a number, or at least 8 hex digits of a hash."
+        raise BatchproofError(f"Model {model!r} has no version {brief(wanted)}.{hint}")
+    matches = [number for number, known in hashes.items() if has_hash(known, wanted)]
+    if not matches:
+        raise BatchproofError(f"Model {model!r} has no version with the number or hash {wanted}.")
+    if len({hashes[number] for number in matches}) > 1:
+        raise BatchproofError(
+            f"Versions {', '.join(matches)} of {model!r} have hashes that start with {wanted}. "
+            "Give more digits."
+        )
+    return preferred if preferred in matches else matches[-1]
+
+
+def promote(model: Path, wanted: str, check: Callable[[Bundle], object] = Bundle.check) -> Bundle:
+    """Make the version with this number or hash the one that serves, unless `check` raises."""
+    if (model / MANIFEST).exists():
+        raise BatchproofError(f"{model} is one version. Give its model's folder, {model.parent}.")
+    if not versions(model):
+        raise BatchproofError(f"There is no model at {model}: it has no versions.")
+    bundle = open_version(model, wanted)
+    check(bundle)
+    with history_lock(model):
+        history = survey(model)
+        for record in history.written:
+            if record.version == bundle.version and record.hash not in (None, bundle.model_hash):
+                raise BatchproofError(
+                    f"{model / bundle.version} is not the model that was given that number: "
+                    f"{HISTORY} has the hash {record.hash}. Restore it, or move this one to a "
+                    f"folder numbered {history.last_number + 1}."
+                )
+        promotion = Promotion(bundle.version, bundle.model_hash, now())
+        save_history(model, history.with_promotion(promotion))
+    return bundle

@@ -12,9 +12,9 @@ import numpy as np
 import onnxruntime as ort
 
 from batchproof.bundle.manifest import Manifest, TensorSpec
-from batchproof.runtime.lengths import fixed_widths, rows_at
-from batchproof.runtime.session import Session
-from batchproof.tensors import Tensors, count_rows, row_lengths, take
+from batchproof.runtime.padding import fixed_widths, rows_at
+from batchproof.runtime.session import Session, run_session
+from batchproof.tensors import Array, Tensors, count_rows, row_lengths, take
 
 
 def run_shapes(manifest: Manifest, sizes: Sequence[int]) -> list[tuple[int, int]]:
@@ -101,3 +101,20 @@ class _Slot:
             self._binding.synchronize_inputs()
         self._session.run_with_iobinding(self._binding, self._options)
         return {name: buffer.numpy()[:rows].copy() for name, buffer in self._outputs.items()}
+
+
+class UnboundRunner:
+    def __init__(self, session: Session, manifest: Manifest) -> None:
+        self.session = session
+        self._names = [spec.name for spec in manifest.graph_outputs]
+
+    def __call__(self, inputs: Tensors) -> Tensors:
+        aligned = {name: _aligned(array) for name, array in inputs.items()}
+        return run_session(self.session, aligned, self._names)
+
+
+def _aligned(array: Array) -> ort.OrtValue:
+    """A copy in onnxruntime's memory: the order of a float32 sum may follow its address."""
+    value = ort.OrtValue.ortvalue_from_shape_and_type(list(array.shape), array.dtype, "cpu", 0)
+    value.update_inplace(np.ascontiguousarray(array))
+    return value

@@ -9,11 +9,10 @@ import onnxruntime as ort
 from batchproof.bundle.manifest import Manifest
 from batchproof.errors import DeviceError
 from batchproof.runtime import cuda_thread
-from batchproof.runtime.binding import BoundRunner, run_shapes
-from batchproof.runtime.diagnosis import device_error, gist
-from batchproof.runtime.lengths import filled_run
+from batchproof.runtime.binding import BoundRunner, UnboundRunner, run_shapes
+from batchproof.runtime.devices import device_error, gist
+from batchproof.runtime.padding import filled_run
 from batchproof.runtime.session import Session, open_session
-from batchproof.runtime.unbound import UnboundRunner
 from batchproof.tensors import Tensors, changed_rows
 
 # Opens sessions while the CUDA thread goes on serving. An allocation spoils a capture in progress,

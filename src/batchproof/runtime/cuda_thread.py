@@ -16,7 +16,7 @@ from functools import cache
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from batchproof.runtime.diagnosis import RUNTIME
+from batchproof.runtime.devices import RUNTIME
 
 T = TypeVar("T")
 

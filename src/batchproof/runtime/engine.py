@@ -9,9 +9,8 @@ from batchproof.bundle.folder import MODEL, TOKENIZER, Bundle
 from batchproof.bundle.manifest import TABLE_KEY, TOKENIZER_KEY, Table
 from batchproof.errors import BatchproofError, InputError, first_line
 from batchproof.runtime.binding import run_shapes
-from batchproof.runtime.diagnosis import device_error, gist
-from batchproof.runtime.lanes import Lanes
-from batchproof.runtime.lengths import (
+from batchproof.runtime.devices import device_error, gist
+from batchproof.runtime.padding import (
     filled_run,
     fixed_width,
     for_a_card,
@@ -19,6 +18,7 @@ from batchproof.runtime.lengths import (
     run_at,
     run_ragged,
 )
+from batchproof.runtime.parallel import ParallelRuns
 from batchproof.runtime.placement import place
 from batchproof.runtime.runners import open_runner
 from batchproof.runtime.session import usable_cores
@@ -70,7 +70,7 @@ class Engine:
         narrow = table is not None and len(table.columns) <= _NARROW
         shared = self._exact and not (bulk and narrow)
         self._threads_in_a_run = self.threads if shared else 1
-        self._lanes = Lanes(1 if shared else self.threads)
+        self._parallel = ParallelRuns(1 if shared else self.threads)
         try:
             self._load(model)
         except InputError as error:
@@ -93,11 +93,11 @@ class Engine:
             if manifest.length:
                 fixed = not self._exact or self._card is not None
                 return run_ragged(
-                    self._runner, manifest, inputs, self.run_rows, self._lanes, fixed=fixed
+                    self._runner, manifest, inputs, self.run_rows, self._parallel, fixed=fixed
                 )
             if rows <= self.run_rows:
                 return self._runner(inputs)
-            return join(self._lanes.map(self._runner, [*split(inputs, self.run_rows)]))
+            return join(self._parallel.map(self._runner, [*split(inputs, self.run_rows)]))
         except MemoryError as error:
             raise _failure(error) from error
 

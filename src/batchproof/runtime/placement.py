@@ -4,7 +4,7 @@ from functools import cache
 
 from batchproof.bundle.manifest import Manifest
 from batchproof.errors import DeviceError
-from batchproof.runtime.diagnosis import choose_card, fall_back, startup_problem
+from batchproof.runtime.devices import choose_card, fall_back, startup_problem
 from batchproof.runtime.rounding import misrounded
 
 # Their CPU kernels fail on an index out of range. A CUDA kernel cannot, and answers anyway.

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from functools import partial
 
 from batchproof.bundle.manifest import Manifest
-from batchproof.runtime.binding import BoundRunner
+from batchproof.runtime.binding import BoundRunner, UnboundRunner
 from batchproof.runtime.cuda import CudaRunner
 from batchproof.runtime.session import open_session, run_session
-from batchproof.runtime.unbound import UnboundRunner
 from batchproof.tensors import Tensors
 
 

@@ -8,9 +8,8 @@ from typing import Literal
 
 import numpy as np
 
-from batchproof.columns.values import Cells, DecimalMark, Notation, name_key
-from batchproof.columns.whole import WholeCells
 from batchproof.errors import BatchproofError, InputError
+from batchproof.schema.values import Cells, ColumnarCells, DecimalMark, Notation, name_key
 
 # Cells in one chunk. This, not the file's length, sets the memory that reading takes.
 CHUNK_CELLS = 200_000
@@ -104,7 +103,7 @@ def concatenate(chunks: Iterable[Chunk]) -> Chunk:
         cells = [part.columns[name] for part in parts]
         if all(isinstance(piece, np.ndarray) for piece in cells):
             columns[name] = np.concatenate(cells)
-        elif whole := next((piece for piece in cells if isinstance(piece, WholeCells)), None):
+        elif whole := next((piece for piece in cells if isinstance(piece, ColumnarCells)), None):
             columns[name] = whole.join(cells)
         else:
             columns[name] = list(chain.from_iterable(cells))

@@ -15,9 +15,8 @@ from typing import IO
 
 from batchproof.errors import BatchproofError
 from batchproof.tables.chunk import Chunk
-from batchproof.tables.grid import Grid, read_plain_grid
-from batchproof.tables.header import Line
-from batchproof.tables.text import TextFile
+from batchproof.tables.header import Grid, Line, read_plain_grid
+from batchproof.tables.text_file import TextFile
 
 # Characters in a block. This, not the file's length, sets the memory that reading takes.
 BLOCK = 4 << 20
@@ -69,7 +68,7 @@ def _blocks(file: IO[str], rows: _Rows, grid: Grid) -> Iterator[Chunk]:
     if find_spec("pyarrow") is None:  # The serving image has none, and `verify` runs there.
         yield from grid.chunks(rows.read(file))
     while block := file.read(BLOCK) + file.readline():
-        from batchproof.tables.blocks import plain_columns
+        from batchproof.tables.arrow import plain_columns
 
         if columns := plain_columns(block, rows.separator, grid.width, grid.names):
             first = rows.lines_read + 1

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from batchproof.columns.values import Cells
 from batchproof.errors import BatchproofError
+from batchproof.schema.values import Cells
 from batchproof.tables.chunk import Chunk, Declared
 
 # By a type's `kind`, which pandas' own types have too. That of text is any object's.

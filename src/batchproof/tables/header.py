@@ -1,25 +1,31 @@
-"""Finding the table in a grid of cells: past any title, with or without a header."""
+"""Finding the table in the rows of a text file or a sheet: past any title, header or none."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
-from itertools import pairwise
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import islice, pairwise
 from typing import Any
 
-from batchproof.columns.values import (
+from batchproof.errors import BatchproofError
+from batchproof.schema.values import (
+    Cells,
+    decimal_marks,
     is_missing,
     is_number,
     name_key,
     parse_number,
     tidy,
 )
-from batchproof.errors import BatchproofError
-from batchproof.tables.chunk import position_name
+from batchproof.tables.chunk import CHUNK_CELLS, Chunk, position_name
 
 Row = Sequence[Any]
 Line = tuple[int, Row]
 
 _VOTING_ROWS = 100
 TITLE_ROWS = 20
+
+_SAMPLE_ROWS = 1000
+_LISTED_LINES = 5
+_ONES = str.maketrans("23456789", "11111111")
 
 
 def find_header(rows: list[Row], expect: Collection[str]) -> tuple[int, Row | None]:
@@ -101,3 +107,129 @@ def name_columns(source: str, first: Row, has_header: bool, body: list[Row]) -> 
 
 def filled(cell: object) -> bool:
     return bool(cell.strip()) if isinstance(cell, str) else cell is not None
+
+
+class Grid:
+    """A table whose shape is learned from its first rows, which are taken from `lines`.
+
+    A row that has the `expect`ed names is known to be the header.
+    """
+
+    def __init__(
+        self,
+        source: str,
+        lines: Iterator[Line],
+        expect: Collection[str],
+        *,
+        semicolons: bool = False,
+    ) -> None:
+        self._source, self._semicolons = source, semicolons
+        self._rows = 0
+        self._empty: list[int] = []
+        self._notices: list[str] = []
+        gaps: list[Line] = []
+        sample: list[Line] = []
+        for line in lines:
+            (sample if any(map(filled, line[1])) else gaps).append(line)
+            if len(sample) == _SAMPLE_ROWS:
+                break
+        if not sample:
+            raise BatchproofError(f"{source} is empty.")
+        top, header = find_header([row for _, row in sample], expect)
+        self._notices += [f"Skipped line {n} of {source} as a title." for n, _ in sample[:top]]
+        self._has_header = header is not None
+        number, first = sample[top]
+        sample = sample[top + self._has_header :]
+        body = [row for _, row in sample]
+        self.names = name_columns(source, header or first, self._has_header, body)
+        self.width = max(self.names) + 1
+        self._marks = [decimal_marks(_shapes(body, i)) for i in self.names]
+        self._top = sorted(sample + [gap for gap in gaps if gap[0] > number], key=lambda x: x[0])
+        # pandas writes its index first and with no name, as R does its row names.
+        start = next((i for i, cell in enumerate(header or ()) if filled(cell)), 0)
+        self._index = [name for place, name in self.names.items() if place < start]
+
+    def top(self) -> Iterator[Chunk]:
+        """The rows that were read to find the table."""
+        return self.chunks(self._top)
+
+    def chunks(self, lines: Iterable[Line]) -> Iterator[Chunk]:
+        unnamed = [index for index in range(self.width) if index not in self.names]
+        body = filter(self._has_value, lines)
+        while batch := list(islice(body, max(1, CHUNK_CELLS // self.width))):
+            for count, (number, row) in enumerate(batch, self._rows + 1):
+                if len(row) != self.width or unnamed:
+                    place = f"{self._source}, row {count} (line {number})"
+                    _check_width(place, row, self.width, unnamed)
+            cells = list(zip(*(row for _, row in batch), strict=False))
+            yield self.chunk([cells[i] for i in self.names], [number for number, _ in batch])
+
+    def chunk(self, columns: Sequence[Cells], lines: Sequence[int]) -> Chunk:
+        """The next rows, given as a column for each of `names`."""
+        start, self._rows = self._rows, self._rows + len(lines)
+        return Chunk(
+            self._source,
+            dict(zip(self.names.values(), columns, strict=True)),
+            start,
+            lines,
+            self._has_header,
+            self._marks,
+            self._semicolons,
+            self._notices,
+            index=self._index,
+        )
+
+    def checked(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
+        """All the table's chunks, and then an account of what was not in them."""
+        yield from chunks
+        if not self._rows:
+            raise BatchproofError(f"{self._source} has a header and no rows.")
+        if count := len(self._empty):
+            lines = ", ".join(map(str, self._empty[:_LISTED_LINES]))
+            self._notices.append(
+                f"Skipped line {lines} of {self._source}: every cell is empty."
+                if count == 1
+                else f"Skipped {count:,} lines of {self._source} in which every cell is empty: "
+                f"{lines}{', ...' if count > _LISTED_LINES else '.'}"
+            )
+
+    def _has_value(self, line: Line) -> bool:
+        number, row = line
+        if any(map(filled, row)):
+            return True
+        if len(row) > 1 or self.width == 1:  # Otherwise it is a blank line, and never was a row.
+            self._empty.append(number)
+        return False
+
+
+def read_plain_grid(source: str, lines: Iterator[Line]) -> Iterator[Chunk]:
+    """Chunks from a header and the rows below it, with no guess about either."""
+    _, header = next(lines, (0, ()))
+    if not any(map(filled, header)):
+        raise BatchproofError(f"{source} is empty, or its first line is not a header.")
+    names = name_columns(source, header, True, [["-"] * len(header)])
+    # With one column, a blank line is an empty text.
+    body = ((number, row or [""]) for number, row in lines if row or len(names) == 1)
+    start = 0
+    while batch := list(islice(body, _SAMPLE_ROWS)):
+        for count, (number, row) in enumerate(batch, start + 1):
+            _check_width(f"{source}, row {count} (line {number})", row, len(names), [])
+        columns = {name: [row[index] for _, row in batch] for index, name in names.items()}
+        yield Chunk(source, dict(columns), start, [number for number, _ in batch])
+        start += len(batch)
+
+
+def _shapes(rows: list[Row], index: int) -> set[str]:
+    """A column's texts with 1 for each digit but 0. They are few, and show the same marks."""
+    cells = (row[index] for row in rows if index < len(row))
+    return {cell.translate(_ONES) for cell in cells if isinstance(cell, str)}
+
+
+def _check_width(place: str, row: Row, width: int, unnamed: list[int]) -> None:
+    if len(row) < width or any(map(filled, row[width:])):
+        raise BatchproofError(
+            f"In {place}: Expected {width} values, found {len(row)}. "
+            "Look for a stray separator or quote, or a note below the table."
+        )
+    if any(filled(row[index]) for index in unnamed):
+        raise BatchproofError(f"In {place}: There is a value in a column that has no name.")

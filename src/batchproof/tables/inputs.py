@@ -5,11 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from batchproof.bundle.manifest import Table
-from batchproof.columns.codec import Codec
-from batchproof.columns.names import BY_POSITION, match_names
-from batchproof.columns.texts import Tokens
-from batchproof.columns.values import name_key
 from batchproof.errors import BatchproofError, InputError
+from batchproof.schema.codec import Codec
+from batchproof.schema.names import BY_POSITION, match_names
+from batchproof.schema.texts import Tokens
+from batchproof.schema.values import name_key
 from batchproof.tables.chunk import Chunk
 from batchproof.tables.readers import ARRAYS, read_arrays, read_table
 from batchproof.tensors import Tensors, count_rows, join, take

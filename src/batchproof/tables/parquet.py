@@ -10,9 +10,9 @@ from urllib.parse import unquote
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from batchproof.columns.arrow import ArrowCells
-from batchproof.columns.values import Cells
 from batchproof.errors import BatchproofError, first_line
+from batchproof.schema.values import Cells
+from batchproof.tables.arrow import ArrowCells
 from batchproof.tables.chunk import Chunk, Declared
 
 # A cell takes less room in Arrow than as a Python object, so these chunks can be larger.

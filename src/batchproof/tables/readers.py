@@ -1,28 +1,35 @@
 """Any file of a table, as a stream of chunks."""
 
+import json
 import lzma
 import zipfile
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 
-from batchproof.columns.values import Cells
-from batchproof.errors import BatchproofError, first_line
-from batchproof.tables.chunk import Chunk
+from batchproof.errors import BatchproofError, brief, first_line
+from batchproof.schema.values import Cells, name_key
+from batchproof.tables.chunk import CHUNK_CELLS, Chunk
 from batchproof.tables.delimited import read_delimited, read_texts
-from batchproof.tables.records import read_json_lines
-from batchproof.tables.sheets import read_sheet
-from batchproof.tables.text import TextFile
+from batchproof.tables.header import TITLE_ROWS, Grid, filled, read_plain_grid
+from batchproof.tables.text_file import TextFile
 from batchproof.tables.totals import without_totals
 from batchproof.tensors import Array
 
 ARRAYS = (".npy", ".npz")
 
 _DAMAGED = (OSError, EOFError, ValueError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
+
+# Each key is a column of every row, so keys that keep coming would take quadratic memory.
+_MOST_LATE_KEYS = 10_000
+_DECODER = msgspec.json.Decoder(dict[str, Any])
 
 
 def read_table(
@@ -100,3 +107,89 @@ def _read(
     if text.suffix in (".jsonl", ".ndjson", ".json"):
         return read_json_lines(text)
     return read_texts(text) if verbatim else read_delimited(text, expect)
+
+
+def read_json_lines(text: TextFile) -> Iterator[Chunk]:
+    """The columns are the keys of all rows. A key that a row lacks is a missing value."""
+    names: dict[str, Any] = {}
+    for number, record in _records(text):
+        names |= record
+        if len(names) > len(record) + _MOST_LATE_KEYS:
+            raise BatchproofError(
+                f"By line {number}, {text.path.name} has {len(names):,} different keys. "
+                "Each row of a table should have much the same ones."
+            )
+    body, start = _records(text), 0
+    while batch := list(islice(body, max(1, CHUNK_CELLS // max(1, len(names))))):
+        columns: dict[str, Cells] = {n: [record.get(n) for _, record in batch] for n in names}
+        yield Chunk(text.path.name, columns, start, [number for number, _ in batch])
+        start += len(batch)
+
+
+def _records(text: TextFile) -> Iterator[tuple[int, dict[str, Any]]]:
+    with text.open() as file:
+        for number, line in enumerate(file, 1):
+            try:
+                if line.strip():
+                    yield number, _decode(line)
+            except (msgspec.DecodeError, ValueError, RecursionError) as error:
+                raise BatchproofError(
+                    f"In {text.path.name}, line {number}: Expected one JSON object a line "
+                    f"({error})."
+                ) from None
+
+
+def _decode(line: str) -> dict[str, Any]:
+    try:
+        return _DECODER.decode(line)
+    except msgspec.DecodeError:
+        if "NaN" not in line:
+            raise
+    # Python writes a missing number as a bare NaN, which JSON lacks.
+    return _DECODER.decode(msgspec.json.encode(json.loads(line)))
+
+
+def read_sheet(path: Path, expect: Collection[str], *, verbatim: bool) -> Iterator[Chunk]:
+    """The sheet that has the most of the `expect`ed names, and among equals the first."""
+    sheets = _open_sheets(path)
+    keys = set(map(name_key, expect))
+    found = {name: _match(sheet, keys) for name, sheet in sheets.items()}
+    name = max(found, key=found.__getitem__)
+    source, notices = path.name, []
+    if others := ", ".join(brief(other) for other in sheets if other != name):
+        notices.append(f"Read the sheet {name!r} of {source}, and not {others}.")
+        if not keys or found[name][0] < len(keys):  # An error may follow, with no notice before it.
+            source += f" (sheet {name!r}; it also has {others})"
+    lines = enumerate(sheets[name].iter_rows(), start=1)
+    if verbatim:
+        chunks = read_plain_grid(source, lines)
+    else:
+        grid = Grid(source, lines, expect)
+        # A sheet is in memory anyway, and its notices are complete only at its end.
+        chunks = iter(list(grid.checked(chain(grid.top(), grid.chunks(lines)))))
+    for chunk in chunks:
+        yield replace(chunk, notices=[*notices, *chunk.notices])
+
+
+def _open_sheets(path: Path) -> dict[str, Any]:
+    """Those that have any cells."""
+    from python_calamine import CalamineError, CalamineWorkbook
+
+    try:
+        book = CalamineWorkbook.from_path(str(path))
+        sheets = {name: book.get_sheet_by_name(name) for name in book.sheet_names}
+    except CalamineError as error:
+        raise ValueError(f"it is not a whole spreadsheet ({error})") from error
+    if used := {name: sheet for name, sheet in sheets.items() if sheet.start is not None}:
+        return used
+    raise BatchproofError(f"{path.name} is empty.")
+
+
+def _match(sheet: Any, keys: set[str]) -> tuple[int, bool]:
+    """The most names in one of its first rows, and whether the very first has any.
+
+    A sheet that describes the columns names the target too, but further down.
+    """
+    rows = islice((row for row in sheet.iter_rows() if any(map(filled, row))), TITLE_ROWS)
+    counts = [len(keys.intersection(map(name_key, row))) for row in rows] or [0]
+    return max(counts), counts[0] > 0

@@ -10,8 +10,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from batchproof.columns.values import Cells, Notation, is_missing, to_number, to_numbers
 from batchproof.errors import InputError
+from batchproof.schema.values import Cells, Notation, is_missing, to_number, to_numbers
 from batchproof.tables.chunk import Chunk, concatenate
 from batchproof.tensors import Array
 

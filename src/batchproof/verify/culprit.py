@@ -3,10 +3,10 @@
 import numpy as np
 import onnx
 
-from batchproof.graphs.tracing import describe_node, open_traced
+from batchproof.compiler.analysis.tracing import describe_node, open_traced
 from batchproof.runtime.session import run_session
 from batchproof.tensors import Array, Tensors, take
-from batchproof.verify.trials import Difference
+from batchproof.trials import Difference
 
 # Name: threads, and whether onnxruntime's optimiser is on. It can hide a fault, and can add one.
 FILE_SETTINGS = {

@@ -10,24 +10,30 @@ import onnx
 
 from batchproof.bundle.folder import open_bundle
 from batchproof.bundle.manifest import Manifest, open_axes
-from batchproof.columns.codec import Codec
+from batchproof.compiler.frontend.column_usage import find_table
+from batchproof.compiler.onnx_file import Shapes, input_specs, read_onnx
 from batchproof.errors import BatchproofError, first_line
-from batchproof.graphs.columns import find_table
-from batchproof.graphs.reading import Shapes, input_specs, read_onnx
 from batchproof.runtime.engine import Engine
 from batchproof.runtime.session import Session, open_session, run_session
-from batchproof.scoring.scorer import Scorer
+from batchproof.schema.codec import Codec
+from batchproof.scorer import Scorer
 from batchproof.tensors import Tensors, count_rows, take
-from batchproof.verify.culprit import FILE_SETTINGS, first_differing_node
-from batchproof.verify.padding import (
+from batchproof.trials import (
     OWN_PADDING,
+    Report,
+    Setting,
+    Trial,
+    assumed_length,
     by_row,
     company_trial,
+    conclude,
     padding_trials,
     rectangular,
+    run_trials,
+    trial_count,
+    trial_rows,
 )
-from batchproof.verify.sample import assumed_length, trial_count, trial_rows
-from batchproof.verify.trials import Report, Setting, Trial, conclude, run_trials
+from batchproof.verify.culprit import FILE_SETTINGS, first_differing_node
 
 _QUICK_ROWS, _QUICK_LENGTH = 4, 64
 

@@ -12,20 +12,25 @@ import numpy as np
 
 from batchproof.bundle.manifest import Length, Table, TensorSpec, open_axes
 from batchproof.bundle.stats import ColumnStats
-from batchproof.columns.codec import Codec
+from batchproof.compiler.onnx_file import Shapes
 from batchproof.errors import BatchproofError, first_line
-from batchproof.graphs.reading import Shapes
-from batchproof.serving.datatypes import DATATYPES, DTYPES, TEXT
+from batchproof.schema.codec import Codec
+from batchproof.serving import DATATYPES, DTYPES, TEXT
 from batchproof.tensors import Tensors, count_rows, split
-from batchproof.verify.padding import (
+from batchproof.trials import (
     OWN_PADDING,
+    Report,
+    Setting,
+    assumed_length,
     by_row,
     company_trial,
+    conclude,
     padding_trials,
     rectangular,
+    run_trials,
+    trial_count,
+    trial_rows,
 )
-from batchproof.verify.sample import assumed_length, trial_count, trial_rows
-from batchproof.verify.trials import Report, Setting, conclude, run_trials
 
 T = TypeVar("T")
 _CLIENTS = 16

@@ -7,10 +7,8 @@ import sys
 import pytest
 
 from batchproof import BatchproofError, load
-from batchproof.bundle.folder import open_bundle, versions, write_bundle
+from batchproof.bundle.folder import name_version, open_bundle, promote, versions, write_bundle
 from batchproof.bundle.history import read_history
-from batchproof.bundle.naming import name_version
-from batchproof.bundle.promotion import promote
 from tests.graphs import export, simple
 
 # Dies, with no clean-up, just before its Nth rename.

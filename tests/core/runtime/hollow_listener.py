@@ -12,7 +12,7 @@ from pathlib import Path
 from batchproof.bundle.folder import MODEL, open_bundle
 from batchproof.runtime import cuda_thread
 from batchproof.runtime.cuda import CudaRunner
-from batchproof.runtime.diagnosis import LIBRARIES
+from batchproof.runtime.devices import LIBRARIES
 from batchproof.runtime.engine import Engine
 
 steps, calls, reactions = {}, [], {}

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from batchproof.bundle.folder import open_bundle, write_bundle
-from batchproof.columns.codec import Codec
-from batchproof.columns.samples import model_rows
 from batchproof.runtime.engine import Engine
+from batchproof.schema.codec import Codec
+from batchproof.schema.samples import model_rows
 from batchproof.tensors import changed_rows
 from benchmarks.float64 import widened
 from tests.graphs import UNSTABLE, export

@@ -18,9 +18,9 @@ import onnxruntime
 import pytest
 
 from batchproof.bundle.folder import open_bundle, write_bundle
-from batchproof.runtime import diagnosis
-from batchproof.serving.launch import launch
-from batchproof_training.export.exact.rewrite import RULES
+from batchproof.compiler.exact.lower import RULES
+from batchproof.runtime import devices
+from batchproof.serving import launch
 from benchmarks.float64 import widened
 from tests.graphs import export, simple
 from tests.lengths import LONGEST, masked_mean, plain_mean
@@ -68,7 +68,7 @@ def hollow(program, root, tmp_path_factory):
     names -= set(re.findall(r"(\w+)\(", source))
     (folder / "all.c").write_text(source + "".join(f"long {n}() {{ return 0; }}\n" for n in names))
     subprocess.run([program("gcc"), "-c", "-fPIC", "all.c"], cwd=folder, check=True)
-    for name in (diagnosis.DRIVER, *diagnosis.LIBRARIES):
+    for name in (devices.DRIVER, *devices.LIBRARIES):
         link = ["gcc", "-shared", f"-Wl,-soname,{name},--default-symver", "-o", name, "all.o"]
         subprocess.run(link, cwd=folder, check=True)
     return os.environ | {"LD_LIBRARY_PATH": str(folder)}
@@ -202,7 +202,7 @@ def test_each_usual_mistake_gets_its_cause_and_its_fix(hollow, ready, tmp_path):
 @pytest.mark.skipif(not PROVIDER.exists(), reason="onnxruntime-gpu is not installed")
 def test_the_cpu_build_installed_over_the_gpu_build_is_named(monkeypatch):
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CPUExecutionProvider"])
-    problem = diagnosis.cuda_problem.__wrapped__(0)
+    problem = devices.cuda_problem.__wrapped__(0)
     assert "installed over onnxruntime-gpu. Run: pip uninstall" in problem
 
 

@@ -7,12 +7,12 @@ import pytest
 
 from batchproof import BatchproofError, load
 from batchproof.bundle.folder import MODEL, open_bundle
-from batchproof.columns.codec import Codec
-from batchproof.columns.samples import model_rows
 from batchproof.runtime.binding import BoundRunner
-from batchproof.runtime.diagnosis import cuda_problem, has_card
+from batchproof.runtime.devices import cuda_problem, has_card
 from batchproof.runtime.engine import Engine, padded_sizes
 from batchproof.runtime.session import open_session
+from batchproof.schema.codec import Codec
+from batchproof.schema.samples import model_rows
 from tests.batches import changed
 from tests.graphs import export, rows_for, simple
 

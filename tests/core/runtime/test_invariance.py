@@ -12,9 +12,9 @@ import pytest
 from hypothesis import given
 
 from batchproof.bundle.folder import open_bundle
-from batchproof.columns.codec import Codec
-from batchproof.columns.samples import model_rows
 from batchproof.runtime.engine import Engine
+from batchproof.schema.codec import Codec
+from batchproof.schema.samples import model_rows
 from batchproof.tensors import changed_rows, join
 from batchproof_training.demo import in_training_mode
 from benchmarks.float64 import widened

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from batchproof import BatchproofError
-from batchproof.tables import grid
+from batchproof.tables import header
 from batchproof.tables.chunk import concatenate
 from batchproof.tables.frames import read_frame
 from batchproof.tables.readers import read_table
@@ -47,7 +47,7 @@ def test_an_empty_row_names_its_line(read):
     ["Total,100.5,10", "GRAND TOTAL:,100.5,", ",100.5,10", "Sum,100.5,10\nAverage,25.125,2.5"],
 )
 def test_totals_are_left_out(read, monkeypatch, foot, rows_a_chunk):
-    monkeypatch.setattr(grid, "CHUNK_CELLS", 3 * rows_a_chunk)
+    monkeypatch.setattr(header, "CHUNK_CELLS", 3 * rows_a_chunk)
     table = read(SHOPS + foot)
     assert cells(table) == cells(read(SHOPS))
     assert table.notices[0] == "Left out line 6 of t.csv: it sums up the rows above."

@@ -12,14 +12,14 @@ import pytest
 
 from batchproof import BatchproofError
 from batchproof.bundle.manifest import Column, Table
-from batchproof.columns.arrow import ArrowCells
-from batchproof.columns.codec import Codec
-from batchproof.columns.values import PLAIN, Notation
 from batchproof.errors import InputError
-from batchproof.tables import delimited, grid
+from batchproof.schema.codec import Codec
+from batchproof.schema.values import PLAIN, Notation
+from batchproof.tables import delimited, header
+from batchproof.tables.arrow import ArrowCells
 from batchproof.tables.chunk import concatenate
-from batchproof.tables.fields import as_text, csv_lines
 from batchproof.tables.readers import read_table
+from batchproof.tables.writers import as_text, csv_lines
 
 TEXTS = [
     *("1", "-0", "+2", "007", "1.", ".5", "1e3", "0.1", "8.200", "1,234", "1,5", "1.234,5"),
@@ -47,7 +47,7 @@ def test_a_column_has_the_bits_or_the_error_of_its_cells(column, notation):
 
 
 def test_blocks_read_as_pythons_reader_does(tmp_path, monkeypatch):
-    monkeypatch.setattr(grid, "_SAMPLE_ROWS", 5)
+    monkeypatch.setattr(header, "_SAMPLE_ROWS", 5)
     monkeypatch.setattr(delimited, "BLOCK", 40)
     rng = random.Random(0)
     odd = ["", " a", '"a,b"', '" a"', ' "a"', '"a\nb"', '"a""b"', 'a"b', "é ", '""', "\ufeffa"]
@@ -88,6 +88,6 @@ def test_lines_are_spelled_as_pythons_writer_spells_them():
 
 
 def test_the_service_and_verify_start_without_arrow():
-    modules = "batchproof_service.process.server, batchproof.verify.sample, batchproof.model"
+    modules = "batchproof_service.process.server, batchproof.trials, batchproof.model"
     check = f"import sys, {modules}; sys.exit('pyarrow' in sys.modules)"
     subprocess.run([sys.executable, "-c", check], check=True)

@@ -8,7 +8,7 @@ import pytest
 
 from batchproof import BatchproofError, load
 from batchproof.bundle.manifest import Column, Table
-from batchproof.columns.codec import Codec
+from batchproof.schema.codec import Codec
 from batchproof.tables.inputs import read_first_inputs
 from batchproof_training import train
 from tests.loans import OUTCOME, QUICK, loans

@@ -7,9 +7,9 @@ import onnx
 import pytest
 from onnx import numpy_helper
 
-from batchproof_training.export.conversion import convert
+from batchproof.compiler.ir.evaluate import run_graph
+from batchproof.compiler.pipeline import convert
 from batchproof_training.fit.norms import OVER_BATCH, OVER_ROW, Moments, moments, normalise
-from batchproof_training.graph.evaluate import run_graph
 
 with warnings.catch_warnings(action="ignore"):
     from onnx.backend.test.case import node as generated

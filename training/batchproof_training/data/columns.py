@@ -10,15 +10,9 @@ from typing import Literal
 import numpy as np
 
 from batchproof.bundle.manifest import Column
-from batchproof.columns.categories import fingerprints, spelling_matters
-from batchproof.columns.values import (
-    TRUTHS,
-    convert_each,
-    is_missing,
-    is_number,
-    to_bit,
-)
 from batchproof.errors import InputError
+from batchproof.schema.categories import fingerprints, spelling_matters
+from batchproof.schema.values import TRUTHS, convert_each, is_missing, is_number, to_bit
 from batchproof.tables.chunk import Declared
 from batchproof.tensors import Array
 from batchproof_training.data.given import Given, listed

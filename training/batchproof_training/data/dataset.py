@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from batchproof.bundle.manifest import Label, Table
-from batchproof.columns.codec import FEATURES, Codec
-from batchproof.columns.names import match_names
-from batchproof.columns.rules import Rules
-from batchproof.columns.values import name_key
 from batchproof.errors import BatchproofError, InputError
+from batchproof.schema.codec import FEATURES, Codec
+from batchproof.schema.names import match_names
+from batchproof.schema.rules import Rules
+from batchproof.schema.values import name_key
 from batchproof.tables.chunk import Chunk
 from batchproof.tables.inputs import name_by_position
 from batchproof.tensors import Array

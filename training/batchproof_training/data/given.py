@@ -5,10 +5,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from batchproof.columns.categories import category_name
-from batchproof.columns.values import Cells, Markers, Notation, convert_each, is_missing, to_numbers
-from batchproof.columns.whole import WholeCells
 from batchproof.errors import brief
+from batchproof.schema.categories import category_name
+from batchproof.schema.values import (
+    Cells,
+    ColumnarCells,
+    Markers,
+    Notation,
+    convert_each,
+    is_missing,
+    to_numbers,
+)
 from batchproof.tensors import Array
 
 
@@ -40,7 +47,7 @@ class Given:
 
     def numbers(self) -> Array:
         convert = partial(to_numbers, notation=self.notation, markers=self.markers)
-        if isinstance(self.cells, WholeCells):
+        if isinstance(self.cells, ColumnarCells):
             return self.cells.numbers(convert, self.notation, "float32", self.markers.numbers)
         return convert(self.cells)
 

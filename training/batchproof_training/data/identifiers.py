@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from batchproof.columns.values import Cells, is_number
+from batchproof.schema.values import Cells, is_number
 from batchproof.tensors import Array
 
 _ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uuid|key)$|^id[\W_]|^unnamed|^index$)|[a-z]I[Dd]$")

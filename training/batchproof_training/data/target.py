@@ -9,9 +9,9 @@ from typing import Literal
 import numpy as np
 
 from batchproof.bundle.manifest import Column, Label
-from batchproof.columns.categories import UNSEEN, Categories, spelling_matters
-from batchproof.columns.values import convert_each, name_key
 from batchproof.errors import BatchproofError, brief
+from batchproof.schema.categories import UNSEEN, Categories, spelling_matters
+from batchproof.schema.values import convert_each, name_key
 from batchproof.tables.chunk import Chunk
 from batchproof.tensors import Array
 from batchproof_training.data.columns import mostly_numbers

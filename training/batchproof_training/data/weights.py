@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from batchproof.columns.values import Cells, Notation, to_numbers
 from batchproof.errors import InputError, brief
+from batchproof.schema.values import Cells, Notation, to_numbers
 from batchproof.tensors import Array
 
 

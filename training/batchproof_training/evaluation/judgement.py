@@ -7,10 +7,10 @@ import msgspec
 
 from batchproof.bundle.folder import Bundle
 from batchproof.bundle.stats import Score
-from batchproof.columns.values import name_key
 from batchproof.errors import BatchproofError
 from batchproof.runtime.engine import Engine
-from batchproof.scoring.scorer import Scorer
+from batchproof.schema.values import name_key
+from batchproof.scorer import Scorer
 from batchproof_training.evaluation.bootstrap import intervals
 from batchproof_training.evaluation.labelled import Labelled, run_over
 from batchproof_training.evaluation.meaning import Meaning, gives_classes, interpret

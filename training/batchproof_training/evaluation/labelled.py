@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from batchproof.bundle.manifest import Table
-from batchproof.columns.categories import category_name, spelling_matters
-from batchproof.columns.values import convert_each
 from batchproof.errors import BatchproofError, InputError
-from batchproof.scoring.scorer import Scorer
+from batchproof.schema.categories import category_name, spelling_matters
+from batchproof.schema.values import convert_each
+from batchproof.scorer import Scorer
 from batchproof.tables.chunk import Chunk
 from batchproof.tables.inputs import read_inputs
 from batchproof.tensors import Array, Tensors, join, take

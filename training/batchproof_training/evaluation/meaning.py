@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from batchproof.bundle.manifest import Manifest, TensorSpec
-from batchproof.columns.values import PLAIN
 from batchproof.errors import BatchproofError
+from batchproof.schema.values import PLAIN
 from batchproof.tensors import Array
 from batchproof_training.data.given import Given, listed
 from batchproof_training.data.target import encode_target

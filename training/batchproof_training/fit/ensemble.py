@@ -8,10 +8,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from batchproof.compiler.ir.portable import average
 from batchproof.tensors import Array
 from batchproof_training.fit.network import Layer, Network
 from batchproof_training.fit.norms import Moments
-from batchproof_training.graph.portable import average
 
 
 def merge(

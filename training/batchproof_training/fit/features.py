@@ -8,12 +8,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from batchproof.bundle.manifest import Table, TensorSpec
-from batchproof.columns.codec import FEATURES
+from batchproof.compiler.ir.builder import Builder, Value, integers
+from batchproof.compiler.ir.evaluate import run_graph
+from batchproof.compiler.ir.graph import Graph
+from batchproof.compiler.ir.portable import deviation
+from batchproof.schema.codec import FEATURES
 from batchproof.tensors import Array
-from batchproof_training.graph.builder import Builder, Value, integers
-from batchproof_training.graph.evaluate import run_graph
-from batchproof_training.graph.portable import deviation
-from batchproof_training.graph.structure import Graph
 
 # A scaled number is held within this many spreads of its median. Ramps take over from there.
 LIMIT = 6.0

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
+from batchproof.compiler.ir.portable import average, exp, log, total
 from batchproof.tensors import Array
-from batchproof_training.graph.portable import average, exp, log, total
 
 Loss = Callable[[Array, Array, Array], tuple[float, Array]]  # outputs, targets, the rows' weights
 

@@ -7,6 +7,7 @@ from typing import Literal
 
 import numpy as np
 
+from batchproof.compiler.ir.portable import exp, product, total
 from batchproof.tensors import Array
 from batchproof_training.fit.norms import (
     OVER_BATCH,
@@ -16,7 +17,6 @@ from batchproof_training.fit.norms import (
     normalise,
     normalise_backward,
 )
-from batchproof_training.graph.portable import exp, product, total
 
 Norm = Literal["batch", "layer", "none"]
 

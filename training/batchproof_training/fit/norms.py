@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from batchproof.compiler.ir.portable import average
 from batchproof.tensors import Array
-from batchproof_training.graph.portable import average
 
 EPS = 1e-5
 MOMENTUM = 0.1  # the weight of the newest batch in the running statistics

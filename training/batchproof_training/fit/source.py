@@ -5,7 +5,7 @@ import onnx
 
 from batchproof.bundle.manifest import TABLE_KEY, Table, TensorSpec
 from batchproof.bundle.stats import STATS_KEY, Stats
-from batchproof.columns.answers import PROBABILITIES, VALUE
+from batchproof.schema.answers import PROBABILITIES, VALUE
 from batchproof_training.fit.features import Features
 from batchproof_training.fit.loop import Fitted
 from batchproof_training.fit.norms import EPS

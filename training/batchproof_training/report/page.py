@@ -7,9 +7,9 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from batchproof.bundle.manifest import PROMISES, Table
 from batchproof.bundle.summary import origin_lines
+from batchproof.compiler.draft import Draft
 from batchproof.tensors import Array
 from batchproof_training.data.columns import Reading
-from batchproof_training.export.draft import Draft
 from batchproof_training.fit.loop import Epoch, Fitted
 from batchproof_training.report.charts import Axis, Chart, chart
 from batchproof_training.report.classes import by_class, by_cutoff, calibration, confusion

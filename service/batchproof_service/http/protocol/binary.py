@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from batchproof.bundle.manifest import TensorSpec
-from batchproof.columns.values import LONGEST_CELL
 from batchproof.errors import InputError
+from batchproof.schema.values import LONGEST_CELL
 from batchproof.tensors import Array
 
 _TEXTS_AT_ONCE = 2**14

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from batchproof.serving.settings import Settings
+from batchproof.serving import Settings
 from batchproof_service.errors import HttpError
 from batchproof_service.http.protocol.structure import Text, check_depth
 

@@ -9,9 +9,9 @@ import msgspec
 from msgspec import Meta
 
 from batchproof.bundle.manifest import TensorSpec
-from batchproof.columns.texts import Tokens
 from batchproof.errors import brief
-from batchproof.serving.settings import Settings
+from batchproof.schema.texts import Tokens
+from batchproof.serving import Settings
 from batchproof.tensors import Array, Tensors
 from batchproof_service.errors import HttpError
 from batchproof_service.http.body import Headers

@@ -14,10 +14,9 @@ import numpy as np
 from msgspec import Meta
 
 from batchproof.bundle.manifest import Length, TensorSpec
-from batchproof.columns.nested import flatten
 from batchproof.errors import InputError, brief
-from batchproof.serving.datatypes import TEXT
-from batchproof.serving.settings import Settings
+from batchproof.schema.nested import flatten
+from batchproof.serving import TEXT, Settings
 from batchproof.tensors import Array, Tensors, is_ragged, ragged
 from batchproof_service.errors import HttpError
 from batchproof_service.http.body import Headers, as_length

@@ -9,7 +9,7 @@ import numpy as np
 from msgspec import Meta
 from msgspec.structs import astuple
 
-from batchproof.serving.settings import Settings
+from batchproof.serving import Settings
 from batchproof.tensors import Tensors
 from batchproof_service.http.body import Headers
 from batchproof_service.http.protocol.call import JSON, Call, Reply

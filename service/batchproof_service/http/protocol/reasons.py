@@ -7,8 +7,8 @@ import msgspec
 from msgspec import Meta
 
 from batchproof.errors import BatchproofError, DeviceError
-from batchproof.scoring.explainer import Explainer
-from batchproof.serving.settings import Settings
+from batchproof.explain.explainer import Explainer
+from batchproof.serving import Settings
 from batchproof.tensors import Tensors, count_rows, join, take
 from batchproof_service.errors import HttpError
 from batchproof_service.http.body import Headers

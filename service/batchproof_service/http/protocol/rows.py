@@ -7,10 +7,10 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from batchproof.columns.texts import Tokens
-from batchproof.columns.values import name_key
 from batchproof.errors import InputError
-from batchproof.serving.settings import Settings
+from batchproof.schema.texts import Tokens
+from batchproof.schema.values import name_key
+from batchproof.serving import Settings
 from batchproof.tensors import Tensors, count_rows
 from batchproof_service.errors import HttpError
 from batchproof_service.http.protocol.decoding import WHOLE, decode_as

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from batchproof.serving.settings import Settings
+from batchproof.serving import Settings
 from batchproof.tensors import Array
 from batchproof_service.errors import HttpError
 

@@ -8,7 +8,7 @@ import msgspec
 from fastapi import Depends, FastAPI
 
 from batchproof.bundle.manifest import PROMISES, TensorSpec
-from batchproof.serving.datatypes import TEXT
+from batchproof.serving import TEXT
 from batchproof_service.errors import HttpError
 from batchproof_service.http.routes.schemas import (
     ListedModel,

@@ -11,9 +11,9 @@ import msgspec
 import numpy as np
 
 from batchproof.bundle.folder import NORMS, Bundle, sha256
-from batchproof.columns.codec import Codec
-from batchproof.columns.rules import Rules
 from batchproof.runtime.session import Session, open_session
+from batchproof.schema.codec import Codec
+from batchproof.schema.rules import Rules
 from batchproof.tensors import Tensors, count_rows, join, ragged, split, take
 from batchproof_service.metrics import SHARED_FOLDER
 from batchproof_service.models.drift.findings import Drift, compare

@@ -6,7 +6,7 @@ import numpy as np
 
 from batchproof.bundle.manifest import Table
 from batchproof.bundle.stats import ColumnStats, NormStats
-from batchproof.columns.categories import RARE
+from batchproof.schema.categories import RARE
 from batchproof.tensors import Array
 
 # By name. "rows" is a count; the rest are described where they are made.

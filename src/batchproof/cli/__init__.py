@@ -1,0 +1,58 @@
+"""The `batchproof` command. Each subcommand imports its work only when it runs."""
+
+import argparse
+from collections.abc import Sequence
+
+from batchproof import __version__
+from batchproof.cli import (
+    demo,
+    evaluate,
+    export,
+    inspect,
+    predict,
+    promote,
+    replay,
+    serve,
+    train,
+    verify,
+)
+from batchproof.errors import BatchproofError, ParityError
+from batchproof.terminal import warn
+
+_COMMANDS = (demo, train, export, inspect, predict, evaluate, verify, serve, promote, replay)
+
+_DIFFERENT = 1
+_BAD_INPUT = 2
+_INTERRUPTED = 130
+_BROKEN_PIPE = 141
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="batchproof",
+        description="Train, export and serve networks whose answers do not depend on the batch.",
+    )
+    parser.add_argument("--version", action="version", version=f"batchproof {__version__}")
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    for command in _COMMANDS:
+        name = command.__name__.rpartition(".")[2]
+        subparser = subparsers.add_parser(
+            name, help=command.HELP, description=command.HELP, allow_abbrev=False
+        )
+        command.add_arguments(subparser)
+        subparser.set_defaults(run=command.run)
+    args = parser.parse_args(argv)
+    try:
+        return int(args.run(args) or 0)
+    except BatchproofError as error:
+        warn(f"error: {error}")
+        return _DIFFERENT if isinstance(error, ParityError) else _BAD_INPUT
+    except BrokenPipeError:
+        return _BROKEN_PIPE
+    except OSError as error:
+        warn(f"error: {error.strerror}: {error.filename}" if error.filename else f"error: {error}")
+    except MemoryError:
+        warn("error: There is not enough memory for this.")
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    return _BAD_INPUT

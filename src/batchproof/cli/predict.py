@@ -1,0 +1,78 @@
+import argparse
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+
+from batchproof.cli.arguments import DEVICE_HELP, positive
+from batchproof.errors import BatchproofError
+from batchproof.terminal import warn
+
+HELP = "Score every row of a file, in order."
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", type=Path, metavar="models/NAME")
+    add("data", type=Path, metavar="DATA")
+    add(
+        "--out",
+        type=Path,
+        metavar="FILE",
+        help=".csv, .tsv, .jsonl or .parquet (default: print CSV)",
+    )
+    add("--keep", action="append", default=[], metavar="COLUMN", help="copy a column to the output")
+    add("--reasons", type=positive, default=0, metavar="K", help="add each row's K main reasons")
+    add("--stamp", action="store_true", help="add the model's version and hash as columns")
+    add("--encoding", metavar="NAME", help="of a text file, such as cp1252 (default: UTF-8)")
+    add("--device", default="auto", help=DEVICE_HELP)
+
+
+def run(args: argparse.Namespace) -> None:
+    if find_spec("pyarrow") is None:
+        raise BatchproofError("predict needs pyarrow, which the serving image leaves out.")
+
+    from tqdm import tqdm
+
+    from batchproof.bundle.folder import open_bundle
+    from batchproof.runtime.engine import Engine
+    from batchproof.score_file import Extras, score_file
+    from batchproof.scorer import Scorer
+
+    bundle = open_bundle(args.model)
+    engine = Engine(bundle, device=args.device, bulk=True)
+    extras = Extras(keep=args.keep, reasons=args.reasons, stamp=args.stamp)
+    bar = tqdm(desc="Scoring", unit=" rows", unit_scale=True, leave=False, disable=None)
+    with _unwinding_when_stopped(), bar:
+        tally = score_file(
+            Scorer(engine), args.data, args.out, extras, bar.update, encoding=args.encoding
+        )
+    warn(*tally.notices, *engine.notes)
+    for name, count in tally.unseen.items():
+        warn(f"Column {name!r}: {count:,} of the rows had a category unseen in training.")
+    for name, count in tally.out_of_range.items():
+        warn(f"Column {name!r}: {count:,} of the rows had a number far outside training's range.")
+    if tally.truncated:
+        warn(f"{tally.truncated:,} of the texts were cut to the model's longest length.")
+    warn(
+        f"Scored {tally.rows:,} rows on {engine.device} with {bundle.name} version "
+        f"{bundle.version}, hash {bundle.model_hash}"
+    )
+
+
+@contextmanager
+def _unwinding_when_stopped() -> Iterator[None]:
+    """Left alone, these signals end Python at once, and the draft of the output would stay."""
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    stops = [s for s in signal.Signals if s.name in ("SIGTERM", "SIGHUP") and on_main_thread]
+    stops = [stop for stop in stops if signal.getsignal(stop) == signal.SIG_DFL]  # Respect nohup.
+    for stop in stops:
+        signal.signal(stop, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        for stop in stops:
+            signal.signal(stop, signal.SIG_DFL)

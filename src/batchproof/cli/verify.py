@@ -1,0 +1,73 @@
+import argparse
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from batchproof.cli.arguments import DEVICE_HELP, add_shape, positive
+from batchproof.terminal import aligned, say
+
+if TYPE_CHECKING:
+    from batchproof.trials import Report
+
+HELP = "Find out whether, and why, a model's answers change with the batch."
+
+_MEANINGS = {
+    "randomness": "the same batch gives other answers each time.",
+    "row mixing": "a row's answer is computed from other rows.",
+    "padding": "a row's answer depends on how far it is padded, and so on its neighbours' lengths.",
+    "rounding": "rows are independent, but the order of the arithmetic changes their last bits.",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "subject", metavar="MODEL", help="models/NAME, FILE.onnx or http://HOST:PORT/v2/models/NAME"
+    )
+    add("--data", type=Path, metavar="DATA", help="rows to use instead of generated ones")
+    add("--json", action="store_true", help="print the result as JSON")
+    add_shape(parser)
+    add(
+        "--max-length",
+        type=positive,
+        metavar="N",
+        help="for a file or another server: leave one size open up to N, and vary the padding",
+    )
+    add("--device", default="auto", help=f"for models/NAME: {DEVICE_HELP}")
+
+
+def run(args: argparse.Namespace) -> int:
+    from batchproof.bundle.folder import pretty_json
+    from batchproof.verify.local import verify_bundle, verify_file
+    from batchproof.verify.remote import verify_server
+
+    path = Path(args.subject)
+    if args.subject.startswith(("http://", "https://")):
+        report = verify_server(args.subject, args.data, dict(args.shape), args.max_length)
+    elif path.is_file() or (path.suffix == ".onnx" and not path.exists()):
+        report = verify_file(path, args.data, dict(args.shape), args.max_length)
+    else:
+        report = verify_bundle(path, args.data, args.device)
+    if args.json:
+        print(pretty_json(report).decode(), end="")
+    else:
+        say(*_lines(report))
+    return 0 if report.same else 1
+
+
+def _lines(report: "Report") -> list[str]:
+    table = [("Varied", "Rows changed", "Largest change", "How")] + [
+        (
+            t.varied,
+            f"{t.changed} of {t.rows}",
+            f"{t.largest_change:.1e}" if t.changed else "",
+            t.detail,
+        )
+        for t in report.trials
+    ]
+    lines = [*aligned(table), *report.notes]
+    if report.cause is None:
+        return [*lines, "No bit changed in these trials. Other rows and machines were not tried."]
+    lines.append(f"The answers differ, by {report.cause}: {_MEANINGS[report.cause]}")
+    if report.first_node:
+        lines.append(f"The first difference is at {report.first_node}.")
+    return lines

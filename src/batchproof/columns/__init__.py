@@ -1,1 +1,0 @@
-"""What a value means: rows to tensors and back, and generated rows."""

@@ -1,0 +1,1 @@
+"""A graph in, a bundle out. `pipeline.py` is the whole story."""

@@ -1,0 +1,1 @@
+"""What a graph does with its rows and their lengths."""

@@ -1,0 +1,130 @@
+"""Opening a batch size that is baked into reshapes and constants.
+
+Each node is run on twice the baked rows, and mended first where it names that size. At the baked
+size the graph computes what it did. That it is right at other sizes follows once its rows are shown
+to be independent.
+"""
+
+from math import prod
+
+import numpy as np
+
+from batchproof.compiler.analysis.layout import RESHAPES, Layouts, trace
+from batchproof.compiler.ir.builder import Builder, Value, integers
+from batchproof.compiler.ir.evaluate import run_in_runtime
+from batchproof.compiler.ir.graph import Graph, Node
+from batchproof.errors import BatchproofError
+from batchproof.tensors import Array, Tensors, count_rows, take
+
+OPEN_THE_BATCH = "If its batch size is fixed somewhere inside, export it with a dynamic batch axis."
+_RECURRENT = ("GRU", "LSTM", "RNN")
+_BROADCASTING = ("Add", "And", "Div", "Mul", "Or", "Sub", "Where")
+
+
+def open_batch(graph: Graph, rows: Tensors, baked: int) -> None:
+    _Opener(graph, trace(graph, rows, (baked, baked)), baked).open(
+        take(rows, np.arange(2 * baked) % count_rows(rows))
+    )
+
+
+def reshape_to(graph: Graph, node: Node, shape: tuple[int, ...]) -> None:
+    target = graph.add_constant(integers(shape), "shape")
+    node.op, node.inputs, node.attrs = "Reshape", [node.inputs[0], target], {}
+
+
+class _Opener:
+    def __init__(self, graph: Graph, layouts: Layouts, baked: int) -> None:
+        self.graph, self.layouts, self.baked = graph, layouts, baked
+        self.builder = Builder(graph, np.float32)
+        self.doubled: Tensors = {}
+        # For a tensor with rows: their axis, and how many places on it a row has side by side.
+        self.rows: dict[str, tuple[int, int]] = {}
+
+    def open(self, inputs: Tensors) -> None:
+        graph = self.graph
+        self.doubled, self.rows = dict(inputs), dict.fromkeys(inputs, (0, 1))
+        last_read = {name: node for node in graph.nodes for name in node.reads()}
+        nodes, graph.nodes = graph.nodes, []
+        for node in nodes:
+            done, inner = len(graph.nodes), self._mend(node)
+            graph.nodes.append(node)
+            for step in graph.nodes[done:]:
+                self._run(step, node)
+            self._find_rows(node, inner)
+            for name in node.reads():
+                if last_read.get(name) is node:
+                    self.doubled.pop(name, None)
+
+    def _run(self, step: Node, node: Node) -> None:
+        known = self.graph.constants | self.doubled
+        try:
+            feed = {name: known[name] for name in step.reads() if name in known}
+            self.doubled |= run_in_runtime(self.graph, step, feed)
+        except BatchproofError:
+            raise BatchproofError(
+                f"Cannot export: the file fixes a batch of {self.baked}, and export cannot open it "
+                f"at {node}. Export the model with a dynamic batch axis."
+            ) from None
+
+    def _find_rows(self, node: Node, inner: int) -> None:
+        for name in self.layouts.keys() & node.outputs:
+            shapes = zip(self.layouts[name].shape, self.doubled[name].shape, strict=False)
+            if axes := [axis for axis, (a, b) in enumerate(shapes) if a != b]:
+                length = self.layouts[name].shape[axes[0]]
+                self.rows[name] = axes[0], 1 if length == self.baked else inner
+
+    def _mend(self, node: Node) -> int:
+        """Returns how many places a row has side by side in the result."""
+        source = next((name for name in node.inputs if name in self.rows), None)
+        sized_by_rows = node.op in RESHAPES and node.input(1) in self.rows
+        if source is None or node.output not in self.layouts or sized_by_rows:
+            return 1
+        (axis, inner), before = self.rows[source], self.layouts[source].shape
+        shape = self.layouts[node.output].shape
+        if node.op in RESHAPES and source == node.inputs[0]:
+            return self._reshape(node, shape, inner * prod(before[axis + 1 :]))
+        if node.op == "Expand" and source == node.inputs[0]:
+            target = np.array(shape)
+            target[axis - len(before)] = 1
+            node.inputs[1] = self.builder.value(target).name
+        elif node.op == "Resize" and node.input(3) and "axes" not in node.attrs:
+            node.inputs[3] = self.builder.value(integers(shape[2:])).name
+            node.attrs["axes"] = list(range(2, len(shape)))
+        for index, name in enumerate(node.inputs):
+            layout = self.layouts.get(name)
+            if name in self.rows or layout is None or (value := layout.value) is None:
+                continue
+            stretched = node.op == "Concat" or (node.op in _RECURRENT and index in (4, 5, 6))
+            place = max(0, min(axis, value.ndim - 1)) if stretched else axis - len(before)
+            mended = stretched or node.op in _BROADCASTING or (node.op, index) == ("Gemm", 2)
+            if mended and (row := _one_row(value, place, before[axis])) is not None:
+                constant = Value(self.builder, self.graph.add_constant(row, "row"))
+                if stretched:
+                    count = Value(self.builder, source).op("Shape", start=axis, end=axis + 1)
+                    ones = self.builder.value(np.ones(value.ndim - 1 - place, np.int64))
+                    constant = constant.op("Expand", self.builder.concat([count, ones], 0))
+                node.inputs[index] = constant.name
+        return inner
+
+    def _reshape(self, node: Node, shape: tuple[int, ...], stride: int) -> int:
+        """Rows lie `stride` values apart. An axis of their own is the likeliest place for them."""
+        places = {
+            axis: stride // step
+            for axis in range(len(shape))
+            if stride % (step := prod(shape[axis + 1 :]) or 1) == 0
+            and shape[axis] % (self.baked * stride // step or 1) == 0
+        }
+        if not places:
+            return 1
+        own = [axis for axis in places if shape[axis] == self.baked]
+        axis = own[0] if own else max(places, key=lambda axis: (axis < len(shape) - 1, axis))
+        reshape_to(self.graph, node, (*shape[:axis], -1, *shape[axis + 1 :]))
+        return places[axis]
+
+
+def _one_row(value: Array, axis: int, length: int) -> Array | None:
+    """A constant's first row, if it has `length` along `axis` and they are all the same."""
+    if not -value.ndim <= axis < value.ndim or value.shape[axis] != length:
+        return None
+    first: Array = value.take([0], axis)
+    return first if (value == first).all() else None

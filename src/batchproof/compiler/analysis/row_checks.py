@@ -1,0 +1,140 @@
+"""Checks that a graph makes of each row, and the output that reports them.
+
+A check sums zeros, ones and NaNs, which gives one result in any order.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from batchproof.bundle.manifest import PASSED, TensorSpec
+from batchproof.compiler.analysis.layout import Layout, Layouts
+from batchproof.compiler.draft import Draft
+from batchproof.compiler.ir.builder import Builder, Value, integers
+from batchproof.compiler.ir.graph import Graph, Node
+from batchproof.errors import BatchproofError
+
+
+class UnknownRowsError(Exception):
+    """It is not known which of a tensor's values belong to which row."""
+
+
+def require(condition: Value, rows: Layout, message: str) -> None:
+    """Refuse a row unless `condition` holds throughout it."""
+    require_zero(condition.op("Where", 0.0, 1.0), rows, message)
+
+
+def require_zero(faults: Value, rows: Layout, message: str) -> None:
+    """`faults` has the rank of `rows`, and holds rows as it does."""
+    if not rows.grows_with_rows or rows.inner is None:
+        raise UnknownRowsError
+    others = [axis for axis in range(rows.rank) if axis not in rows.row_axes]
+    plain = (others, rows.row_length) == ([1], 1)
+    if others:
+        faults = faults.reduce("ReduceSum", others, keep=plain)
+    if rows.row_length > 1:
+        outer, builder = rows.row_length // rows.inner, faults.builder
+        if rows.is_open(*rows.row_axes) and min(outer, rows.inner) > 1:
+            raise UnknownRowsError
+        count = Value(builder, builder.graph.inputs[0].name).op("Shape", end=1)
+        before, after = (integers([size]) for size in ((-1, rows.inner) if outer > 1 else (1, -1)))
+        apart = faults.op("Reshape", builder.op("Concat", before, count, after, axis=0))
+        faults = apart.reduce("ReduceSum", [0, 2], keep=False)
+    faults.builder.graph.checks[(faults if plain else faults.reshape(-1, 1)).name] = message
+
+
+def report_checks(graph: Graph, outputs: Sequence[TensorSpec], dtype: type[np.floating]) -> None:
+    """Add the output `PASSED`. A failed row's floats become NaN, for servers that ignore it."""
+    if not graph.checks:
+        return
+    builder, count = Builder(graph, dtype), float(len(graph.checks))
+    faults = builder.concat([Value(builder, name) for name in graph.checks], axis=1)
+    passed = faults.op("Equal", 0.0).op("Where", count, np.arange(count))
+    passed = passed.reduce("ReduceMin", [1], keep=False)
+    good = passed.op("Equal", count)
+    for spec in outputs:
+        if spec.dtype in ("float32", "float64") and graph.producer(spec.name):
+            answer = Value(builder, graph.rename(spec.name))
+            nan = Value(builder, graph.add_constant(np.array(np.nan, spec.dtype), "nan"))
+            kept = good.reshape(-1, *[1] * len(spec.shape)).op("Where", answer, nan)
+            builder.name(kept, spec.name)
+    builder.name_output(passed.cast(np.int32), PASSED)
+
+
+def guard_integers(draft: Draft) -> None:
+    """Check the integers on which devices disagree, before they are used.
+
+    An index out of range is an error on the CPU, and gives zeros on CUDA. A division by zero is an
+    error on one and any number on the other. So the graph refuses such a row itself, and goes on
+    with a harmless value in its place.
+    """
+    graph, layouts = draft.served, draft.layouts
+    builder = Builder(graph, np.float32)
+    nodes, graph.nodes = graph.nodes, []
+    for node in nodes:
+        second = layouts.get(node.input(1))
+        try:
+            if second and second.from_rows and second.dtype.kind in "iu" and node.op in _GUARDS:
+                node.inputs[1] = _GUARDS[node.op](builder, node, layouts).name
+        except UnknownRowsError:
+            raise BatchproofError(
+                f"Cannot export: {node} can fail on a row, and export cannot tell which of its "
+                "values belong to which row. Keep rows on an axis of their own there."
+            ) from None
+        graph.nodes.append(node)
+
+
+def _index(builder: Builder, node: Node, layouts: Layouts) -> Value:
+    data, rows = (layouts[name] for name in node.inputs[:2])
+    index = Value(builder, node.inputs[1])
+    first = node.attrs.get("batch_dims" if node.op.endswith("ND") else "axis", 0) % data.rank
+    # For an ND operator, the last axis of the indices has one for each of several axes.
+    end = first + (rows.shape[-1] if node.op.endswith("ND") else 1)
+    sizes = data.shape[first:end]
+    if _most_positions(builder.graph, index.name, layouts) <= min(sizes):
+        return index
+    fixed = len(sizes) == 1 and sizes[0] >= 0
+    size = (
+        builder.value(np.array(sizes[0], rows.dtype))
+        if fixed
+        else Value(builder, node.inputs[0]).op("Shape", start=first, end=end).cast(rows.dtype)
+    )
+    valid = index.op("GreaterOrEqual", -size).op("And", index.op("Less", size))
+    takes = f", which takes {-sizes[0]} to {sizes[0] - 1}" if fixed else ""
+    require(valid, rows, f"An index is out of range for {node}{takes}.")
+    return valid.op("Where", index, np.zeros((), rows.dtype))
+
+
+def _most_positions(graph: Graph, name: str, layouts: Layouts) -> float:
+    """How many values an index can have, if it comes from an ArgMax as a label's does."""
+    node = graph.producer(name)
+    while node and node.op in ("Identity", "Reshape"):
+        node = graph.producer(node.inputs[0])
+    if node is None or node.op not in ("ArgMax", "ArgMin") or node.inputs[0] not in layouts:
+        return np.inf
+    return layouts[node.inputs[0]].terms([node.attrs.get("axis", 0)])
+
+
+def _divisor(builder: Builder, node: Node, layouts: Layouts) -> Value:
+    dtype = layouts[node.output].dtype
+    x, divisor = (Value(builder, name).cast(np.int64) for name in node.inputs)
+    lowest, minus_one, zero, one = np.array([np.iinfo(dtype).min, -1, 0, 1])
+    bad = divisor.op("Equal", zero)
+    # The lowest integer over -1 does not fit, and stops the process on x86.
+    signed = np.array(dtype.kind == "i")
+    bad = (
+        x.op("Equal", lowest)
+        .op("And", divisor.op("Equal", minus_one))
+        .op("And", signed)
+        .op("Or", bad)
+    )
+    require(bad.op("Not"), layouts[node.output], f"The integers of {node} cannot be divided.")
+    return bad.op("Where", one, divisor).cast(dtype)
+
+
+_GUARDS = {
+    **dict.fromkeys(["Div", "Mod"], _divisor),
+    **dict.fromkeys(
+        ["Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND"], _index
+    ),
+}

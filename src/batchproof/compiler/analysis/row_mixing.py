@@ -1,0 +1,256 @@
+"""Whether one row's answer depends on another: by rule, then by trial."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from batchproof.bundle.manifest import TensorSpec
+from batchproof.compiler.analysis.layout import SIZES, Layout, Layouts
+from batchproof.compiler.draft import Draft
+from batchproof.compiler.ir.evaluate import open_graph, run_graph, run_node, runtime_errors
+from batchproof.compiler.ir.graph import Graph, Node
+from batchproof.errors import BatchproofError
+from batchproof.tensors import Array, count_rows, take
+from batchproof.trials import Setting, run_trials
+from batchproof.verify.culprit import first_differing_node
+from batchproof.verify.local import file_setting
+
+_TRIAL_ROWS = 5
+
+WITHIN_A_ROW = "Work along another axis, or move this step out of the model."
+
+# Operators that combine values along one axis and keep the shape, with the default for that axis.
+_ALONG_AXIS = {
+    "GatherElements": 0,
+    "Hardmax": -1,
+    "LogSoftmax": -1,
+    "LpNormalization": -1,
+    "Softmax": -1,
+    "TopK": -1,
+}
+_BATCH_FIRST = {
+    "AveragePool", "BatchNormalization", "Conv", "ConvTranspose", "GlobalAveragePool",
+    "GlobalMaxPool", "GroupNormalization", "InstanceNormalization", "LRN", "MaxPool",
+}  # fmt: skip
+# Operators that may read the batch size, since it only sets the size of their result.
+_SIZED_BY = {"ConstantOfShape", "Expand", "Reshape", "Resize", "Slice", "Tile"}
+_LOOKUPS = {"Gather", "GatherElements", "GatherND"}
+
+
+def refuse_mixing(draft: Draft) -> None:
+    """Follow the batch axis through each node, and on to the outputs."""
+    for node in draft.source.nodes:
+        if problem := suspicion(draft.source, node, draft.layouts):
+            raise BatchproofError(_verdict(draft, node, problem))
+    draft.outputs = _output_specs(draft.source, draft.layouts)
+
+
+def confirm_by_trial(draft: Draft) -> None:
+    """Catch what the rules do not know: change a row's neighbours, place and batch size."""
+    run, rows = open_graph(draft.source, threads=1), take(draft.generated, slice(_TRIAL_ROWS))
+    with runtime_errors():
+        _, found = run_trials([Setting("1 thread", lambda batches: list(map(run, batches)))], rows)
+        if found is None or found.cause == "rounding":
+            return
+        node = first_differing_node(draft.source.to_model(), rows, found) or "the model"
+    if found.cause == "randomness":
+        raise BatchproofError(f"Cannot export: {node} gives other values each run. Remove it.")
+    if draft.baked == 1:
+        raise BatchproofError(_not_opened(node))
+    raise BatchproofError(
+        f"Cannot export: {node} mixes rows. In a trial on {count_rows(rows)} rows, an answer "
+        f"changed with the batch ({found.plan.varied}). {WITHIN_A_ROW}"
+    )
+
+
+def _verdict(draft: Draft, node: Node, problem: str) -> str:
+    """Rows are called mixed only if a trial shows it."""
+    if draft.baked == 1:
+        return _not_opened(node)
+    rows = take(draft.sample, np.arange(_TRIAL_ROWS) % count_rows(draft.sample))
+    by_row = all(
+        name in draft.layouts and draft.layouts[name].rows_first for name in draft.source.outputs
+    )
+    try:
+        with runtime_errors():
+            _, found = run_trials([file_setting(draft.source.to_model(), "1 thread")], rows)
+        seen = found is not None and found.cause != "rounding"
+    except BatchproofError:  # Some batch size does not even give an answer for each row.
+        seen = True
+    if seen or not by_row or "large batch" in problem:
+        return f"Cannot export: {node} {problem}"
+    return (
+        f"Cannot export, since it cannot tell whether rows stay apart. No answer changed in a "
+        f"trial on {_TRIAL_ROWS} rows, but it looks as if {node} {problem}"
+    )
+
+
+def _not_opened(node: object) -> str:
+    return (
+        f"Cannot export: the file fixes a batch of 1, and export cannot open it at {node}. "
+        "Export the model with a dynamic batch axis."
+    )
+
+
+def _output_specs(graph: Graph, layouts: Layouts) -> list[TensorSpec]:
+    specs = []
+    for name in graph.outputs:
+        layout = layouts.get(name)
+        if layout is None or layout.dtype.kind not in "fiub":
+            raise BatchproofError(f"Cannot export: output {name!r} is not a tensor of numbers.")
+        if not layout.rows_first:
+            raise BatchproofError(_not_by_row(name, SIZES[0], layout.shapes[0]))
+        if not layout.row_size:
+            raise BatchproofError(f"Cannot export: output {name!r} is empty. Remove it.")
+        specs.append(
+            TensorSpec(name, layout.dtype.name, layout.shape[1:], graph.labels.get(name, ()))
+        )
+    return specs
+
+
+def refuse_lost_rows(draft: Draft) -> None:
+    """A limit on the rows that the graph computes shows only in a large batch."""
+    for size in (1, _TRIAL_ROWS, max(_TRIAL_ROWS, draft.run_rows)):
+        rows = take(draft.generated, np.arange(size) % count_rows(draft.generated))
+        outputs = run_graph(draft.source, rows, size)
+        for spec in draft.outputs:
+            if outputs[spec.name].shape[:1] != (size,):
+                raise BatchproofError(_not_by_row(spec.name, size, outputs[spec.name].shape))
+
+
+def _not_by_row(name: str, rows: int, shape: Sequence[int]) -> str:
+    return (
+        f"Cannot export: output {name!r} does not have one row for each input row on its first "
+        f"axis: {rows} rows give the shape {list(shape)}. Reshape it in the model, or remove it."
+    )
+
+
+def suspicion(graph: Graph, node: Node, layouts: Layouts) -> str | None:
+    read = [layouts[name] for name in node.inputs if name in layouts]
+    if not any(layout.from_rows for layout in read) or node.op in ("Shape", "Size"):
+        return None
+    if node.op.startswith("DynamicQuantize"):
+        return (
+            "takes its quantisation scale from the whole batch. "
+            "Quantise statically, or export the float model."
+        )
+    made_up = [x for x in read if not x.from_rows and not x.row_axes]
+    counts = [
+        x
+        for x in made_up
+        if not np.array_equal(x.values[0], x.values[1], equal_nan=x.dtype.kind == "f")
+    ]
+    if counts and node.op not in _SIZED_BY:
+        return "computes with the batch size. Replace that with a constant."
+    for made in (layouts[name] for name in node.outputs if name in layouts):
+        if len(made.row_axes) > 1:
+            return f"pairs every row with every other row. {WITHIN_A_ROW}"
+        if not made.row_axes:
+            return f"combines or picks values across the batch. {WITHIN_A_ROW}"
+        if not made.grows_with_rows:
+            return f"adds or removes rows, or has a size that depends on them. {WITHIN_A_ROW}"
+    first = layouts.get(node.inputs[0])
+    if (
+        first
+        and first.from_rows
+        and node.op in _LOOKUPS
+        and _picks_own_values(graph, node, layouts)
+    ):
+        return None
+    placed = [x for x in read if not x.from_rows and x.row_axes and not _same_for_each_row(x)]
+    if placed and not _only_indexes(graph, node):
+        return "computes with a row's place in the batch. Take that out of the model."
+    if first and node.op == "Slice" and _cuts_rows(graph, node, first):
+        return f"keeps only some of a large batch's rows. {WITHIN_A_ROW}"
+    if (
+        first
+        and first.from_rows
+        and any(a % first.rank in first.row_axes for a in _axes(graph, node, first))
+    ):
+        return f"works across the batch axis, so each row depends on the others. {WITHIN_A_ROW}"
+    return None
+
+
+def _only_indexes(graph: Graph, node: Node) -> bool:
+    reader = graph.only_reader(node.output)
+    return node.op == "Concat" and reader is not None and reader.op == "GatherND"
+
+
+def _cuts_rows(graph: Graph, node: Node, x: Layout) -> bool:
+    """Whether a Slice has a fixed bound on the batch axis, which small batches do not reach."""
+    starts, ends, axes = (graph.constants.get(node.input(index)) for index in (1, 2, 3))
+    return any(
+        axis % x.rank in x.row_axes and 0 < abs(int(bound)) < 2**31 - 1
+        for bounds in (starts, ends)
+        if bounds is not None
+        for axis, bound in zip(range(x.rank) if axes is None else axes, bounds, strict=False)
+    )
+
+
+def _axes(graph: Graph, node: Node, x: Layout) -> Sequence[int]:
+    """The axes of its first input along which a node combines or moves values."""
+
+    def given(index: int) -> list[int] | None:
+        value = graph.constants.get(node.input(index))
+        return None if value is None else [int(number) for number in value.ravel()]
+
+    if node.op in _ALONG_AXIS:
+        return [node.attrs.get("axis", _ALONG_AXIS[node.op])]
+    if node.op in _BATCH_FIRST:
+        return range(1, x.rank)
+    if node.op in ("LayerNormalization", "RMSNormalization"):
+        return range(node.attrs.get("axis", -1) % x.rank, x.rank)
+    if node.op == "MeanVarianceNormalization":
+        return list(node.attrs.get("axes", [0, 2, 3]))
+    if node.op == "Gather" or (
+        node.op in ("Concat", "Split") and len(node.inputs + node.outputs) > 2
+    ):
+        return [node.attrs.get("axis", 0)]
+    if node.op == "GatherND":
+        return range(node.attrs.get("batch_dims", 0), x.rank)
+    if node.op in ("CumSum", "CumProd"):
+        return given(1) or []
+    if node.op in ("GRU", "LSTM", "RNN"):
+        return [node.attrs.get("layout", 0), 2]
+    if node.op == "Slice" and (steps := given(4)):
+        return [
+            axis for axis, step in zip(given(3) or range(x.rank), steps, strict=False) if step != 1
+        ]
+    return []
+
+
+def _same_for_each_row(x: Layout) -> bool:
+    """Whether a tensor made from shapes gives both rows of the smaller run the same values."""
+    if not x.grows_with_rows:
+        return False
+    value = np.moveaxis(x.values[0], x.row_axes[0], 0)
+    half = len(value) // 2
+    return np.array_equal(value[:half], value[half:]) or np.array_equal(value[::2], value[1::2])
+
+
+def _picks_own_values(graph: Graph, node: Node, layouts: Layouts) -> bool:
+    """Whether a lookup along the batch axis, as `mask[arange(rows), ...]` is, stays in its row."""
+    data, indices, made = (layouts[name] for name in (*node.inputs, node.output))
+    for run in range(len(SIZES)):
+        owners, expected = data.owners(run), made.owners(run)
+        picks = indices.values[run] if indices.values else _row_numbers(graph, node, layouts, run)
+        if owners is None or expected is None or picks is None:
+            return False
+        (found,) = run_node(
+            graph, node, dict(zip(node.inputs, (owners, picks), strict=True))
+        ).values()
+        if not np.array_equal(found, expected):
+            return False
+    return True
+
+
+def _row_numbers(graph: Graph, node: Node, layouts: Layouts, run: int) -> Array | None:
+    """GatherND's indices with zeros for the part that comes from rows, if the first does not."""
+    joined = graph.producer(node.inputs[1])
+    if node.op != "GatherND" or joined is None or joined.op != "Concat":
+        return None
+    parts = [layouts[name] for name in joined.inputs]
+    if parts[0].from_rows or not layouts[node.inputs[0]].rows_first:
+        return None
+    known = [x.values[run] if x.values else np.zeros(x.shapes[run], x.dtype) for x in parts]
+    return np.concatenate(known, joined.attrs["axis"])

@@ -1,0 +1,134 @@
+"""Finding the source's shapes, opening its batch size, and doing its arithmetic on shapes."""
+
+import numpy as np
+
+from batchproof.compiler.analysis.batch_size import OPEN_THE_BATCH, open_batch, reshape_to
+from batchproof.compiler.analysis.layout import RESHAPES, SIZES, Layout, Layouts, largest_row, trace
+from batchproof.compiler.draft import Draft
+from batchproof.compiler.ir.builder import Builder, Value, integers
+from batchproof.compiler.ir.evaluate import run_graph
+from batchproof.compiler.ir.graph import Graph, Node
+from batchproof.errors import BatchproofError
+from batchproof.tensors import take
+
+# With an open length, it is the places in a run that set its size.
+_MOST_OPEN_ROWS = 64
+
+
+def find_layouts(draft: Draft) -> None:
+    """Also sets the most rows in a run, from the size of the largest tensor."""
+    draft.layouts = trace(draft.source, draft.sample, advice=OPEN_THE_BATCH)
+    if unflatten_lookups(draft.source, draft.layouts):
+        draft.source = draft.source.pruned()
+        draft.layouts = trace(draft.source, draft.sample)
+    fitting = 2 ** min(10, max(0, 20 - largest_row(draft.layouts).bit_length()))
+    draft.run_rows = draft.options.run_rows or (_MOST_OPEN_ROWS if draft.length else fitting)
+
+
+def unflatten_lookups(graph: Graph, layouts: Layouts) -> bool:
+    """Write `flat[arange(rows) * n + own]` as a lookup within each row. Says whether any was.
+
+    That is how TorchScript spells `x[arange(rows), own]`, as last-token pooling has it. An `own`
+    out of range would read another row, and now fails its own.
+    """
+    builder, owns = Builder(graph, np.float32), dict[str, str]()
+    nodes, makers, graph.nodes = graph.nodes, {n.output: n for n in graph.nodes}, []
+    for node in nodes:
+        index = makers.get(node.input(1)) if node.op == "Gather" else None
+        if index and not node.attrs.get("axis") and (own := _own_index(node, index, layouts)):
+            flat, place = Value(builder, node.inputs[0]), Value(builder, own)
+            sizes = [place.op("Shape", end=1), builder.value(integers([-1]))]
+            by_row = flat.op("Reshape", builder.concat([*sizes, flat.op("Shape", start=1)], 0))
+            node.op, node.attrs = "GatherND", {"batch_dims": 1}
+            node.inputs, owns[index.output] = [by_row.name, place.unsqueeze(-1).name], own
+        elif node.op == "Shape":
+            node.inputs = [owns.get(name, name) for name in node.inputs]
+        graph.nodes.append(node)
+    return bool(owns)
+
+
+def _own_index(lookup: Node, index: Node, layouts: Layouts) -> str | None:
+    """The part of an index that comes from a row, if the rest is where that row starts."""
+    if index.op != "Add" or not layouts[index.output].rows_first:
+        return None
+    start, own = sorted(index.inputs, key=lambda name: layouts[name].from_rows)
+    flat, starts = layouts[lookup.inputs[0]], layouts[start].values
+    if not (starts and flat.row_axes == [0] and flat.inner == flat.row_length):
+        return None
+    for value, places, rows in zip(starts, flat.sizes[0], (*SIZES, SIZES[0]), strict=False):
+        if not np.array_equal(value.ravel(), np.arange(rows) * (places // rows)):
+            return None
+    same_shape = layouts[own].sizes == layouts[index.output].sizes
+    return own if same_shape and layouts[start].rank == layouts[own].rank else None
+
+
+def spell_out_padding(draft: Draft) -> None:
+    """onnxruntime forgets a pool's dilation when it works out SAME padding."""
+    for node in draft.source.nodes:
+        mode, dilations = node.attrs.get("auto_pad", b""), node.attrs.get("dilations", [1])
+        # Without dilation, PyTorch's meaning settles it, and onnxruntime follows that.
+        if max(dilations) > 1 and all(map(node.attrs.get, ("ceil_mode", "count_include_pad"))):
+            raise BatchproofError(
+                f"Cannot export: runtimes disagree on what {node} divides by at the edge. "
+                "Pad its input yourself, and turn its ceil_mode off."
+            )
+        if node.op.endswith("Pool") and mode.startswith(b"SAME") and max(dilations) > 1:
+            before = draft.source.pruned(node.inputs[:1])
+            (x,) = run_graph(before, take(draft.sample, [0]), 1).values()
+            kernel, lengths = np.array(node.attrs["kernel_shape"]), np.array(x.shape[2:])
+            strides = np.array(node.attrs.get("strides", 1))
+            reach = (lengths - 1) // strides * strides + (kernel - 1) * dilations + 1
+            total = np.maximum(0, reach - lengths)
+            first = total // 2 if mode == b"SAME_UPPER" else total - total // 2
+            node.attrs["pads"] = [*first.tolist(), *(total - first).tolist()]
+            del node.attrs["auto_pad"]
+
+
+def settle_shapes(draft: Draft) -> None:
+    """Replace arithmetic on shapes with its results, so that none is left to do while serving."""
+    graph, layouts = draft.source, draft.layouts
+    for node in [*graph.nodes]:
+        made = [layouts.get(name) for name in node.outputs if name]
+        values = [layout.value for layout in made if layout and layout.value is not None]
+        if len(values) == len(made) and node.op != "DequantizeLinear":
+            graph.constants |= zip(filter(None, node.outputs), values, strict=True)
+            graph.nodes.remove(node)
+        elif made[0] and made[0].from_rows and _changes_nothing(graph, node, layouts):
+            node.op, node.inputs, node.attrs = "Identity", node.inputs[:1], {}
+        elif node.op == "MatMul" and _is_outer_product(graph, node, layouts):
+            node.op = "Mul"  # It has no sum, and so one float32 value: a rotary angle needs that.
+        elif node.op in RESHAPES and made[0] and made[0].grows_with_rows:
+            target = _constant_target(layouts[node.inputs[0]], made[0])
+            if target and (made[0].from_rows or graph.lengths):
+                reshape_to(graph, node, target)
+    graph.skip_identities()
+    draft.source = graph.pruned()
+
+
+def _is_outer_product(graph: Graph, node: Node, layouts: Layouts) -> bool:
+    a, b = (layouts[name] for name in node.inputs)
+    return min(a.rank, b.rank) > 1 and a.shape[-1] == 1 and node.inputs[1] not in graph.constants
+
+
+def _constant_target(x: Layout, y: Layout) -> tuple[int, ...] | None:
+    """Reshape works out one size, and copies a 0 from the same axis of its input."""
+    target = y.shape
+    if target.count(-1) > 1:
+        kept = [axis for axis, (a, b) in enumerate(zip(x.sizes, y.sizes, strict=False)) if a == b]
+        target = tuple(0 if axis in kept else size for axis, size in enumerate(target))
+    return target if target.count(-1) < 2 else None
+
+
+def _changes_nothing(graph: Graph, node: Node, layouts: Layouts) -> bool:
+    """Such a node would keep a norm from its layer."""
+    x, y = layouts.get(node.input(0)), layouts[node.output]
+    if x is None or (x.sizes, x.dtype) != (y.sizes, y.dtype):
+        return False
+    if node.op == "Slice":
+        return bool(np.all(graph.constants.get(node.input(4), 0) > 0) or not node.input(4))
+    return node.op in ("Cast", "Expand", "Tile") or (node.op, len(node.inputs)) == ("Concat", 1)
+
+
+def free_batch(draft: Draft) -> None:
+    if draft.baked:
+        open_batch(draft.source, draft.sample, draft.baked)

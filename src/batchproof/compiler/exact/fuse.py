@@ -1,0 +1,85 @@
+"""Finding the layer norms and Gelus that exporters spell out. Whole, they are far cheaper."""
+
+import math
+from itertools import permutations
+
+import numpy as np
+
+from batchproof.compiler.draft import Draft
+from batchproof.compiler.ir.graph import Graph, Node
+
+
+def fuse_layers(draft: Draft) -> None:
+    graph = draft.served
+    finder = _Finder(graph)
+    for node in graph.nodes:
+        if node.op == "Div" and (found := finder.layer_norm(node, draft.layouts[node.output].rank)):
+            x, eps = found
+            layout = draft.layouts[node.output]
+            if layout.shape[-1] > 0 and layout.dtype == np.float32:
+                ones = graph.add_constant(np.ones(layout.shape[-1], np.float32), "ones")
+                node.op, node.inputs, node.attrs = "LayerNormalization", [x, ones], {"epsilon": eps}
+        elif node.op == "Mul" and (x := finder.gelu(node)):
+            node.op, node.inputs = "Gelu", [x]
+            graph.opsets = graph.opsets | {"": max(20, graph.opsets[""])}
+    draft.served = graph.pruned()
+
+
+class _Finder:
+    def __init__(self, graph: Graph) -> None:
+        self.constants = graph.constants
+        self.makers = {name: node for node in graph.nodes for name in node.outputs}
+
+    def layer_norm(self, node: Node, rank: int) -> tuple[str, float] | None:
+        """x and eps, if the node is (x - mean) / sqrt(mean((x - mean)^2) + eps)."""
+        centred, deviation = node.inputs
+        (x, mean), (shifted, _) = self.reads("Sub", centred), self.reads("Sqrt", deviation)
+        variance, eps = self.reads("Add", shifted)
+        square = self.mean_of(variance, rank)
+        squared = self.reads("Mul", square) == (centred, centred) or (
+            self.reads("Pow", square)[0] == centred
+            and self.scalar(self.reads("Pow", square)[1]) == 2
+        )
+        if x and self.mean_of(mean, rank) == x and squared and self.scalar(eps) > 0:
+            return x, self.scalar(eps)
+        return None
+
+    def gelu(self, node: Node) -> str:
+        """x, if the node is the product of x, 0.5 and 1 + erf(x / sqrt(2)), in any order."""
+        for a, b in (node.inputs, node.inputs[::-1]):
+            for half, x, gate in permutations([*self.reads("Mul", a), b]):
+                erf = self.beside("Add", gate, 1)
+                scaled, _ = self.reads("Erf", erf)
+                inner = self.beside("Div", scaled, math.sqrt(2)) or self.beside(
+                    "Mul", scaled, math.sqrt(0.5)
+                )
+                if x and inner == x and self.scalar(half) == 0.5:
+                    return x
+        return ""
+
+    def reads(self, op: str, name: str) -> tuple[str, str]:
+        """The first two inputs of the node that makes a tensor, or "" if it is no such `op`."""
+        node = self.makers.get(name)
+        return (node.input(0), node.input(1)) if node and node.op == op else ("", "")
+
+    def beside(self, op: str, name: str, number: float) -> str:
+        """x, if the tensor is `x op number`."""
+        a, b = self.reads(op, name)
+        for x, other in [(a, b)] if op == "Div" else [(a, b), (b, a)]:
+            if math.isclose(self.scalar(other), number, rel_tol=1e-7):
+                return x
+        return ""
+
+    def mean_of(self, name: str, rank: int) -> str:
+        """x, if the tensor is its mean along the last axis."""
+        x, axes = self.reads("ReduceMean", name)
+        kept = x and self.makers[name].attrs.get("keepdims", 1)
+        return x if kept and self.scalar(axes) in (-1, rank - 1) else ""
+
+    def scalar(self, name: str) -> float:
+        value = self.constants.get(name)
+        return (
+            float(value.item())
+            if value is not None and value.size == 1 and value.ndim < 2
+            else math.nan
+        )

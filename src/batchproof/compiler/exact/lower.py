@@ -1,0 +1,190 @@
+"""Every node in its exact form, between a widening and a narrowing."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from batchproof.compiler.analysis.layout import trace
+from batchproof.compiler.analysis.row_checks import UnknownRowsError, require_zero
+from batchproof.compiler.exact.context import Context, NoExactFormError
+from batchproof.compiler.exact.operators import (
+    activations,
+    dense,
+    elementwise,
+    normalization,
+    order,
+    recurrent,
+    reductions,
+    trees,
+    windows,
+)
+from batchproof.compiler.exact.optimiser import dodge_optimiser
+from batchproof.compiler.exact.ranges import bounded_tensors, ordinary_sizes
+from batchproof.compiler.fold.batch_norms import fold_norms
+from batchproof.compiler.ir.builder import Value
+from batchproof.compiler.ir.forest import ML
+from batchproof.compiler.ir.graph import Graph, Node, merge_repeats
+from batchproof.tensors import Tensors
+
+FAMILIES = {
+    "Products": dense.RULES,
+    "Convolution and pooling": windows.RULES,
+    "Recurrent": recurrent.RULES,
+    "Reductions": reductions.RULES,
+    "Norms": normalization.RULES,
+    "Along an axis": order.RULES,
+    "Activations": activations.RULES,
+    "Arithmetic": elementwise.RULES,
+    "Comparisons": elementwise.COMPARISONS,
+    "Shapes": elementwise.MOVES,
+    "Trees": trees.RULES,
+}
+RULES = {op: rule for family in FAMILIES.values() for op, rule in family.items()}
+
+# Sums are made with numbers far larger than their terms, and those must not overflow.
+_LARGEST_INPUT = 1e100
+_SMALLEST_NORMAL = float(np.finfo(np.float32).smallest_normal)
+
+_ADVICE = {
+    "uantiz": "Export the model before it is quantised.",
+    "QLinear": "Export the model before it is quantised.",
+    "Integer": "Export the model before it is quantised.",
+    "Einsum": "Write it as MatMul and Transpose.",
+    "If": "Trace the model, so that the branch is chosen at export.",
+    "Loop": "Trace the model, so that the loop is unrolled at export.",
+    "Scan": "Trace the model, so that the loop is unrolled at export.",
+    "SVM": "Use a linear model or trees.",
+}
+
+
+@dataclass(frozen=True)
+class ExactGraph:
+    graph: Graph
+    # The outputs before they are narrowed. A last cast hides nearly every difference, so checks
+    # compare these.
+    wide_outputs: list[str]
+
+
+def make_exact(source: Graph, rows: Tensors, *, split: bool = False) -> ExactGraph:
+    """Raises `NoExactFormError`, naming every node that stands in the way."""
+    layouts = trace(source, rows)
+    bounded = bounded_tensors(source, layouts)
+    ordinary = ordinary_sizes(source, rows, bounded, measuring_graph)
+    return _rewrite_graph(Context(source, layouts, bounded, ordinary, split=split))
+
+
+def measuring_graph(source: Graph, names: Sequence[str], rows: Tensors) -> Graph:
+    """A graph whose outputs are the named tensors, in order, with the same bits on any processor.
+
+    It refuses no row for its size, so it needs no measurements itself. Where there is no exact
+    form, the model will be served in float32, and is measured in that too.
+    """
+    graph = source.copy()
+    taps = [Node("Identity", [name], [graph.fresh("measured")]) for name in names]
+    graph.nodes += taps
+    graph = graph.pruned([tap.output for tap in taps])
+    folded, _ = fold_norms(graph, trace(graph, rows))
+    layouts = trace(folded, rows)
+    try:
+        return _rewrite_graph(Context(folded, layouts, set(layouts), {}, split=True)).graph
+    except NoExactFormError:
+        return graph
+
+
+def _rewrite_graph(context: Context) -> ExactGraph:
+    source = context.source
+    for spec in source.inputs:
+        value = Value(context.builder, spec.name)
+        narrow = spec.dtype in ("float16", "float32")
+        context.values[spec.name] = value.cast(np.float64) if narrow else value
+        if spec.dtype == "float64":
+            large = abs(value).op("Greater", _LARGEST_INPUT).op("Where", 1.0, 0.0)
+            message = f"A value of {spec.name!r} is over {_LARGEST_INPUT:.0e}, the limit."
+            require_zero(large, context.layouts[spec.name], message)
+
+    obstacles: list[tuple[Node, str]] = []
+    for node in source.nodes:
+        try:
+            results = _rewrite(context, node)
+        except NoExactFormError as reason:
+            obstacles.append((node, str(reason)))
+            results = [Value(context.builder, "")] * len(node.outputs)
+        context.values |= zip(node.outputs, results, strict=False)
+        if node.output in source.checks:
+            context.builder.graph.checks[results[0].name] = source.checks[node.output]
+    if obstacles:
+        raise NoExactFormError(*blame(obstacles))
+    wide_outputs = [_finish(context, name) for name in source.outputs]
+    graph = merge_repeats(context.builder.graph, {*wide_outputs, *source.outputs})
+    dodge_optimiser(graph)
+    return ExactGraph(graph.pruned(), wide_outputs)
+
+
+def _rewrite(context: Context, node: Node) -> list[Value]:
+    domain = ML if node.op in trees.RULES else ""
+    if node.domain != domain or node.op not in RULES:
+        raise NoExactFormError
+    try:
+        result = RULES[node.op](context, node)
+        results = [result] if isinstance(result, Value) else result
+        return [_as_rounded(context, node, *x) for x in zip(node.outputs, results, strict=False)]
+    except UnknownRowsError:
+        raise NoExactFormError(
+            "it needs a check, and its values cannot be traced to rows"
+        ) from None
+
+
+def _as_rounded(context: Context, node: Node, name: str, value: Value) -> Value:
+    """A result as the source rounds it, if it leads to a decision."""
+    if name in context.roundings.types:
+        value = value.each(lambda x: _narrowed(x, context.roundings.types[name]).cast(np.float64))
+    # That rounding can overflow, which is harmless only in a comparison.
+    overflows = name in context.roundings.reused and not context.is_bounded(node)
+    return context.watch(value, node) if overflows and not context.has_infinity else value
+
+
+def _narrowed(x: Value, dtype: np.dtype[Any]) -> Value:
+    """Runtimes differ on whether they round once or twice on the way to float16."""
+    return (x.cast(np.float32) if dtype == np.float16 else x).cast(dtype)
+
+
+def _finish(context: Context, name: str) -> str:
+    """Narrow an output to its declared type, and return the name that it had before."""
+    y, layout = context.value(name), context.layouts[name]
+    if layout.dtype.kind != "f":
+        context.builder.name_output(y.op("Identity"), name)
+        return name
+    # Max(-0, 0) is either zero, and a processor may or may not flush subnormals. This settles both.
+    y = wide = abs(y).op("Less", _SMALLEST_NORMAL).op("Where", 0.0, y)
+    context.builder.name_output(_narrowed(y, layout.dtype), name)
+    return wide.name
+
+
+def blame(obstacles: Sequence[tuple[Node, str]]) -> list[str]:
+    """A summary, then a line for each operator and reason."""
+    groups: dict[tuple[str, str], list[Node]] = defaultdict(list)
+    for node, reason in obstacles:
+        groups[node.op, reason].append(node)
+    names = [str(nodes[0]) if len(obstacles) == 1 else op for (op, _), nodes in groups.items()]
+    lines = [f"there is no exact form for {', '.join(dict.fromkeys(names))}"]
+    for (op, reason), (first, *others) in groups.items():
+        where = f"{len(others) + 1} nodes, from" if others else "at"
+        why = f", since {reason}" if reason else ""
+        lines.append(
+            f"  {op}, {where} {first.name or first.output!r}{why}. {_advice(first, reason)}"
+        )
+    return lines
+
+
+def _advice(node: Node, reason: str) -> str:
+    if node.domain == "com.microsoft":
+        return "Export the file as the framework wrote it, before onnxruntime optimised it."
+    if reason:
+        return "Use it without that."
+    return next(
+        (advice for part, advice in _ADVICE.items() if part in node.op),
+        "Write it with other operators, or move it out of the model.",
+    )

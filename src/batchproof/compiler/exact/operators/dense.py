@@ -1,0 +1,109 @@
+"""Matrix products."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from batchproof.compiler.analysis.layout import Layout
+from batchproof.compiler.exact.accuracy import (
+    TERM_BY_TERM,
+    activation_product,
+    balance,
+    weighted_sums,
+)
+from batchproof.compiler.exact.context import Context, NoExactFormError, Rule, Site
+from batchproof.compiler.exact.grid import exact_sum
+from batchproof.compiler.ir.builder import Value, integers
+from batchproof.compiler.ir.graph import Node
+from batchproof.tensors import Array
+
+# onnxruntime repacks a float64 right-hand matrix on every run. From this many weights on, it is
+# quicker to put them on the left. The result is then transposed, and since a Transpose node costs a
+# third of the product, it stays so through a bias and an activation until the next product.
+_LARGE = 2**15
+
+
+def add_constant(x: Value, constant: Array) -> Value:
+    if not constant.any():
+        return x
+    if constant.size != max(constant.shape[-1:], default=1):
+        return x + constant
+    transposed = x.transposed and x.transposed + constant.reshape(-1, 1)
+    return replace(x + constant, transposed=transposed, leading=x.leading)
+
+
+def matmul(context: Context, node: Node) -> Value:
+    left, right = node.inputs
+    a, b = context.layouts[left], context.layouts[right]
+    if a.dtype.kind != "f":
+        raise NoExactFormError("it multiplies integers")
+    if context.is_constant(right):
+        weights = context.constant(right)
+        if weights.ndim > 1:
+            return times_weights(context.site(node), context.value(left), a, weights)
+        product = times_weights(context.site(node), context.value(left), a, weights[:, None])
+        return product.squeeze(-1)
+    if min(a.rank, b.rank) < 2:
+        raise NoExactFormError("it multiplies by a vector")
+    if context.is_constant(left):
+        return weighted_sums(
+            context.site(node),
+            context.value(right),
+            [-2],
+            context.constant(left),
+            lambda x, w: context.builder.op("MatMul", w, x),
+            rows=b,
+        )
+    x, y, rows = context.value(left), context.value(right), context.layouts[node.output]
+    return activation_product(context.site(node), x, y, a, rows)
+
+
+def gemm(context: Context, node: Node) -> Value:
+    (x, layout), weights = context.first(node), context.constant(node.inputs[1])
+    if weights.dtype.kind != "f":
+        raise NoExactFormError("it multiplies integers")
+    if node.attrs.get("transA"):
+        x, layout = x.op("Transpose"), layout.transposed
+    weights = (weights.T if node.attrs.get("transB") else weights) * node.attrs.get("alpha", 1.0)
+    product = times_weights(context.site(node), x, layout, weights)
+    beta = float(node.attrs.get("beta", 1.0))
+    if node.input(2) and not context.is_constant(node.inputs[2]):
+        return product + context.value(node.inputs[2]) * beta
+    return add_constant(product, context.constant(node.input(2), 0.0) * beta)
+
+
+def times_weights(site: Site, x: Value, layout: Layout, weights: Array) -> Value:
+    by_output = weights.swapaxes(-1, -2)
+    work = site.outputs * weights.shape[-2]
+    if weights.ndim == 2 and work <= TERM_BY_TERM and not site.bounded:
+        terms = x.unsqueeze(-2) * by_output
+        return exact_sum(terms, [-1], len(weights), keep=False)
+
+    on_the_left = weights.ndim == 2 and weights.size >= _LARGE
+    whole, axis, rows = x, -1, layout
+    if weights.ndim == 2 and x.transposed and (on_the_left or layout.rank == 2):
+        x, axis, rows = x.transposed, 0, layout.as_matrix.transposed
+    elif on_the_left and layout.rank > 2:
+        x, rows = x.reshape(-1, len(weights)), layout.as_matrix
+    # Bounded values hold no huge one, and balancing could only take bits from them.
+    channels = by_output.reshape(-1, by_output.shape[-1])
+    factors = balance(channels) if site.split or not site.bounded else None
+    if factors is not None:
+        x = (x * (factors if axis else factors[:, None])).known_nonnegative(x.nonnegative)
+        by_output = np.divide(by_output, factors, out=np.zeros_like(by_output), where=factors > 0)
+
+    def multiply(x: Value, w: Array) -> Value:
+        if on_the_left:
+            return x.builder.op("Gemm", w, x, transB=int(axis != 0))
+        return x.op("MatMul", w.swapaxes(-1, -2)) if axis else x.op("Gemm", w.T, transA=1)
+
+    product = weighted_sums(site, x, [axis], by_output, multiply, rows=rows)
+    if not on_the_left:
+        return product
+    result, leading = product.op("Transpose"), whole.leading or whole.op("Shape", end=-1)
+    if layout.rank > 2:
+        result = result.op("Reshape", leading.op("Concat", integers([len(by_output)]), axis=0))
+    return replace(result, transposed=product, leading=leading)
+
+
+RULES: dict[str, Rule] = {"Gemm": gemm, "MatMul": matmul}

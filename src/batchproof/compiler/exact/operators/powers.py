@@ -1,0 +1,88 @@
+"""Powers, roots, logarithms and sines. Each refuses the rows for which it has no value."""
+
+import numpy as np
+
+from batchproof.compiler.exact import functions
+from batchproof.compiler.exact.context import Context, NoExactFormError, Rule
+from batchproof.compiler.ir.builder import Value
+from batchproof.compiler.ir.graph import Node
+
+_LARGEST_WHOLE = 64
+
+
+def exp(context: Context, node: Node) -> Value:
+    return _exp(context, node, context.value(node.inputs[0]))
+
+
+def log(context: Context, node: Node) -> Value:
+    return _log(context, node, context.value(node.inputs[0]))
+
+
+def sine(context: Context, node: Node) -> Value:
+    x = context.value(node.inputs[0])
+    context.require(abs(x).op("LessOrEqual", functions.LARGEST_ANGLE), node)
+    return functions.sine(x, cosine=node.op == "Cos")
+
+
+def root(context: Context, node: Node) -> Value:
+    return context.watch(context.value(node.inputs[0]).op("Sqrt"), node)
+
+
+def reciprocal(context: Context, node: Node) -> Value:
+    return context.watch(1.0 / context.value(node.inputs[0]), node)
+
+
+def power(context: Context, node: Node) -> Value:
+    (x, layout), y = context.first(node), context.layouts[node.inputs[1]].value
+    scalar = y is not None and y.size == 1 and y.ndim <= layout.rank
+    exponent = float(y.item()) if y is not None and scalar else np.nan
+    whole = exponent.is_integer() and 0 < abs(exponent) <= _LARGEST_WHOLE
+    if layout.dtype.kind != "f":
+        if not whole or exponent < 0:
+            raise NoExactFormError("it raises integers to other than a fixed whole power")
+        return _whole_power(x, int(exponent))
+    if not whole and abs(exponent) != 0.5:
+        return _any_power(context, node, x, context.value(node.inputs[1]).cast(np.float64))
+    result = _whole_power(x, int(abs(exponent))) if whole else x.op("Sqrt")
+    return context.watch(result if exponent > 0 else 1.0 / result, node)
+
+
+def _whole_power(x: Value, exponent: int) -> Value:
+    if exponent == 1:
+        return x
+    half = _whole_power(x, exponent // 2)
+    return half * half * x if exponent % 2 else (half * half).known_nonnegative()
+
+
+def _any_power(context: Context, node: Node, x: Value, y: Value) -> Value:
+    """exp(y log|x|), with C's values where x is zero or negative."""
+    x = x + (y - y)  # in the shape of the result
+    zero, negative = x.op("Equal", 0.0), x.op("Less", 0.0)
+    impossible = negative.op("And", y.op("Floor").op("Less", y))
+    context.require(impossible.op("Or", zero.op("And", y.op("Less", 0.0))).op("Not"), node)
+    size = _exp(context, node, y * _log(context, node, zero.op("Where", 1.0, abs(x))))
+    odd = (y * 0.5).op("Floor").op("Less", y * 0.5)
+    signed = negative.op("And", odd).op("Where", -size, size)
+    return zero.op("And", y.op("Greater", 0.0)).op("Where", 0.0, signed)
+
+
+def _exp(context: Context, node: Node, x: Value) -> Value:
+    context.require(x.op("LessOrEqual", functions.LARGEST_EXPONENT), node)
+    return functions.exp(x)
+
+
+def _log(context: Context, node: Node, x: Value) -> Value:
+    low, high = functions.LOG_RANGE
+    context.require(x.op("GreaterOrEqual", low).op("And", x.op("LessOrEqual", high)), node)
+    return functions.log(x)
+
+
+RULES: dict[str, Rule] = {
+    "Cos": sine,
+    "Exp": exp,
+    "Log": log,
+    "Pow": power,
+    "Reciprocal": reciprocal,
+    "Sin": sine,
+    "Sqrt": root,
+}

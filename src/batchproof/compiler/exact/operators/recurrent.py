@@ -1,0 +1,145 @@
+"""RNN, GRU and LSTM, unrolled. Every step reads the same copy of the weights."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from batchproof.compiler.analysis.row_checks import require
+from batchproof.compiler.exact.context import Context, NoExactFormError, Rule
+from batchproof.compiler.exact.functions import sigmoid, tanh
+from batchproof.compiler.exact.operators.dense import times_weights
+from batchproof.compiler.ir.builder import Value
+from batchproof.compiler.ir.graph import Node
+from batchproof.tensors import Array
+
+Function = Callable[[Value], Value]
+State = list[Value]  # the hidden values and, for an LSTM, the cell's
+
+_FUNCTIONS: dict[bytes, Function] = {
+    b"relu": lambda x: x.op("Relu"),
+    b"sigmoid": sigmoid,
+    b"tanh": tanh,
+}
+_DEFAULTS = {"GRU": [b"sigmoid", b"tanh"], "LSTM": [b"sigmoid", b"tanh", b"tanh"], "RNN": [b"tanh"]}
+_MOST_STEPS = 2048
+# What enters a gate is of about this size, or the gate would always be open or shut.
+_ORDINARY = 8.0
+
+
+@dataclass(frozen=True)
+class _Cell:
+    """One direction of a layer. `x`, in each step, is already multiplied by its weights."""
+
+    node: Node
+    width: int
+    functions: list[Function]
+    weights: Array  # [gates * width, width]
+    bias: Array
+    times: Callable[[Value, Array], Value]
+
+    def rnn(self, x: Value, state: State) -> State:
+        return [self.functions[0](x + self._recur(state[0], slice(None)))]
+
+    def gru(self, x: Value, state: State) -> State:
+        (h,), (gate, squash), n = state, self.functions, self.width
+        gates = gate(x.cut(1, 0, 2 * n) + self._recur(h, slice(2 * n)))
+        keep, reset, last = gates.cut(1, 0, n), gates.cut(1, n), slice(2 * n, None)
+        late = self.node.attrs.get("linear_before_reset")
+        new = reset * self._recur(h, last) if late else self._recur(reset * h, last)
+        return [(1.0 - keep) * squash(x.cut(1, 2 * n) + new) + keep * h]
+
+    def lstm(self, x: Value, state: State) -> State:
+        (h, cell), (gate, squash, leave), n = state, self.functions, self.width
+        sums = x + self._recur(h, slice(None))
+        enter, out, forget = x.builder.several(
+            3, "Split", gate(sums.cut(1, 0, 3 * n)), axis=1, num_outputs=3
+        )
+        cell = forget * cell + enter * squash(sums.cut(1, 3 * n))
+        return [out * leave(cell), cell]
+
+    def _recur(self, h: Value, gates: slice) -> Value:
+        return self.times(h, self.weights[gates].T) + self.bias[gates]
+
+
+def recurrent(context: Context, node: Node) -> list[Value]:
+    steps = context.layouts[node.inputs[0]].shape[0]
+    if steps < 0:
+        raise NoExactFormError("its number of steps is open")
+    if steps > _MOST_STEPS:
+        raise NoExactFormError(f"it has over {_MOST_STEPS} steps")
+    if node.input(7) and context.constant(node.inputs[7]).any():
+        raise NoExactFormError("it has peepholes")
+    if unknown := [key for key in ("clip", "input_forget", "layout") if node.attrs.get(key)]:
+        raise NoExactFormError(f"it has {unknown[0]} set")
+    direction = node.attrs.get("direction", b"forward")
+    backwards = [False, True] if direction == b"bidirectional" else [direction == b"reverse"]
+    results = [_unroll(context, node, index, back) for index, back in enumerate(backwards)]
+    return [
+        context.builder.concat([part.unsqueeze(axis) for part in parts], axis)
+        for axis, parts in zip((1, 0, 0), zip(*results, strict=True), strict=False)
+    ]
+
+
+def _unroll(context: Context, node: Node, index: int, backwards: bool) -> list[Value]:
+    """One direction's hidden values at every step, and its last state."""
+    (x, layout), builder = context.first(node), context.builder
+    weights = context.constant(node.inputs[1])[index]
+    bias = context.constant(node.inputs[3])[index] if node.input(3) else np.zeros(2 * len(weights))
+    steps, cell = layout.shape[0], _cell(context, node, index, bias[len(weights) :])
+    site = replace(
+        context.site(node),
+        outputs=steps * len(weights),
+        bounded=node.inputs[0] in context.bounded,
+        ordinary=_ORDINARY,
+    )
+    sums = times_weights(site, x, layout, weights.T) + bias[: len(weights)]
+    by_step = [sums.op("Gather", np.array(step), axis=0) for step in range(steps)]
+    zeros = builder.op("Expand", np.zeros((1, cell.width)), by_step[0].cut(1, 0, 1).op("Shape"))
+    state = [
+        context.value(name).op("Gather", np.array(index), axis=0) if name else zeros
+        for name in map(node.input, (5, 6) if node.op == "LSTM" else (5,))
+    ]
+    lengths, hidden = _lengths(context, node, steps), {}
+    for step in range(steps)[:: -1 if backwards else 1]:
+        new = getattr(cell, node.op.lower())(by_step[step], state)
+        hidden[step] = new[0]
+        if lengths:
+            live = lengths.op("Greater", float(step))
+            new = [live.op("Where", now, before) for now, before in zip(new, state, strict=True)]
+            hidden[step] = live.op("Where", new[0], 0.0)
+        state = new
+    if lengths:
+        state = [lengths.op("Greater", 0.0).op("Where", part, 0.0) for part in state]
+    return [builder.concat([hidden[step].unsqueeze(0) for step in range(steps)], 0), *state]
+
+
+def _cell(context: Context, node: Node, index: int, bias: Array) -> _Cell:
+    weights, count = context.constant(node.inputs[2])[index], len(_DEFAULTS[node.op])
+    names = [name.lower() for name in node.attrs.get("activations", _DEFAULTS[node.op] * 2)]
+    if not _FUNCTIONS.keys() >= {*names}:
+        raise NoExactFormError("its activations are not Relu, Sigmoid or Tanh")
+    width, layout = weights.shape[1], context.layouts[node.inputs[0]]
+    rows = layout.reshaped(lambda shape: (shape[1], width))
+    bounded = b"relu" not in names and context.bounded.issuperset(filter(None, node.inputs[5:6]))
+    site = replace(context.site(node), outputs=len(weights), bounded=bounded, ordinary=_ORDINARY)
+    functions = [_FUNCTIONS[name] for name in names[index * count :][:count]]
+    return _Cell(
+        node, width, functions, weights, bias, lambda h, w: times_weights(site, h, rows, w)
+    )
+
+
+def _lengths(context: Context, node: Node, steps: int) -> Value | None:
+    if not node.input(4):
+        return None
+    lengths, layout = (
+        context.value(node.inputs[4]).cast(np.float64),
+        context.layouts[node.inputs[4]],
+    )
+    if layout.from_rows:
+        valid = lengths.op("Equal", lengths.clip(0.0, float(steps)))
+        require(valid, layout, f"A length is out of range for {node}, which takes 0 to {steps}.")
+    return lengths.unsqueeze(1)
+
+
+RULES: dict[str, Rule] = dict.fromkeys(_DEFAULTS, recurrent)

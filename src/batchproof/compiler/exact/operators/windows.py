@@ -1,0 +1,214 @@
+"""Convolution and pooling, from slices: the CPU has no float64 Conv or AveragePool."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial, reduce
+from math import prod
+
+import numpy as np
+
+from batchproof.compiler.exact.accuracy import balance, weighted_sums
+from batchproof.compiler.exact.context import Context, NoExactFormError, Rule
+from batchproof.compiler.exact.operators.dense import add_constant
+from batchproof.compiler.exact.operators.order import LOWEST
+from batchproof.compiler.exact.operators.resize import resize
+from batchproof.compiler.ir.builder import END, Value, integers
+from batchproof.compiler.ir.graph import Node
+from batchproof.tensors import Array
+
+
+@dataclass(frozen=True)
+class Window:
+    """How a kernel moves along one spatial axis. With an open length, that and `steps` are -1."""
+
+    length: int
+    kernel: int
+    stride: int
+    dilation: int
+    before: int
+    after: int
+    steps: int
+
+    @property
+    def overhang(self) -> int:
+        """The padding that the last step needs. With `ceil_mode` it can exceed `after`."""
+        if self.steps < 0:
+            return self.after
+        reach = (self.steps - 1) * self.stride + (self.kernel - 1) * self.dilation + 1
+        return max(0, reach - self.before - self.length)
+
+    def taps(self, x: Value, axis: int) -> list[Value]:
+        """For each entry of the kernel, the padded values that it meets."""
+        if self.kernel == self.stride == 1 and self.before + self.length <= self.steps:
+            return [x]
+        if self.steps < 0:
+            taps = ((tap, tap + 1 - self.kernel) for tap in range(self.kernel))
+            return [
+                x.cut(axis, a * self.dilation, b * self.dilation or END, self.stride)
+                for a, b in taps
+            ]
+        span = (self.steps - 1) * self.stride + 1
+        starts = (tap * self.dilation for tap in range(self.kernel))
+        return [x.cut(axis, start, start + span, self.stride) for start in starts]
+
+    def counts(self, *, with_padding: bool) -> Array:
+        """How many values each step averages."""
+        if self.steps < 0:
+            if (self.before or self.after) and not with_padding:
+                raise NoExactFormError("it leaves out its padding, and has an open length")
+            return np.array([self.kernel])
+        places = np.add.outer(
+            np.arange(self.steps) * self.stride, np.arange(self.kernel) * self.dilation
+        )
+        low, high = self.before, self.before + self.length
+        if with_padding:
+            low, high = 0, high + self.after
+        counts: Array = ((places >= low) & (places < high)).sum(axis=1)
+        return counts
+
+
+def conv(context: Context, node: Node) -> Value:
+    weights = context.constant(node.inputs[1])
+    windows = _windows(context, node, weights.shape[2:])
+    return _convolve(context, node, context.value(node.inputs[0]), weights, windows)
+
+
+def conv_transpose(context: Context, node: Node) -> Value:
+    """A convolution, with the kernel turned round, of the input with zeros between its values."""
+    (x, layout), weights = context.first(node), context.constant(node.inputs[1])
+    channels, width, *kernel = weights.shape
+    count, groups = len(kernel), node.attrs.get("group", 1)
+    weights = np.flip(weights, tuple(range(2, weights.ndim)))
+    weights = weights.reshape(groups, -1, width, *kernel).swapaxes(1, 2)
+    strides, dilations = (node.attrs.get(key, [1] * count) for key in ("strides", "dilations"))
+    extra, mode = node.attrs.get("output_padding", [0] * count), node.attrs.get("auto_pad", b"")
+    lengths, windows = layout.shape[2:], []
+    if -1 in lengths:
+        raise NoExactFormError("its input has an open length")
+    for i, steps in enumerate(context.layouts[node.output].shape[2:]):
+        reach, cut = (kernel[i] - 1) * dilations[i], node.attrs.get("pads", [0] * count)[i]
+        if "output_shape" in node.attrs or mode.startswith(b"SAME"):
+            total = max(0, strides[i] * (lengths[i] - 1) + extra[i] + reach + 1 - steps)
+            cut = total // 2 if mode == b"SAME_UPPER" else total - total // 2
+        length = lengths[i] * strides[i]
+        windows.append(Window(length, kernel[i], 1, dilations[i], reach - cut, 0, steps))
+    if max(strides) > 1:
+        apart = x.reshape(-1, channels, *(size for length in lengths for size in (length, 1)))
+        gaps = [0] * (2 * count + 4) + [gap for stride in strides for gap in (0, stride - 1)]
+        x = apart.op("Pad", integers(gaps)).reshape(-1, channels, *(w.length for w in windows))
+    return _convolve(context, node, x, weights.reshape(groups * width, -1, *kernel), windows)
+
+
+def _convolve(
+    context: Context, node: Node, x: Value, weights: Array, windows: list[Window]
+) -> Value:
+    outputs, width, *kernel = weights.shape
+    groups, steps = node.attrs.get("group", 1), [window.steps for window in windows]
+
+    # Each group has its own sums, and so its own units: [rows, groups, channels, ...].
+    lead = (groups,) if groups > 1 else ()
+    if lead:
+        x = x.reshape(0, groups, width, *(window.length for window in windows))
+    weights = weights.reshape(groups, outputs // groups, width, prod(kernel))
+    x, weights = _balanced(x, weights, (*lead, width, *[1] * len(kernel)))
+    matrix = weights.swapaxes(2, 3).reshape(*lead, outputs // groups, -1)
+    channel_axis = -len(kernel) - 1
+
+    def patches(x: Value) -> Value:
+        taps = _slide(x, windows, 0.0, 2 + len(lead), partial(x.builder.concat, axis=channel_axis))
+        return taps.reshape(0, *lead, matrix.shape[-1], -1)
+
+    def multiply(x: Value, w: Array) -> Value:
+        return x.builder.op("MatMul", w, x if apart else patches(x))
+
+    # One grid for a whole image is quickest, but along an open length it would see the padding.
+    apart = -1 in steps
+    x, axes = (patches(x), [-2]) if apart else (x, list(range(channel_axis, 0)))
+    rank = len(lead) + (3 if apart else 2 + len(kernel))
+    rows = context.layouts[node.inputs[0]].reshaped(lambda shape: (shape[0], *[1] * (rank - 1)))
+    site = context.site(node)
+    product = weighted_sums(site, x, axes, matrix, multiply, rows=rows, windowed=not apart)
+    bias = context.constant(node.input(2), 0.0).reshape(-1, *[1] * len(kernel))
+    return add_constant(product.reshape(0, outputs, *steps), bias)
+
+
+def max_pool(context: Context, node: Node) -> Value:
+    if any(node.outputs[1:]):
+        raise NoExactFormError("it returns indices")
+    x, layout = context.first(node)
+    if layout.dtype.kind != "f":
+        raise NoExactFormError("it pools integers")
+    windows = _windows(context, node, node.attrs["kernel_shape"])
+    pooled = _slide(x, windows, LOWEST, 2, lambda taps: reduce(lambda a, b: a.op("Max", b), taps))
+    return pooled.known_nonnegative(x.nonnegative)
+
+
+def average_pool(context: Context, node: Node) -> Value:
+    """A chain of Add nodes has one order, so its roundings are the same everywhere."""
+    x = context.value(node.inputs[0])
+    windows = _windows(context, node, node.attrs["kernel_shape"])
+    total = _slide(x, windows, 0.0, 2, lambda taps: reduce(Value.__add__, taps))
+    with_padding = bool(node.attrs.get("count_include_pad"))
+    counts = reduce(
+        np.multiply.outer, [window.counts(with_padding=with_padding) for window in windows]
+    )
+    return (total / np.maximum(counts, 1.0)).known_nonnegative(x.nonnegative)
+
+
+def _balanced(x: Value, weights: Array, shape: tuple[int, ...]) -> tuple[Value, Array]:
+    """Balance the channels of each group. `weights` is [groups, outputs, channels, taps]."""
+    found = [balance(np.abs(group).max(axis=2)) for group in weights]
+    if all(factors is None for factors in found):
+        return x, weights
+    factors = np.array([np.ones(weights.shape[2]) if f is None else f for f in found])
+    divisor = factors[:, None, :, None]
+    weights = np.divide(weights, divisor, out=np.zeros_like(weights), where=divisor > 0)
+    return (x * factors.reshape(shape)).known_nonnegative(x.nonnegative), weights
+
+
+def _slide(
+    x: Value,
+    windows: Sequence[Window],
+    fill: float,
+    leading: int,
+    combine: Callable[[list[Value]], Value],
+) -> Value:
+    """Pad, then combine the kernel's taps along one axis at a time, the last axis first."""
+    untouched = [0] * leading
+    pads = [*untouched, *(w.before for w in windows), *untouched, *(w.overhang for w in windows)]
+    if any(pads):
+        x = x.op("Pad", integers(pads), fill)
+    for back, window in enumerate(reversed(windows), start=1):
+        x = combine(window.taps(x, -back))
+    return x
+
+
+def _windows(context: Context, node: Node, kernel: Sequence[int]) -> list[Window]:
+    count, mode = len(kernel), node.attrs.get("auto_pad", b"NOTSET")
+    lengths, steps = (context.layouts[name].shape[2:] for name in (node.inputs[0], node.output))
+    strides, dilations = (node.attrs.get(key, [1] * count) for key in ("strides", "dilations"))
+    pads = node.attrs.get("pads", [0] * 2 * count)
+    windows = []
+    for i in range(count):
+        before, after = pads[i], pads[i + count]
+        uneven = node.attrs.get("ceil_mode") or (mode.startswith(b"SAME") and strides[i] > 1)
+        if lengths[i] < 0 and (uneven or lengths.count(-1) > 1):
+            raise NoExactFormError("its padding depends on an open length")
+        if mode.startswith(b"SAME"):
+            reach = (steps[i] - 1) * strides[i] + (kernel[i] - 1) * dilations[i] + 1
+            total = max(0, reach - lengths[i])
+            before = total // 2 if mode == b"SAME_UPPER" else total - total // 2
+            after = total - before
+        windows.append(
+            Window(lengths[i], kernel[i], strides[i], dilations[i], before, after, steps[i])
+        )
+    return windows
+
+
+RULES: dict[str, Rule] = {
+    "AveragePool": average_pool,
+    "Conv": conv,
+    "ConvTranspose": conv_transpose,
+    "MaxPool": max_pool,
+    "Resize": resize,
+}

@@ -1,0 +1,61 @@
+"""The last pass: spelling an exact graph so that onnxruntime's optimiser leaves its bits alone.
+
+We serve with the optimiser off, and other servers do not. Each rewrite here only moves a sign,
+which changes no bit, and hides one of the patterns that the optimiser looks for.
+"""
+
+import numpy as np
+
+from batchproof.compiler.ir.graph import Graph, Node
+from batchproof.tensors import Array
+
+_PRODUCTS = ("Gemm", "MatMul")
+# The optimiser may remove these, or move them out of the way.
+_TRANSPARENT = ("Cast", "Expand", "Identity", "Reshape", "Slice", "Transpose")
+
+
+def dodge_optimiser(graph: Graph) -> None:
+    products: set[str] = set()
+    nodes, graph.nodes = graph.nodes, []
+    for node in nodes:
+        if node.op in _PRODUCTS or (node.op in _TRANSPARENT and node.inputs[0] in products):
+            products.add(node.output)
+        elif node.op in ("Add", "Div", "Mul", "Sub"):
+            _respell(graph, node, products)
+        graph.nodes.append(node)
+
+
+def _respell(graph: Graph, node: Node, products: set[str]) -> None:
+    a, b = node.inputs
+    if node.op in ("Add", "Mul") and (a in graph.constants or b in products):
+        a, b = b, a
+    scalar = _scalar(graph, b)
+    # It deletes a step whose constant, rounded to float32, would change nothing.
+    deleted = scalar is not None and scalar == (node.op in ("Mul", "Div"))
+    if node.op in ("Add", "Sub") and deleted:  # x + c  as  c - -x
+        node.inputs = [b if node.op == "Add" else _negated(graph, b), _negated(graph, a)]
+        node.op = "Sub"
+    elif node.op == "Add" and a in products:  # It would make the bias the start of the sum.
+        node.op, node.inputs = "Sub", [a, _negated(graph, b)]
+    elif node.op in ("Mul", "Div") and (
+        deleted
+        or (scalar is not None and a in products)  # It would make the factor the product's alpha.
+        or (node.op == "Div" and _scalar(graph, a) == 1)  # It would turn (1/s) * x into x/s.
+    ):
+        node.inputs = [_negated(graph, a), _negated(graph, b)]
+
+
+def _scalar(graph: Graph, name: str) -> Array | None:
+    """A float constant that has one value, as the optimiser sees it."""
+    value = graph.constants.get(name)
+    if value is None or value.size != 1 or value.dtype.kind != "f":
+        return None
+    with np.errstate(over="ignore"):
+        return value.astype(np.float32).reshape(())
+
+
+def _negated(graph: Graph, name: str) -> str:
+    if name in graph.constants:
+        return graph.add_constant(-graph.constants[name], "negated")
+    graph.nodes.append(Node("Neg", [name], [graph.fresh("neg")]))
+    return graph.nodes[-1].output

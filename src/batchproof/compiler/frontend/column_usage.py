@@ -1,0 +1,247 @@
+"""What an ONNX graph says of its columns: their categories, ranges and missing values.
+
+Each input value is replaced by a tag, and the nodes that only move values are run on the tags.
+So every other node is seen to read certain columns.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+from onnx.reference import ReferenceEvaluator
+
+from batchproof.bundle.manifest import Column, Table, TensorSpec
+from batchproof.compiler.frontend.encoders import ENCODERS, MOVES, as_text, read_lookup
+from batchproof.compiler.onnx_file import text_inputs
+from batchproof.errors import BatchproofError
+from batchproof.schema.names import place_names
+from batchproof.tensors import Array
+
+MOST_COLUMNS = 2**16
+
+# A tag is `_STEP * column`, plus these flags for what has happened to the value since.
+_FILLED, _CHANGED, _STEP = 1, 2, 4
+_KEEP_NAN = {onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE, onnx.TensorProto.STRING}
+
+
+@dataclass
+class _Use:
+    """What the graph does with one column."""
+
+    text: bool
+    keys: list[Any] = field(default_factory=list)
+    markers: list[Any] = field(default_factory=list)  # values that an imputer replaces
+    closed: bool = False
+    index_into: int = 0
+    own_embedding: bool = False
+    handles_nan: bool = False
+    spreads_nan: bool = False
+
+
+@dataclass(frozen=True)
+class _Tags:
+    tags: Array
+    placed: bool = True  # If not, it is known which columns a tensor holds, but not where.
+
+    def flagged(self, flag: int) -> "_Tags":
+        return replace(self, tags=self.tags | flag)
+
+
+def find_table(
+    model: onnx.ModelProto, specs: Sequence[TensorSpec], baked: int | None, *, always: bool = False
+) -> Table | None:
+    """The model's columns, if it treats any as a table's or `always` is set."""
+    texts = text_inputs(model)
+    if (width := sum(spec.size for spec in specs)) > MOST_COLUMNS:
+        if always or texts:
+            raise BatchproofError(f"A table has at most {MOST_COLUMNS:,} columns, not {width:,}.")
+        return None
+    uses = _Trace(model, specs, baked or 1).uses
+    named = width == len(specs) > 1
+    tabular = any(
+        use.text or use.keys or use.own_embedding or (use.handles_nan and not use.spreads_nan)
+        for use in uses
+    )
+    if not (always or named or tabular):
+        return None
+    dtypes = [np.dtype(spec.dtype) for spec in specs for _ in range(spec.size)]
+    columns = tuple(map(_column, place_names(specs), uses, dtypes))
+    return Table(columns, "", (), (), imported=True, named=named)
+
+
+def _column(name: str, use: _Use, dtype: np.dtype[Any]) -> Column:
+    if use.text and not use.keys:
+        raise BatchproofError(
+            f"The text of {name!r} reaches no encoder, and a model can take text only as "
+            "categories or through a tokenizer. Encode it in the model, or remove the input."
+        )
+    if use.text:
+        return Column(name, "text", tuple(dict.fromkeys(use.keys)), closed=use.closed)
+    keys = [key for key in use.keys + use.markers if np.isfinite(key)] if use.keys else []
+    codes = [
+        str(int(k)) if k == int(k) else str(k) for k in keys if dtype.kind == "f" or k == int(k)
+    ]
+    return Column(
+        name,
+        "code" if codes else "number",
+        tuple(dict.fromkeys(codes)),
+        missing=dtype.kind == "f" and not use.spreads_nan,
+        closed=use.closed and bool(codes),
+        index_into=use.index_into,
+    )
+
+
+class _Trace:
+    def __init__(self, model: onnx.ModelProto, specs: Sequence[TensorSpec], rows: int) -> None:
+        self.uses: list[_Use] = []
+        self._opsets = {opset.domain: opset.version for opset in model.opset_import}
+        self._constants = {tensor.name: tensor for tensor in model.graph.initializer}
+        self._tagged: dict[str, _Tags] = {}
+        self._from_rows = {spec.name for spec in specs}
+        self._nan_tests: dict[str, str] = {}
+        texts = text_inputs(model)
+        for spec in specs:
+            tags = _STEP * (len(self.uses) + np.arange(spec.size)).reshape(spec.shape)
+            self._tagged[spec.name] = _Tags(np.stack([tags] * rows))
+            self.uses += [_Use(spec.name in texts) for _ in range(spec.size)]
+        for node in model.graph.node:
+            attrs = {attr.name: helper.get_attribute_value(attr) for attr in node.attribute}
+            if node.op_type == "Constant" and "value" in attrs:
+                self._constants[node.output[0]] = attrs["value"]
+            elif node.op_type not in ("Shape", "Size") and self._from_rows & set(_reads(node)):
+                self._from_rows.update(node.output)
+                if self._tagged.keys() & _reads(node):
+                    self._follow(node, attrs)
+        for output in model.graph.output:
+            self._compute_with(output.name)
+
+    def _follow(self, node: onnx.NodeProto, attrs: dict[str, Any]) -> None:
+        op, first, output = node.op_type, node.input[0], node.output[0]
+        x = self._tagged.get(first)
+        if op in MOVES:
+            self._move(node, attrs)
+        elif op == "Where":
+            self._choose(node)
+        elif op in ENCODERS and x:
+            self._look_up(op, attrs, x)
+        elif op == "Equal" and (texts := self._text_constant(node)):
+            for name in self._tagged.keys() & node.input:
+                for use in self._columns(self._tagged[name]):
+                    use.keys += texts
+        elif op == "Cast" and x:
+            if attrs["to"] not in _KEEP_NAN:
+                self._compute_with(first)
+            self._tagged[output] = x.flagged(_CHANGED * (attrs["to"] == onnx.TensorProto.BOOL))
+        elif op == "Imputer" and x:
+            whole = "imputed_value_int64s" in attrs
+            marker = attrs.get("replaced_value_int64" if whole else "replaced_value_float", 0)
+            for use in self._columns(x, without=_CHANGED):
+                use.markers.append(marker)
+            if np.isnan(marker):
+                self._handle_nan(x)
+            self._tagged[output] = x.flagged(_FILLED * bool(np.isnan(marker)))
+        elif (op == "IsNaN" or op.startswith("TreeEnsemble")) and x:
+            self._handle_nan(x)
+            self._nan_tests[output] = first
+        elif x and self._rescales(node):  # NaN stays NaN, in its own column.
+            shapes = [self._constants[n].dims for n in node.input[1:] if n in self._constants]
+            same = len(shapes) == len(node.input) - 1 and _fits(shapes, x.tags.shape)
+            self._tagged[output] = _Tags(x.tags | _CHANGED, x.placed and same)
+        else:
+            for name in _reads(node):
+                self._compute_with(name)
+
+    def _rescales(self, node: onnx.NodeProto) -> bool:
+        simple = node.op_type in ("Add", "Div", "Mul", "Scaler", "Sub")
+        return simple and self._from_rows.isdisjoint(node.input[1:])
+
+    def _move(self, node: onnx.NodeProto, attrs: dict[str, Any]) -> None:
+        count = len(node.input) if node.op_type == "Concat" else 1
+        data, others = node.input[:count], list(filter(None, node.input[count:]))
+        for name in others:
+            self._compute_with(name)
+        index = self._tagged.get(others[0]) if node.op_type == "Gather" else None
+        if index and index.placed and data[0] in self._constants:
+            size = self._constants[data[0]].dims[attrs.get("axis", 0)]
+            for use in (uses := self._columns(index, without=_CHANGED)):
+                use.index_into = min(size, use.index_into or size)
+                use.own_embedding |= len(uses) == 1
+        moved = {name: self._tagged[name] for name in data if name in self._tagged}
+        if not moved:
+            return
+        results = [_mixed(list(moved.values()))] * len(node.output)
+        if moved.keys() == set(data) and all(x.placed for x in moved.values()):
+            with suppress(Exception):  # A computed shape or index, or a fault that export reports.
+                feed = {name: numpy_helper.to_array(self._constants[name]) for name in others}
+                feed |= {name: x.tags for name, x in moved.items()}
+                values = ReferenceEvaluator(node, opsets=self._opsets).run(None, feed)
+                results = [_Tags(np.asarray(value)) for value in values]
+        self._tagged |= zip(node.output, results, strict=True)
+
+    def _choose(self, node: onnx.NodeProto) -> None:
+        (condition, chosen, other), output = node.input, node.output[0]
+        parts = [self._tagged[chosen].flagged(_CHANGED)] if chosen in self._tagged else []
+        fills = self._nan_tests.get(condition) == other
+        if x := self._tagged.get(other):
+            parts.append(x.flagged(_FILLED if fills else _CHANGED))
+        if parts:
+            # Anything else may broadcast the values to other places.
+            imputes = len(parts) == 1 and (fills or self._is_text(parts[0]))
+            self._tagged[output] = parts[0] if imputes else _mixed(parts)
+
+    def _look_up(self, op: str, attrs: dict[str, Any], x: _Tags) -> None:
+        text = self._is_text(x)
+        lookup = read_lookup(op, attrs, from_text=text)
+        if text == (lookup.keys.dtype.kind == "O") and (text or x.placed):
+            for use in self._columns(x, without=0 if text else _CHANGED):
+                use.keys += list(lookup.keys)
+                use.closed |= lookup.closed
+        if lookup.keys.dtype.kind == "f" and np.isnan(lookup.keys).any():
+            self._handle_nan(x)
+        else:
+            for use in self._columns(x, without=_FILLED):
+                use.spreads_nan = True
+
+    def _handle_nan(self, x: _Tags) -> None:
+        for use in self._columns(x):
+            use.handles_nan = True
+
+    def _compute_with(self, name: str) -> None:
+        for use in self._columns(self._tagged[name], _FILLED) if name in self._tagged else ():
+            use.spreads_nan = True
+
+    def _columns(self, x: _Tags, without: int = 0) -> list[_Use]:
+        return [self.uses[i] for i in np.unique(x.tags[x.tags & without == 0] // _STEP)]
+
+    def _is_text(self, x: _Tags) -> bool:
+        return any(use.text for use in self._columns(x))
+
+    def _text_constant(self, node: onnx.NodeProto) -> list[str]:
+        constants = [self._constants[name] for name in node.input if name in self._constants]
+        texts = [c for c in constants if c.data_type == onnx.TensorProto.STRING]
+        return [text for c in texts for text in as_text(numpy_helper.to_array(c)).flat]
+
+
+def _mixed(parts: Sequence[_Tags]) -> _Tags:
+    return _Tags(np.unique(np.concatenate([x.tags.ravel() for x in parts])), placed=False)
+
+
+def _fits(shapes: Sequence[Sequence[int]], shape: tuple[int, ...]) -> bool:
+    """Whether broadcasting with `shapes` leaves `shape` as it is."""
+    return all(
+        len(other) <= len(shape)
+        and all(a in (1, b) for a, b in zip(other[::-1], shape[::-1], strict=False))
+        for other in shapes
+    )
+
+
+def _reads(node: onnx.NodeProto) -> Iterator[str]:
+    """A body of an If or a Loop can read tensors from outside it."""
+    yield from node.input
+    for attr in node.attribute:
+        for inner in attr.g.node:
+            yield from _reads(inner)

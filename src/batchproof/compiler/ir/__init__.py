@@ -1,0 +1,1 @@
+"""The graph that every stage works on: building it, and running it."""

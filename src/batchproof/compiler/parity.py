@@ -1,0 +1,292 @@
+"""The judge: the user's own file in plain onnxruntime, against what export made of it.
+
+It shares no code with the compiler, so a mistake there cannot be made twice and cancel. Each row is
+run alone. One that lies too far from the source's answer is excused in two cases only:
+
+- The source's own answer moves about as far when its arithmetic is disturbed in the last bit. That
+  is float32's noise, which cancellation or a tie can make large.
+- onnxruntime departs from the standard there. `onnx.reference` must then give our answer, or
+  onnxruntime must, once a tree ensemble is spelled so as to avoid its two known faults.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+from onnx import helper, numpy_helper
+from onnx.reference import ReferenceEvaluator
+
+from batchproof.bundle.stats import Parity
+from batchproof.compiler.onnx_file import read_onnx
+from batchproof.tensors import Array, Tensors
+
+Run = Callable[[Tensors], dict[str, Any]]
+
+# The mean over the rows may be this share of the limit for one.
+_MEAN_SHARE = 0.2
+_DRAWS, _NOISE_MARGIN, _LAST_BIT = 8, 8, 2.0**-22
+_SUMS = ("Conv", "Gemm", "Linear", "MatMul", "Normaliz", "Pool", "Reduce", "Softmax", "GRU", "LSTM")
+_STEPS = {"Add", "Div", "Erf", "Exp", "Log", "Mul", "Pow", "Sigmoid", "Sqrt", "Sub", "Tanh"}
+_DECISIONS = ("Arg", "Ceil", "Equal", "Floor", "Greater", "Less", "Round", "Sign", "TopK", "Tree")
+
+
+@dataclass(frozen=True)
+class Source:
+    """A model as the user gave it, and the little that export was asked to change."""
+
+    file: Path | onnx.ModelProto
+    batch: int = 1  # the size that the file fixes
+    # The mean and variance that calibration gave to a batch norm, by its output.
+    frozen: Mapping[str, tuple[Array, Array]] = field(default_factory=dict)
+    # Turns the file's outputs for a row into those that export was asked for.
+    head: Callable[[Tensors, Tensors], Tensors] = lambda row, outputs: outputs
+
+    def load(self) -> onnx.ModelProto:
+        model = onnx.ModelProto()
+        model.CopyFrom(read_onnx(self.file) if isinstance(self.file, Path) else self.file)
+        for node in (node for node in model.graph.node if node.output[0] in self.frozen):
+            node.input[3:] = names = [f"{node.output[0]}/{x}" for x in ("mean", "variance")]
+            values = self.frozen[node.output[0]]
+            model.graph.initializer.extend(map(numpy_helper.from_array, values, names))
+            for attribute in (a for a in node.attribute if a.name == "training_mode"):
+                attribute.i = 0
+            del node.output[1:]
+        return model
+
+
+@dataclass(frozen=True)
+class Verdict:
+    parity: Parity
+    departing: int | None  # the smallest row whose difference nothing excuses
+    nonstandard: int  # rows on which onnxruntime departs from the standard, and we do not
+
+
+def judge(
+    source: Source, rows: Sequence[Tensors], ours: Sequence[Tensors], limit: float
+) -> Verdict | None:
+    """None if the source answers none of the rows, as when onnxruntime cannot load it."""
+    theirs = list(map(_answerer(source, partial(_plain, source)), rows))
+    answered = {i: answer for i, answer in enumerate(theirs) if answer}
+    if not answered:
+        return None
+    distance = partial(_distance, _scales(list(answered.values())))
+    found = {i: distance(ours[i], answer) for i, answer in answered.items()}
+    mean = np.mean([size for size, _ in found.values()])
+    bar = limit if mean <= limit * _MEAN_SHARE else limit * _MEAN_SHARE
+    disturbed = _answerer(source, lambda: _session(_disturbed(source.load())))
+    others = [
+        _answerer(source, lambda: _session(_with_plain_trees(source.load()))),
+        _answerer(source, lambda: _reference(_with_plain_trees(source.load()))),
+    ]
+    departing, nonstandard = None, 0
+    for i in sorted(found, key=lambda i: sum(x.size for x in rows[i].values())):
+        size, label = found[i]
+        if size <= bar and (not label or _ties(answered[i], limit)):
+            continue
+        draws = filter(None, (disturbed(rows[i]) for _ in range(_DRAWS)))
+        noises = (distance(draw, answered[i]) for draw in draws)
+        if any(size <= bar + _NOISE_MARGIN * s and label <= flipped for s, flipped in noises):
+            continue
+        opinions = (distance(ours[i], x) for other in others if (x := other(rows[i])))
+        if (agreeing := next((x for x in opinions if x[0] <= bar and not x[1]), None)) is None:
+            departing = i
+            break
+        found[i], nonstandard = agreeing, nonstandard + 1
+    sizes, labels = zip(*found.values(), strict=True)
+    figures = len(found), sum(sizes) / len(sizes), max(sizes), sum(labels)
+    return Verdict(Parity("the source in onnxruntime", *figures), departing, nonstandard)
+
+
+def first_departure(
+    source: Source, row: Tensors, ours: Tensors, limit: float
+) -> onnx.NodeProto | None:
+    """The first node whose result for a row is not in `ours`, which has tensors by their names."""
+    model = source.load()
+    del model.graph.output[:]
+    made = [name for node in model.graph.node for name in node.output if name in ours]
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in made)
+    values = _session(model)(_repeated(row, source.batch))
+    for node in model.graph.node:
+        for name in values.keys() & node.output:
+            theirs = np.asarray(values[name])
+            if theirs.shape == ours[name].shape and theirs.dtype.kind in "fiub":
+                # What is not finite, such as log(0), is on its way to being dropped.
+                kept = np.abs(theirs.astype(float)) < 1e18
+                a, b = ({name: x[kept]} for x in (ours[name], theirs))
+                size, label = _distance({name: 0}, a, b)
+                if size > limit * _MEAN_SHARE or label:
+                    return node
+    return None
+
+
+def pooled(pooling: str | None, normalize: bool, row: Tensors, outputs: Tensors) -> Tensors:
+    """What `--pooling` and `--normalize` ask for, in numpy."""
+    if not (pooling or normalize):
+        return outputs
+    rank = 3 if pooling else 2
+    fitting = (x for x in outputs.values() if x.ndim == rank and x.dtype == np.float32)
+    x = next(fitting)[0].astype(float)
+    masks = [value[0] != 0 for name, value in row.items() if "mask" in name.lower()]
+    if pooling == "cls":
+        x = x[0]
+    elif pooling:
+        tokens = x[masks[0]] if masks else x
+        x = tokens.sum(axis=0) / max(1, len(tokens))
+    return {"embedding": x[None] / ((normalize and np.linalg.norm(x)) or 1.0)}
+
+
+def _answerer(source: Source, opener: Callable[[], Run]) -> Callable[[Tensors], Tensors | None]:
+    """A function from one row to its outputs, or to None if the runtime has no finite answer."""
+
+    @cache
+    def opened() -> Run | None:
+        with suppress(Exception):  # The runtimes' exceptions share no other base.
+            return opener()
+        return None
+
+    model = cache(source.load)
+
+    def answer(row: Tensors) -> Tensors | None:
+        if (run := opened()) is None:
+            return None
+        try:
+            with np.errstate(all="ignore"):
+                outputs = run(_repeated(row, source.batch))
+        except Exception:
+            return None
+        arrays = {name: _as_array(value, model)[:1] for name, value in outputs.items()}
+        arrays = source.head(row, arrays)
+        finite = all(np.isfinite(x).all() for x in arrays.values() if x.dtype.kind == "f")
+        return arrays if finite else None
+
+    return answer
+
+
+def _plain(source: Source) -> Run:
+    if isinstance(source.file, Path) and not source.frozen:
+        with suppress(Exception):  # `load` also lowers an IR version that onnxruntime lacks.
+            return _session(source.file)
+    return _session(source.load())
+
+
+def _session(model: Path | onnx.ModelProto) -> Run:
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.log_severity_level = 4
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    content = model if isinstance(model, Path) else model.SerializeToString()
+    session = ort.InferenceSession(content, options, providers=["CPUExecutionProvider"])
+    names = [output.name for output in session.get_outputs()]
+    return lambda row: dict(zip(names, session.run(names, row), strict=True))
+
+
+def _reference(model: onnx.ModelProto) -> Run:
+    evaluator = ReferenceEvaluator(model)
+    return lambda row: dict(zip(evaluator.output_names, evaluator.run(None, row), strict=True))
+
+
+def _repeated(row: Tensors, count: int) -> Tensors:
+    return {name: x.repeat(count, axis=0) for name, x in row.items()}
+
+
+def _as_array(value: Any, model: Callable[[], onnx.ModelProto]) -> Array:
+    """ZipMap gives a map for each row. Its node has the order of the classes."""
+    if not isinstance(value, list):
+        return np.atleast_1d(value)
+    listed = (n.attribute[0] for n in model().graph.node if n.op_type == "ZipMap")
+    orders: Iterator[list[Any]] = (
+        [*a.ints] or [text.decode() for text in a.strings] for a in listed
+    )
+    keys = next(order for order in orders if set(order) == value[0].keys())
+    return np.array([[row[key] for key in keys] for row in value], np.float32)
+
+
+def _disturbed(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The model with noise in the last bit of what its arithmetic reads.
+
+    Steps between a sum and a decision are left alone: there float32's result is the meaning.
+    """
+    graph = onnx.shape_inference.infer_shapes(model).graph
+    types = {v.name: v.type.tensor_type.elem_type for v in (*graph.input, *graph.value_info)}
+    floats = {name for name, kind in types.items() if kind == onnx.TensorProto.FLOAT}
+    deciding, rng = set[str](), np.random.default_rng(0)
+    nodes: list[onnx.NodeProto] = []
+    for node in reversed(graph.node):
+        nodes.append(node)
+        op, first = node.op_type, node.input[0] if node.input else ""
+        for leaves in (a.floats for a in node.attribute if a.name.endswith("_weights")):
+            leaves[:] = np.multiply(leaves, 1 + _LAST_BIT * rng.uniform(-1, 1, len(leaves)))
+        sums = any(part in op for part in _SUMS)
+        to_whole = op == "Cast" and node.output[0] not in floats
+        if not sums and (to_whole or op.startswith(_DECISIONS) or deciding & {*node.output}):
+            deciding.update(floats.intersection(node.input))
+        elif first in floats and (sums or op in _STEPS):
+            node.input[0], noise = f"disturbed {len(nodes)}", f"noise {len(nodes)}"
+            low, high, seed = 1 - _LAST_BIT, 1 + _LAST_BIT, float(len(nodes))
+            nodes.append(helper.make_node("Mul", [first, noise], node.input[:1]))
+            nodes.append(
+                helper.make_node(
+                    "RandomUniformLike", [first], [noise], low=low, high=high, seed=seed
+                )
+            )
+    del model.graph.node[:]
+    model.graph.node.extend(nodes[::-1])
+    return model
+
+
+def _with_plain_trees(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The same trees, spelled so that onnxruntime computes what docs/trees.md says they mean."""
+    for index, node in reversed(list(enumerate(model.graph.node))):
+        attrs = {attribute.name: attribute for attribute in node.attribute}
+        transform = attrs.get("post_transform", onnx.AttributeProto())
+        if node.op_type == "TreeEnsemble" and transform.i in (1, 2):  # It swaps these.
+            op, raw = ("Softmax", "Sigmoid")[transform.i - 1], f"{node.output[0]}/raw"
+            model.graph.node.insert(index + 1, helper.make_node(op, [raw], node.output))
+            node.output[0], transform.i = raw, 0
+        booster = transform.s == b"LOGISTIC" and "class_weights" in attrs
+        if booster and len({*attrs["class_ids"].ints}) == 1:
+            # It takes a lone score for a probability unless some leaf is negative.
+            attrs["class_ids"].ints[:] = [0] * (len(attrs["class_ids"].ints) + 1)
+            attrs["class_weights"].floats.append(-1e-30)
+            for name in ("class_treeids", "class_nodeids"):
+                attrs[name].ints.append(attrs[name].ints[0])
+    if not any(opset.domain in ("", "ai.onnx") for opset in model.opset_import):
+        model.opset_import.append(helper.make_opsetid("", 18))
+    return model
+
+
+def _scales(answers: list[Tensors]) -> dict[str, float]:
+    """Each float output's RMS over the rows."""
+    floats = [name for name, x in answers[0].items() if x.dtype.kind == "f"]
+    return {name: _rms(np.array([_rms(row[name]) for row in answers])) for name in floats}
+
+
+def _distance(scales: Mapping[str, float], ours: Tensors, theirs: Tensors) -> tuple[float, bool]:
+    """A row's largest RMS difference relative to an output's RMS, and whether a label differs."""
+    size, label = 0.0, False
+    for name, x in ours.items():
+        if x.shape != theirs[name].shape:
+            return np.inf, label
+        if x.dtype.kind == "f":
+            scale = max(scales[name], _rms(theirs[name])) or 1.0
+            size = max(size, _rms(x.astype(float) - theirs[name]) / scale)
+        else:
+            label |= bool((x != theirs[name]).any())
+    return size, label
+
+
+def _ties(answer: Tensors, limit: float) -> bool:
+    """Whether the two best scores are so close that either label is the source's."""
+    scores = (x[0] for x in answer.values() if x.dtype.kind == "f" and x.ndim == 2 and x.size > 1)
+    return any(best - second <= limit * abs(best) for *_, second, best in map(np.sort, scores))
+
+
+def _rms(x: Array) -> float:
+    size = float(np.abs(x).max(initial=0))
+    return size and size * float(np.sqrt(np.mean(np.square(x.astype(float) / size))))

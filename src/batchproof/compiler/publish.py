@@ -1,0 +1,119 @@
+"""A finished draft as the files of a bundle."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from batchproof.bundle import folder
+from batchproof.bundle.manifest import TABLE_KEY, TOKENIZER_KEY, Manifest, Probe
+from batchproof.compiler.analysis.sample_rows import probe_rows
+from batchproof.compiler.draft import Draft
+from batchproof.compiler.fold.batch_norms import norms_in
+from batchproof.compiler.ir.evaluate import runtime_errors
+from batchproof.compiler.ir.graph import Graph, Node
+from batchproof.compiler.onnx_file import LARGEST_MODEL
+from batchproof.errors import BatchproofError, ParityError
+from batchproof.runtime.engine import Engine
+from batchproof.runtime.padding import run_ragged
+from batchproof.runtime.runners import open_runner
+from batchproof.tensors import Tensors, join, split
+from batchproof.verify.local import quick_trials
+
+# Drift is measured at each norm with a second, unfolded graph, unless that would be this large.
+_LARGEST_NORMS_GRAPH = 2**25
+
+
+@dataclass(frozen=True)
+class Packed:
+    """A bundle's content, with no graph left in memory beside it."""
+
+    manifest: Manifest  # still without its probe
+    files: dict[str, bytes]
+    probe_rows: Tensors
+
+
+def pack(draft: Draft, extra: Mapping[str, bytes]) -> Packed:
+    if _weight_bytes(draft.served) > LARGEST_MODEL - 2**24:
+        raise BatchproofError("The exported model is over 2 GB. Try --arithmetic float32.")
+    manifest = Manifest(
+        arithmetic=draft.arithmetic,
+        run_rows=draft.run_rows,
+        error=draft.error,
+        inputs=tuple(draft.served.inputs),
+        outputs=tuple(draft.outputs),
+        table=draft.table,
+        files={},
+        probe=Probe({}, {}),
+        checks=tuple(draft.served.checks.values()),
+        length=draft.length,
+        tokenizer=folder.TOKENIZER in extra,
+    )
+    metadata = {TABLE_KEY: msgspec.json.encode(draft.table).decode()} if draft.table else {}
+    if manifest.tokenizer:
+        metadata[TOKENIZER_KEY] = folder.sha256(extra[folder.TOKENIZER])
+    files = {
+        folder.MODEL: draft.served.to_bytes(manifest.graph_outputs, metadata),
+        folder.STATS: folder.pretty_json(draft.stats),
+        **extra,
+    }
+    if taps := norms_graph(draft.source):
+        files[folder.NORMS] = taps.to_model().SerializeToString()
+    return Packed(manifest, files, probe_rows(draft))
+
+
+def publish(packed: Packed, out: Path) -> folder.Bundle:
+    probe = _probe(packed.files[folder.MODEL], packed.manifest, packed.probe_rows)
+    manifest = msgspec.structs.replace(packed.manifest, probe=probe)
+    return folder.write_bundle(out, manifest, packed.files, _verify)
+
+
+def _probe(model: bytes, manifest: Manifest, rows: Tensors) -> Probe:
+    size = 1 if manifest.arithmetic == "exact" else manifest.run_rows
+    with runtime_errors():
+        run = open_runner(model, manifest, [size], None, threads=1).run
+        if length := manifest.length:
+            fixed = manifest.arithmetic != "exact"
+            ragged = run_ragged(run, manifest, rows, size if length.padding else 1, fixed=fixed)
+            expected = {name: np.stack(list(array)) for name, array in ragged.items()}
+        else:
+            expected = join([run(part) for part in split(rows, size)])
+    opened = {*manifest.open_inputs, *manifest.open_outputs}
+    return Probe(
+        {name: array.tobytes() for name, array in rows.items()},
+        {name: array.tobytes() for name, array in expected.items()},
+        {name: array.shape[1:] for name, array in (rows | expected).items() if name in opened},
+    )
+
+
+def _verify(bundle: folder.Bundle) -> None:
+    """Loading replays the probe, which was recorded on one thread, on all of them."""
+    try:
+        engine = Engine(bundle, device="cpu")
+    except BatchproofError as error:
+        reason = str(error).replace(str(bundle.path), "the result")
+        raise BatchproofError(f"Cannot export, since it would not load: {reason}") from error
+    for trial in quick_trials(engine):
+        if trial.changed:
+            raise ParityError(
+                f"Cannot export: in verify's trial of the result, {trial.changed} of {trial.rows} "
+                f"rows changed their bits ({trial.varied}: {trial.detail}). This is a fault in "
+                "batchproof. Try the other --arithmetic."
+            )
+
+
+def norms_graph(source: Graph) -> Graph | None:
+    """A graph whose outputs are what enters each batch norm, in order."""
+    graph = source.copy()
+    taps = [
+        Node("Identity", norm.inputs[:1], [graph.fresh("norm_input")]) for norm in norms_in(graph)
+    ]
+    graph.nodes += taps
+    graph = graph.pruned([tap.output for tap in taps])
+    return graph if taps and _weight_bytes(graph) < _LARGEST_NORMS_GRAPH else None
+
+
+def _weight_bytes(graph: Graph) -> int:
+    return sum(value.nbytes for value in graph.constants.values())

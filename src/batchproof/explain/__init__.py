@@ -1,0 +1,1 @@
+"""Reasons: how far each column moved a score."""

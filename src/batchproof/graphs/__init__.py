@@ -1,1 +1,0 @@
-"""Reading and tracing an ONNX file, for both `verify` and export."""

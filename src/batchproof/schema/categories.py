@@ -1,0 +1,104 @@
+"""Which of a trained model's categories a cell names."""
+
+import math
+import re
+import zlib
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from batchproof.bundle.manifest import Column
+from batchproof.schema.values import (
+    PLAIN,
+    TRUTHS,
+    USUAL,
+    Markers,
+    Notation,
+    check_length,
+    tidy,
+    to_category,
+)
+
+# The index of a category that training never saw, and of one that it saw too seldom to keep.
+UNSEEN = -1
+RARE = -2
+
+_BYTES = re.compile(r"b'([^'\\]*)'")
+
+
+class Categories:
+    def __init__(self, column: Column) -> None:
+        self._verbatim, self._markers = column.verbatim, Markers.of(column.markers)
+        keys = [name.casefold() for name in column.categories]
+        self._indices = {key: index for index, key in enumerate(keys)}
+        self._as_written = {name: self._indices[name.casefold()] for name in column.categories}
+        self._aliases = _aliases(keys, verbatim=column.verbatim)
+        self._rare = frozenset(np.frombuffer(column.rare, "<u4").tolist())
+        if column.rare:
+            self._as_written[stand_in(RARE, column)] = RARE
+
+    def index(self, cell: object, notation: Notation = PLAIN) -> float:
+        """NaN if the cell is missing."""
+        if type(cell) is str and notation == PLAIN and cell in self._as_written:
+            return self._as_written[cell]
+        check_length(cell)
+        name = category_name(cell, notation, self._markers, verbatim=self._verbatim)
+        if name is None:
+            return math.nan
+        key = name.casefold()
+        if key in self._indices:
+            return self._indices[key]
+        if self._rare and _fingerprint(key) in self._rare:
+            return RARE
+        return self._aliases.get(_by_value(key, notation) if self._verbatim else key, UNSEEN)
+
+
+def category_name(
+    cell: object, notation: Notation, markers: Markers = USUAL, *, verbatim: bool
+) -> str | None:
+    """As codes, 250.1 and 250.10 differ. `verbatim` keeps them apart."""
+    name = to_category(cell, notation, markers)
+    return tidy(cell) if verbatim and name is not None and isinstance(cell, str) else name
+
+
+def spelling_matters(names: Iterable[str]) -> bool:
+    """Whether some name would be written otherwise if it were a number."""
+    return any(_by_value(name) != name for name in names)
+
+
+def fingerprints(names: Iterable[str]) -> bytes:
+    """Four bytes a name. Among n of them, a new name passes for one with a chance of n / 2^32."""
+    return np.array(sorted({_fingerprint(name.casefold()) for name in names}), "<u4").tobytes()
+
+
+def stand_in(index: int, column: Column) -> str:
+    """A word for a category whose spelling the model does not keep. It reads as that index."""
+    word = "(rare)" if index == RARE and column.rare else "(unseen)"
+    while word in map(str.casefold, column.categories):
+        word = f"({word})"
+    return word
+
+
+def _fingerprint(key: str) -> int:
+    return zlib.crc32(key.encode(errors="surrogatepass"))
+
+
+def _by_value(name: str, notation: Notation = PLAIN) -> str:
+    """What is left of a code that a spreadsheet or pandas has taken for a number."""
+    name = to_category(name, notation) or name
+    return name.lstrip("0") or "0" if name.isdigit() else name
+
+
+def _aliases(keys: Sequence[str], *, verbatim: bool) -> dict[str, int]:
+    """Other names for categories. One that two categories could claim names neither."""
+    if set(keys) <= TRUTHS.keys():
+        return {str(TRUTHS[key]): index for index, key in enumerate(keys)}
+    if set(keys) <= {"0", "1"}:
+        return {word: keys.index(str(bit)) for word, bit in TRUTHS.items() if str(bit) in keys}
+    if verbatim:
+        values = list(map(_by_value, keys))
+        claims = Counter(values)
+        return {value: index for index, value in enumerate(values) if claims[value] == 1}
+    # A stored bundle may have learned text that was held as bytes under Python's name for it.
+    return {found[1]: index for index, key in enumerate(keys) if (found := _BYTES.fullmatch(key))}

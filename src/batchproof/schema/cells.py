@@ -1,0 +1,110 @@
+"""A cell of one column as the number that the graph takes for it."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from batchproof.bundle.manifest import Column
+from batchproof.errors import InputError, brief
+from batchproof.schema.categories import UNSEEN as UNSEEN
+from batchproof.schema.categories import Categories
+from batchproof.schema.values import (
+    PLAIN,
+    Cells,
+    Markers,
+    Notation,
+    check_length,
+    convert_each,
+    is_missing,
+    to_bit,
+    to_integer,
+    to_number,
+    to_numbers,
+)
+from batchproof.tensors import Array
+
+Reader = Callable[..., Any]  # (cell, notation=PLAIN)
+
+NO_VALUE = "The value is missing, and the model has no rule for a missing value here."
+
+# What a missing text was called when scikit-learn's imputer or encoder was converted.
+_BLANKS = ("", "nan", "None")
+
+
+def reader(column: Column, dtype: str, *, imported: bool, trimmed: bool = False) -> Reader:
+    """`trimmed` is for cells that have lost their leading spaces, as those of a CSV file have."""
+    if column.kind == "category":
+        return Categories(column).index
+    if column.kind == "text":
+        return _text_reader(column, trimmed)
+    return partial(_typed_number, np.dtype(dtype)) if imported else _number_reader(column)
+
+
+def read_column(
+    cells: Cells, column: Column, dtype: str, read: Reader, notation: Notation
+) -> Array:
+    """A whole column, at numpy's speed where its cells allow."""
+    if column.kind in ("number", "code"):
+        if np.dtype(dtype).kind == "f":
+            with suppress(InputError):  # `read` takes more, and says what is wrong with the rest.
+                return to_numbers(cells, notation, dtype, Markers.of(column.markers))
+        elif isinstance(cells, np.ndarray) and np.can_cast(cells.dtype, dtype):
+            return cells
+    return np.array(convert_each(cells, partial(read, notation=notation)), dtype)
+
+
+def unknown_category(value: object, column: Column) -> str:
+    known = ", ".join(map(brief, column.categories[:5])) + ", ..." * (len(column.categories) > 5)
+    return f"{brief(value)} is not a category that the model knows. It takes only {known}."
+
+
+def _number_reader(column: Column) -> Reader:
+    if column.markers is None and not column.binary:
+        return to_number
+    markers = Markers.of(column.markers)
+
+    def read(value: object, notation: Notation = PLAIN) -> float:
+        return to_number(to_bit(value) if column.binary else value, notation, markers=markers)
+
+    return read
+
+
+def _text_reader(column: Column, trimmed: bool) -> Reader:
+    indices = {text: index for index, text in enumerate(column.categories)}
+    blank = next((indices[text] for text in _BLANKS if text in indices), UNSEEN)
+    if trimmed:
+        indices = {text.lstrip(" "): index for text, index in indices.items()} | indices
+
+    def read(value: object, notation: Notation = PLAIN) -> int:
+        if isinstance(value, list | tuple | dict | np.ndarray):
+            raise InputError(f"{brief(value)} is not a single value.")
+        text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+        if isinstance(value, float) and text not in indices:  # A spreadsheet has no integers.
+            text = text.removesuffix(".0")
+        if text in indices:
+            return indices[text]
+        check_length(text)
+        missing = value is None or is_missing(text)
+        if column.closed and not (missing and blank != UNSEEN):
+            raise InputError(NO_VALUE if missing else unknown_category(text, column))
+        return blank if missing else UNSEEN
+
+    return read
+
+
+def _typed_number(dtype: np.dtype[Any], value: object, notation: Notation = PLAIN) -> float:
+    """pandas' dummy columns are True and False, and their models were fitted on 1 and 0."""
+    check_length(value)
+    value = to_bit(value)
+    if dtype.kind == "f":
+        return to_number(value, notation, dtype.name)
+    if is_missing(value):
+        raise InputError(NO_VALUE)
+    number = to_integer(value, notation)
+    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    if not low <= number <= high:
+        raise InputError(f"{brief(value)} is outside the range of {dtype}.")
+    return number

@@ -1,0 +1,171 @@
+"""Scoring a file, a chunk at a time. Its answers are a table, with a column for each value."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from batchproof.bundle.manifest import Label, Manifest, TensorSpec
+from batchproof.errors import BatchproofError, InputError
+from batchproof.explain.explainer import EXPLAINED, REASONS, Explainer
+from batchproof.schema.answers import PROBABILITIES, TRUNCATED, VALUE, Answer
+from batchproof.schema.names import match_names
+from batchproof.schema.texts import Tokens
+from batchproof.schema.values import Cells
+from batchproof.scorer import Scorer
+from batchproof.tables.arrow import ArrowCells
+from batchproof.tables.inputs import read_inputs
+from batchproof.tables.writers import Columns, write_table
+from batchproof.tensors import Array, Tensors, count_rows
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Extras:
+    """What a scored file holds beside the answers."""
+
+    keep: Sequence[str] = ()  # columns of the data, which come first
+    reasons: int = 0  # for each row
+    stamp: bool = False  # whether the model's version and hash are columns
+
+
+@dataclass
+class Tally:
+    rows: int = 0
+    truncated: int = 0
+    unseen: Counter[str] = field(default_factory=Counter)
+    out_of_range: Counter[str] = field(default_factory=Counter)
+    notices: list[str] = field(default_factory=list)
+
+
+def score_file(
+    scorer: Scorer,
+    data: Path,
+    out: Path | None,
+    extras: Extras,
+    progress: Callable[[int], object],
+    *,
+    encoding: str | None = None,
+) -> Tally:
+    """Write one answer for each row of `data`, in order."""
+    if out is not None and out.exists() and data.exists() and out.samefile(data):
+        raise BatchproofError(f"Writing to {out} would replace the data. Choose another --out.")
+    if out is not None and data.is_dir() and out.resolve().is_relative_to(data.resolve()):
+        raise BatchproofError(f"Writing to {out} would add to the data. Choose another --out.")
+    tally, keep, bundle = Tally(), extras.keep, scorer.bundle
+    explainer = Explainer(scorer) if extras.reasons else None
+    stamp = {"model_version": bundle.version, "model_hash": bundle.model_hash}
+
+    def answer(inputs: Tensors) -> Columns:
+        columns = answer_columns(scorer.manifest, scorer.run(inputs))
+        rows = count_rows(inputs)
+        if scorer.manifest.tokenizer:
+            cut = inputs.truncated if isinstance(inputs, Tokens) else ()
+            columns[TRUNCATED] = np.isin(np.arange(rows), list(cut))
+            tally.truncated += len(cut)
+        added = reason_columns(explainer.explain(inputs), extras.reasons) if explainer else {}
+        if extras.stamp:
+            added |= {name: ArrowCells(pa.repeat(value, rows)) for name, value in stamp.items()}
+        if clash := added.keys() & columns.keys():
+            raise BatchproofError(f"Cannot add {clash.pop()!r}: an output has that name.")
+        tally.rows += rows
+        tally.unseen.update(name for _, name in scorer.rules.unseen(inputs))
+        tally.out_of_range.update(name for _, name in scorer.rules.out_of_range(inputs))
+        progress(rows)
+        return columns | added
+
+    def scored() -> Iterator[Columns]:
+        for chunk, inputs in _ahead(read_inputs(data, scorer.codec, keep, encoding=encoding)):
+            try:
+                columns = answer(scorer.check(inputs))
+            except InputError as error:
+                raise chunk.locate(error) from None
+            kept = {name: chunk.columns[name] for name in match_names(keep, chunk.columns)}
+            if clash := kept.keys() & columns.keys():
+                raise BatchproofError(f"Cannot keep {clash.pop()!r}: the answers use that name.")
+            tally.notices = chunk.notices
+            yield kept | columns
+
+    about = {"model_name": bundle.name, **stamp}
+    write_table(scored(), out, {f"batchproof.{key}": value for key, value in about.items()})
+    return tally
+
+
+def _ahead(items: Iterator[T]) -> Iterator[T]:
+    """Make each item while the one before is in use. Arrow and onnxruntime release the GIL."""
+    with ThreadPoolExecutor(1, "reader") as reader:
+        coming = reader.submit(next, items, None)
+        while (item := coming.result()) is not None:
+            coming = reader.submit(next, items, None)
+            yield item
+
+
+def answer_columns(manifest: Manifest, outputs: Tensors) -> Columns:
+    """What `to_answers` gives, with no Python object for a row."""
+    table = manifest.table
+    if table is None or table.imported:
+        columns: Columns = {}
+        for spec in manifest.outputs:
+            columns |= _spread(spec.name if columns else "prediction", outputs[spec.name], spec)
+        return columns
+    if not table.classes:
+        return {"prediction": _widened(outputs[VALUE][:, 0])}
+    probabilities = outputs[PROBABILITIES]
+    return {"prediction": _labelled(_chosen(probabilities, table.threshold), table.classes)} | {
+        f"probability_{label}": _widened(column)
+        for label, column in zip(table.classes, probabilities.T, strict=True)
+    }
+
+
+def reason_columns(answers: list[Answer], most: int) -> Columns:
+    """Values are written as text, since one rank holds numbers and categories alike."""
+    columns: Columns = {
+        f"{EXPLAINED}_{key}": [answer[EXPLAINED][key] for answer in answers]
+        for key in ("score", "at_row", "at_reference")
+    }
+    ranks = zip(*(answer[REASONS][:most] for answer in answers), strict=True)
+    for rank, reasons in enumerate(ranks, 1):
+        columns[f"reason_{rank}"] = [reason["column"] for reason in reasons]
+        for key in ("value", "reference"):
+            cells = (reason[key] for reason in reasons)
+            columns[f"reason_{rank}_{key}"] = [None if c is None else str(c) for c in cells]
+        columns[f"reason_{rank}_contribution"] = [reason["contribution"] for reason in reasons]
+    return columns
+
+
+def _chosen(probabilities: Array, threshold: tuple[int, float] | None) -> Array:
+    if threshold is None:
+        return np.asarray(probabilities.argmax(axis=1))
+    rarer, least = threshold
+    # In float32 the threshold itself would be rounded.
+    return np.where(probabilities[:, rarer].astype(np.float64) >= least, rarer, 1 - rarer)
+
+
+def _spread(name: str, array: Array, spec: TensorSpec) -> Columns:
+    """An output of open length stays one column, of lists."""
+    if spec.is_open:
+        return {name: [(np.take(spec.labels, r) if spec.labels else r).tolist() for r in array]}
+    values = array.reshape(len(array), -1).T
+    return {
+        f"{name}_{i}" if len(values) > 1 else name: (
+            _labelled(column, spec.labels) if spec.labels else _widened(column)
+        )
+        for i, column in enumerate(values)
+    }
+
+
+def _labelled(indices: Array, labels: Sequence[Label]) -> Cells:
+    return ArrowCells(pa.array(labels).take(indices))
+
+
+def _widened(values: Array) -> Cells:
+    """In 64 bits, like the numbers of an answer in Python or JSON."""
+    if values.dtype.kind == "f":
+        return values.astype(np.float64)
+    return ArrowCells(pa.array(values.astype(np.int64) if values.dtype.kind == "i" else values))

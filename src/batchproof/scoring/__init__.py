@@ -1,1 +1,0 @@
-"""From rows to answers, in memory or from file to file."""

@@ -1,0 +1,78 @@
+"""ONNX's own cases for every operator with an exact form: right, or refused in words."""
+
+import warnings
+from collections import Counter
+
+import numpy as np
+import onnx
+import pytest
+from onnx import numpy_helper
+
+from batchproof import BatchproofError, load
+from batchproof.compiler.exact.lower import RULES
+from batchproof.compiler.export import export_file
+from batchproof.compiler.frontend.opsets import BY_DEFINITION
+
+OPERATORS = {*RULES, *BY_DEFINITION, "Dropout"}
+
+
+def cases():
+    with warnings.catch_warnings(action="ignore"):
+        from onnx.backend.test.case.node import collect_testcases
+
+        found = collect_testcases()
+    return [
+        case
+        for case in found
+        if len(case.model.graph.node) == 1 and case.model.graph.node[0].op_type in OPERATORS
+    ]
+
+
+def as_array(value):
+    return numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
+
+
+def with_weights(case):
+    """The case as a model: its first input holds rows, and the others are constants."""
+    model = onnx.ModelProto.FromString(case.model.SerializeToString())
+    inputs, outputs = (list(map(as_array, side)) for side in case.data_sets[0])
+    for declared, value in zip(model.graph.input[1:], inputs[1:], strict=True):
+        model.graph.initializer.append(numpy_helper.from_array(np.asarray(value), declared.name))
+    del model.graph.input[1:]
+    return model, inputs[:1], outputs
+
+
+def as_written(case):
+    return case.model, *(list(map(as_array, side)) for side in case.data_sets[0])
+
+
+def outcome(model, inputs, outputs, out):
+    try:
+        onnx.save(model, file := out.with_name("case.onnx"))
+        loaded = load(export_file(file, out)[0].path, device="cpu")
+        answers = loaded.run({v.name: x for v, x in zip(model.graph.input, inputs, strict=True)})
+    except BatchproofError:
+        return "refused"
+    for declared, truth in zip(model.graph.output, outputs, strict=True):
+        ours = answers[declared.name]
+        tolerance = 4e-3 if truth.dtype == np.float16 else 1e-3  # ONNX's own is 1e-3.
+        if (ours.shape, ours.dtype) != (truth.shape, truth.dtype) or not np.allclose(
+            ours, truth, rtol=tolerance, atol=tolerance / 100
+        ):
+            return "wrong"
+    return loaded.arithmetic
+
+
+@pytest.mark.slow
+def test_a_case_is_right_or_refused(tmp_path):
+    outcomes = {}
+    for case in cases():
+        forms = [as_written, with_weights][: len(case.model.graph.input)]
+        for form in forms:
+            name = f"{case.name} {form.__name__}"
+            try:
+                outcomes[name] = outcome(*form(case), tmp_path / name)
+            except Exception as error:
+                outcomes[name] = repr(error)
+    assert {n: o for n, o in outcomes.items() if o not in ("exact", "float32", "refused")} == {}
+    assert Counter(outcomes.values())["exact"] > 350

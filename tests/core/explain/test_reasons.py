@@ -1,0 +1,176 @@
+import hashlib
+import io
+import json
+import math
+import tracemalloc
+
+import numpy as np
+import onnx
+import pandas as pd
+import pyarrow.parquet
+import pytest
+from skl2onnx.common.data_types import FloatTensorType
+from sklearn.ensemble import RandomForestClassifier
+from sklearn.preprocessing import OneHotEncoder
+
+from batchproof import BatchproofError, InputError, load
+from batchproof.compiler.export import export_file
+from batchproof.explain import explainer, shapley
+from tests.graphs import simple
+from tests.loans import loans, records
+from tests.pipelines import converted, people, pipeline
+
+PINNED = {"loans": "2d72d7fe46eeb430", "cancer": "62d1f97767d038f7"}
+
+
+@pytest.fixture(scope="module")
+def stored(root, ready):
+    """Two stored bundles with rows: one has few enough columns to enumerate, and one has not."""
+    folder = root / "tests/stored/format-1/categories"
+    columns = json.loads((ready / "stats.json").read_bytes())["columns"]
+    rows = [[c["high" if i % n else "low"] for i, c in enumerate(columns)] for n in (1, 2, 3)]
+    return {
+        "loans": (folder, json.loads((folder / "answers.json").read_bytes())["rows"]),
+        "cancer": (ready, rows),
+    }
+
+
+def imported(folder, model, frame):
+    onnx.save(model, folder / "in.onnx")
+    frame.to_csv(folder / "rows.csv", index=False)
+    export_file(folder / "in.onnx", folder / "m", calibrate=folder / "rows.csv")
+    return load(folder / "m")
+
+
+def effects(answers):
+    by_name = [{r["column"]: r["contribution"] for r in answer["reasons"]} for answer in answers]
+    return np.array([[row[name] for name in sorted(row)] for row in by_name])
+
+
+def digest(answers):
+    return hashlib.sha256(effects(answers).astype("<f8").tobytes()).hexdigest()[:16]
+
+
+def assert_explains(model, rows):
+    answers = model.explain(rows)
+    for answer, plain in zip(answers, model.predict(rows), strict=True):
+        reasons, about = answer["reasons"], answer["explained"]
+        assert answer == plain | {"reasons": reasons, "explained": about}
+        gap = about["at_row"] - about["at_reference"]
+        assert math.fsum(r["contribution"] for r in reasons) == pytest.approx(gap, 1e-13, 1e-13)
+        assert all(r["contribution"] == 0 for r in reasons if r["value"] == r["reference"])
+    return answers
+
+
+@pytest.mark.parametrize("name", PINNED)
+def test_a_stored_bundle_gives_the_reasons_it_gave_in_any_batch(stored, name, device, monkeypatch):
+    path, rows = stored[name]
+    model = load(path, device=device)
+    answers = assert_explains(model, rows)
+    assert digest(answers) == PINNED[name]
+    monkeypatch.setattr(explainer, "RUN_BYTES", 700)
+    assert [model.explain([row])[0] for row in rows[:3]] == answers[:3]
+
+
+def test_control_the_order_of_the_sum_shows_in_the_bits():
+    plan, scores = shapley.plan_for(30), np.random.default_rng(0).random((1, 930)) ** 9
+    turned = shapley.Plan(**vars(plan) | {"before": plan.before[::-1], "after": plan.after[::-1]})
+    assert (shapley.contributions(plan, scores) != shapley.contributions(turned, scores)).any()
+
+
+def test_control_other_orders_give_other_reasons(stored, monkeypatch):
+    monkeypatch.setattr(shapley, "ORDERS", 30)
+    path, rows = stored["cancer"]
+    assert digest(load(path).explain(rows)) != PINNED["cancer"]
+
+
+def test_the_stated_reference_row_has_the_stated_score(stored):
+    path, rows = stored["loans"]
+    model = load(path)
+    for answer in model.explain(rows[:4]):
+        reference = {r["column"]: r["reference"] for r in answer["reasons"]}
+        assert (reference["age"], reference["région"]) == (50.45, "south")
+        label, about = answer["prediction"], answer["explained"]
+        assert about["score"] == f"probability of {label}"
+        assert about["at_row"] == answer["probabilities"][label]
+        assert about["at_reference"] == model.predict(reference)[0]["probabilities"][label]
+        assert np.diff([r["contribution"] for r in answer["reasons"]]).max() <= 0
+    assert model.explain([]) == []
+
+
+def test_fixed_orders_come_close_to_every_order(stored, monkeypatch):
+    rows = records(loans(100))
+    full = effects(load(stored["loans"][0]).explain(rows))
+    monkeypatch.setattr(shapley, "MOST_ENUMERATED", 0)
+    sampled = effects(load(stored["loans"][0]).explain(rows))
+    assert 0 < abs(sampled - full).max() < 0.02 < abs(full).max() / 10
+
+
+def test_a_regression_explains_its_value(root):
+    model = load(root / "tests/stored/format-1/regression")
+    (answer,) = assert_explains(model, records(loans(1)))
+    assert answer["explained"]["at_row"] == answer["prediction"]
+    assert np.diff([abs(r["contribution"]) for r in answer["reasons"]]).max() <= 0
+
+
+def test_a_pipeline_with_texts_codes_and_gaps_is_explained(tmp_path):
+    model = imported(tmp_path, pipeline(OneHotEncoder)[1], people())
+    answer = assert_explains(model, people(20))[0]
+    reference = {r["column"]: r["reference"] for r in answer["reasons"]}
+    assert reference["zone"] == people().zone.mode()[0]
+    assert reference["job"] == people().job.mode()[0]
+    assert answer["explained"]["score"] == f"output_probability[{answer['prediction']}]"
+
+
+def test_a_forest_is_explained(tmp_path):
+    frame = pd.DataFrame(np.random.default_rng(0).random((60, 10), "f4")).add_prefix("c")
+    forest = RandomForestClassifier(3, max_depth=3, random_state=0)
+    _, source = converted(forest, frame, [("X", FloatTensorType([None, 10]))])
+    assert effects(assert_explains(imported(tmp_path, source, frame), frame[:5])).any()
+
+
+def test_a_wide_models_made_up_rows_are_never_all_in_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(explainer, "RUN_BYTES", 2**17)
+    frame = pd.DataFrame(np.random.default_rng(0).random((4, 200), "f4")).add_prefix("c")
+    model = imported(tmp_path, simple(200, "y = MatMul(x, w)", w=(200, 1)), frame)
+    tracemalloc.start()
+    model.explain(frame[:1])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < shapley.ORDERS * 199 * 200 * 4 / 2
+
+
+def test_a_refused_mixture_names_the_callers_row(tmp_path):
+    frame = pd.DataFrame({"a": [1.0, 3.0], "b": [0.0, 2.0]})
+    source = simple(2, "d = MatMul(x, w); y = Sqrt(d)", w=[[1.0], [-1.0]])
+    with pytest.raises(InputError, match="row 1: The model refuses a mixture"):
+        imported(tmp_path, source, frame).explain([[2, 1], [9, 8]])
+
+
+def test_a_model_that_cannot_give_reasons_says_what_to_export_with(root, cli, tmp_path):
+    with pytest.raises(BatchproofError, match=r"no column names.*--calibrate DATA.*--columns"):
+        load(root / "tests/stored/format-1/imported").explain([])
+    onnx.save(simple(2, "y = Relu(x)"), tmp_path / "in.onnx")
+    cli("export", tmp_path / "in.onnx", "--out", tmp_path / "m", "--columns", "a,b")
+    (tmp_path / "in.csv").write_text("a,b\n1,2\n")
+    result = cli("predict", tmp_path / "m", tmp_path / "in.csv", "--reasons", 1)
+    assert result.status == 2
+    assert "no statistics" in result.err
+
+
+def test_a_scored_file_has_the_main_reasons_and_its_model(stored, cli, tmp_path):
+    path, frame, data = stored["loans"][0], loans(40), tmp_path / "in.csv"
+    model = load(path)
+    frame.to_csv(data, index=False)
+    cli("predict", path, data, "--reasons", 9, "--out", tmp_path / "out.parquet")
+    table = pyarrow.parquet.read_table(tmp_path / "out.parquet")
+    assert table.schema.metadata[b"batchproof.model_hash"].decode() == model.model_hash
+    assert table.schema.metadata[b"batchproof.model_version"] == b"1"
+    assert table.column_names[-1] == "reason_5_contribution"
+    second = [answer["reasons"][1] for answer in model.explain(frame)]
+    assert table["reason_2"].to_pylist() == [reason["column"] for reason in second]
+    assert table["reason_2_contribution"].to_pylist() == [r["contribution"] for r in second]
+
+    out = pd.read_csv(io.StringIO(cli("predict", path, data, "--reasons", 1, "--stamp").out))
+    assert list(out)[-3:] == ["reason_1_contribution", "model_version", "model_hash"]
+    assert set(out.model_hash) == {model.model_hash}

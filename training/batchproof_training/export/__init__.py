@@ -1,1 +1,0 @@
-"""ONNX graphs in, bundles out: tidy, follow the rows, fold, make exact, check."""
