@@ -1,7 +1,6 @@
 """A loaded model: rows in, answers out."""
 
 import os
-import warnings
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
@@ -14,7 +13,6 @@ from batchproof.bundle.manifest import Arithmetic
 from batchproof.errors import InputError
 from batchproof.explain.explainer import Explainer
 from batchproof.runtime.engine import Engine
-from batchproof.schema.names import BY_POSITION
 from batchproof.scorer import Scorer
 from batchproof.tensors import Array, Tensors, is_ragged
 
@@ -49,7 +47,7 @@ class Model:
         `rows` is a DataFrame, a list of dicts, a dict of columns, or an array whose columns are in
         the model's order. A model with a tokenizer also takes a list of texts, or of pairs.
         """
-        inputs = self._encode(rows)
+        inputs = self._scorer.schema.encode(rows)
         return self._scorer.answers(inputs, self._scorer.run(inputs))
 
     def explain(self, rows: Any) -> list[dict[str, Any]]:
@@ -58,15 +56,15 @@ class Model:
         Each column's contribution is its Shapley value against a reference row. Together they make
         up the difference in the score that `explained` names.
         """
-        return self._explainer.explain(self._encode(rows))
+        return self._explainer.explain(self._scorer.schema.encode(rows))
 
     def run(self, inputs: Mapping[str, Any]) -> Tensors:
         """The graph's output tensors for its input tensors, both by name.
 
         An output whose rows differ in length is an array of objects, each a row's own array.
         """
-        codec = self._scorer.codec
-        names = [spec.name for spec in codec.inputs]
+        schema = self._scorer.schema
+        names = [spec.name for spec in schema.inputs]
         if not (
             isinstance(inputs, Mapping)
             and all(name in inputs for name in names)
@@ -74,39 +72,15 @@ class Model:
             and all(name in names or not np.asarray(inputs[name], object).size for name in inputs)
         ):
             raise InputError(f"Expected a dict with the inputs {names}.")
-        tensors = {spec.name: codec.encode_tensor(inputs[spec.name], spec) for spec in codec.inputs}
-        outputs = self._scorer.run(self._scorer.check(tensors))
+        tensors = {
+            spec.name: schema.encode_tensor(inputs[spec.name], spec) for spec in schema.inputs
+        }
+        outputs = self._scorer.run(self._scorer.schema.check(tensors))
         return {name: _stacked(array) for name, array in outputs.items()}
 
     @cached_property
     def _explainer(self) -> Explainer:
         return Explainer(self._scorer)
-
-    def _encode(self, rows: Any) -> Tensors:
-        scorer, codec = self._scorer, self._scorer.codec
-        if hasattr(rows, "columns"):
-            rows = {name: np.asarray(rows[name]) for name in rows.columns}
-        if isinstance(rows, Mapping):
-            if all(isinstance(cells, list | tuple | np.ndarray) for cells in rows.values()):
-                inputs = scorer.check(codec.encode_columns(rows))
-                if codec.reads_by_position(rows) and any(isinstance(name, str) for name in rows):
-                    warnings.warn(BY_POSITION, stacklevel=3)
-                return inputs
-            rows = [rows]
-        if isinstance(rows, str | bytes | os.PathLike) or not hasattr(rows, "__iter__"):
-            wanted = "a list of texts" if codec.tokenizer else "a DataFrame, dicts or an array"
-            raise InputError(f"Expected {wanted}, not {type(rows).__name__}.")
-        if isinstance(rows, np.ndarray) and not (codec.length and rows.ndim):
-            first, *others = codec.inputs
-            if codec.imported and not others and not (codec.table and rows.dtype.kind == "O"):
-                return scorer.check({first.name: codec.encode_tensor(rows, first)})
-            if not rows.ndim:
-                raise InputError("Expected an array with rows on its first axis.")
-            if rows.shape[1:] == (codec.width,):
-                return scorer.check(
-                    codec.encode_columns(dict(zip(codec.names, rows.T, strict=True)))
-                )
-        return scorer.encode(list(rows))
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The files travel in the pickle, so a worker needs no access to the model's folder.

@@ -5,22 +5,22 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
-from batchproof.bundle.manifest import Label, Manifest, TensorSpec
 from batchproof.errors import BatchproofError, InputError
 from batchproof.explain.explainer import EXPLAINED, REASONS, Explainer
-from batchproof.schema.answers import PROBABILITIES, TRUNCATED, VALUE, Answer
+from batchproof.schema import TableInput, TextInput
+from batchproof.schema.answers import TRUNCATED, Answer, Coded
 from batchproof.schema.names import match_names
-from batchproof.schema.texts import Tokens
+from batchproof.schema.text_input import Tokens
 from batchproof.schema.values import Cells
 from batchproof.scorer import Scorer
 from batchproof.tables.arrow import ArrowCells
 from batchproof.tables.inputs import read_inputs
-from batchproof.tables.writers import Columns, write_table
+from batchproof.tables.writers import CellsByName, write_table
 from batchproof.tensors import Array, Tensors, count_rows
 
 T = TypeVar("T")
@@ -36,7 +36,7 @@ class Extras:
 
 
 @dataclass
-class Tally:
+class FileCounts:
     rows: int = 0
     truncated: int = 0
     unseen: Counter[str] = field(default_factory=Counter)
@@ -52,20 +52,22 @@ def score_file(
     progress: Callable[[int], object],
     *,
     encoding: str | None = None,
-) -> Tally:
+) -> FileCounts:
     """Write one answer for each row of `data`, in order."""
     if out is not None and out.exists() and data.exists() and out.samefile(data):
         raise BatchproofError(f"Writing to {out} would replace the data. Choose another --out.")
     if out is not None and data.is_dir() and out.resolve().is_relative_to(data.resolve()):
         raise BatchproofError(f"Writing to {out} would add to the data. Choose another --out.")
-    tally, keep, bundle = Tally(), extras.keep, scorer.bundle
+    tally, keep, bundle, schema = FileCounts(), extras.keep, scorer.bundle, scorer.schema
     explainer = Explainer(scorer) if extras.reasons else None
     stamp = {"model_version": bundle.version, "model_hash": bundle.model_hash}
 
-    def answer(inputs: Tensors) -> Columns:
-        columns = answer_columns(scorer.manifest, scorer.run(inputs))
+    def answer(inputs: Tensors) -> CellsByName:
+        columns = {
+            name: _as_cells(x) for name, x in scorer.output.columns(scorer.run(inputs)).items()
+        }
         rows = count_rows(inputs)
-        if scorer.manifest.tokenizer:
+        if isinstance(schema, TextInput):
             cut = inputs.truncated if isinstance(inputs, Tokens) else ()
             columns[TRUNCATED] = np.isin(np.arange(rows), list(cut))
             tally.truncated += len(cut)
@@ -75,15 +77,16 @@ def score_file(
         if clash := added.keys() & columns.keys():
             raise BatchproofError(f"Cannot add {clash.pop()!r}: an output has that name.")
         tally.rows += rows
-        tally.unseen.update(name for _, name in scorer.rules.unseen(inputs))
-        tally.out_of_range.update(name for _, name in scorer.rules.out_of_range(inputs))
+        if isinstance(schema, TableInput):
+            tally.unseen.update(name for _, name in schema.columns.unseen(inputs))
+            tally.out_of_range.update(name for _, name in schema.columns.out_of_range(inputs))
         progress(rows)
         return columns | added
 
-    def scored() -> Iterator[Columns]:
-        for chunk, inputs in _ahead(read_inputs(data, scorer.codec, keep, encoding=encoding)):
+    def scored() -> Iterator[CellsByName]:
+        for chunk, inputs in _ahead(read_inputs(data, scorer.schema, keep, encoding=encoding)):
             try:
-                columns = answer(scorer.check(inputs))
+                columns = answer(scorer.schema.check(inputs))
             except InputError as error:
                 raise chunk.locate(error) from None
             kept = {name: chunk.columns[name] for name in match_names(keep, chunk.columns)}
@@ -106,26 +109,9 @@ def _ahead(items: Iterator[T]) -> Iterator[T]:
             yield item
 
 
-def answer_columns(manifest: Manifest, outputs: Tensors) -> Columns:
-    """What `to_answers` gives, with no Python object for a row."""
-    table = manifest.table
-    if table is None or table.imported:
-        columns: Columns = {}
-        for spec in manifest.outputs:
-            columns |= _spread(spec.name if columns else "prediction", outputs[spec.name], spec)
-        return columns
-    if not table.classes:
-        return {"prediction": _widened(outputs[VALUE][:, 0])}
-    probabilities = outputs[PROBABILITIES]
-    return {"prediction": _labelled(_chosen(probabilities, table.threshold), table.classes)} | {
-        f"probability_{label}": _widened(column)
-        for label, column in zip(table.classes, probabilities.T, strict=True)
-    }
-
-
-def reason_columns(answers: list[Answer], most: int) -> Columns:
+def reason_columns(answers: list[Answer], most: int) -> CellsByName:
     """Values are written as text, since one rank holds numbers and categories alike."""
-    columns: Columns = {
+    columns: CellsByName = {
         f"{EXPLAINED}_{key}": [answer[EXPLAINED][key] for answer in answers]
         for key in ("score", "at_row", "at_reference")
     }
@@ -139,33 +125,12 @@ def reason_columns(answers: list[Answer], most: int) -> Columns:
     return columns
 
 
-def _chosen(probabilities: Array, threshold: tuple[int, float] | None) -> Array:
-    if threshold is None:
-        return np.asarray(probabilities.argmax(axis=1))
-    rarer, least = threshold
-    # In float32 the threshold itself would be rounded.
-    return np.where(probabilities[:, rarer].astype(np.float64) >= least, rarer, 1 - rarer)
-
-
-def _spread(name: str, array: Array, spec: TensorSpec) -> Columns:
-    """An output of open length stays one column, of lists."""
-    if spec.is_open:
-        return {name: [(np.take(spec.labels, r) if spec.labels else r).tolist() for r in array]}
-    values = array.reshape(len(array), -1).T
-    return {
-        f"{name}_{i}" if len(values) > 1 else name: (
-            _labelled(column, spec.labels) if spec.labels else _widened(column)
-        )
-        for i, column in enumerate(values)
-    }
-
-
-def _labelled(indices: Array, labels: Sequence[Label]) -> Cells:
-    return ArrowCells(pa.array(labels).take(indices))
-
-
-def _widened(values: Array) -> Cells:
-    """In 64 bits, like the numbers of an answer in Python or JSON."""
+def _as_cells(values: Array | Coded | list[Any]) -> Cells:
+    """Numbers get 64 bits, like those of an answer in Python or JSON."""
+    if isinstance(values, Coded):
+        return ArrowCells(pa.array(values.labels).take(values.indices))
+    if isinstance(values, list):
+        return values
     if values.dtype.kind == "f":
         return values.astype(np.float64)
     return ArrowCells(pa.array(values.astype(np.int64) if values.dtype.kind == "i" else values))

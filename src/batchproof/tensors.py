@@ -72,6 +72,12 @@ def join(parts: Sequence[Tensors]) -> Tensors:
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
+def by_row(tensors: Tensors) -> list[dict[str, Any]]:
+    """Each row's values as Python's, by tensor."""
+    columns = [[r.tolist() for r in x] if is_ragged(x) else x.tolist() for x in tensors.values()]
+    return [dict(zip(tensors, row, strict=True)) for row in zip(*columns, strict=True)]
+
+
 def changed_rows(ours: Tensors, theirs: Tensors) -> Array:
     """For each row, whether any byte differs. Unlike `!=`, this tells -0 from 0."""
     changed = np.zeros(count_rows(ours), bool)

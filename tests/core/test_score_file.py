@@ -11,8 +11,7 @@ from msgspec.structs import replace
 from batchproof import load
 from batchproof.bundle.folder import open_bundle
 from batchproof.cli import main
-from batchproof.schema.answers import to_answers
-from batchproof.score_file import answer_columns
+from batchproof.schema.answers import output_for
 from batchproof.tables import header, writers
 from tests.loans import loans, records
 
@@ -120,5 +119,6 @@ def test_a_file_predicts_the_class_that_an_answer_does(models, threshold):
     manifest = open_bundle(models / "batch-exact").manifest
     manifest = replace(manifest, table=replace(manifest.table, threshold=threshold))
     outputs = {"probabilities": np.float32([[0.5, 0.5], [0.25, 0.75], [0.3, 0.7], [0.1, 0.9]])}
-    expected = [answer["prediction"] for answer in to_answers(manifest, outputs)]
-    assert list(answer_columns(manifest, outputs)["prediction"]) == expected
+    expected = [answer["prediction"] for answer in output_for(manifest).answers(outputs)]
+    indices, labels = output_for(manifest).columns(outputs)["prediction"]
+    assert [labels[index] for index in indices] == expected

@@ -11,9 +11,10 @@ import pytest
 from batchproof import InputError, load
 from batchproof.bundle.manifest import Length, TensorSpec
 from batchproof.compiler.export import export_file
-from batchproof.schema.codec import Codec
-from batchproof.schema.rules import Rules
-from batchproof.schema.texts import LONGEST_TEXT
+from batchproof.schema import (
+    schema_for,
+)
+from batchproof.schema.text_input import LONGEST_TEXT
 from tests.bert import VOCABULARY, WIDTH, texts, tokenizer_json, write_bert
 from tests.graphs import graph
 
@@ -88,9 +89,9 @@ def test_a_bad_row_is_named(model, row, problem):
 @pytest.mark.parametrize(("mask", "problem"), [([1], "one length"), ([0, 0], "all padding")])
 def test_a_mask_must_fit_its_row(mask, problem):
     specs = [TensorSpec(name, "int64", (-1,)) for name in ("ids", "mask")]
-    codec = Codec(specs, None, Length(1, 8, padding=True, masks=("mask",), run_places=8))
+    schema = schema_for(specs, None, Length(1, 8, padding=True, masks=("mask",), run_places=8))
     with pytest.raises(InputError, match=problem):
-        Rules(codec).check(codec.encode_rows([{"ids": [2, 3], "mask": mask}]))
+        schema.check(schema.encode_rows([{"ids": [2, 3], "mask": mask}]))
 
 
 @pytest.mark.parametrize("suffix", [".txt", ".csv", ".jsonl", ".parquet", ".npy"])

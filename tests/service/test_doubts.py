@@ -7,7 +7,7 @@ import pytest
 
 from batchproof import load
 from batchproof.bundle.folder import open_bundle
-from batchproof.schema.answers import PROBABILITIES, to_answers
+from batchproof.schema.answers import PROBABILITIES, output_for
 from tests.loans import loans, records
 from tests.wire import eventually, metric, predict
 
@@ -42,5 +42,5 @@ def test_the_rarer_class_is_predicted_from_the_threshold_on(models, threshold, p
     manifest = open_bundle(models / "none-exact").manifest
     table = msgspec.structs.replace(manifest.table, threshold=threshold)
     outputs = {PROBABILITIES: np.array([[0.125, 0.875], [0.25, 0.75], [0.75, 0.25]], "f4")}
-    answers = to_answers(msgspec.structs.replace(manifest, table=table), outputs)
+    answers = output_for(msgspec.structs.replace(manifest, table=table)).answers(outputs)
     assert [answer["prediction"] for answer in answers] == predicted.split()

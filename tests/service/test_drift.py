@@ -6,7 +6,7 @@ import pytest
 
 from batchproof.bundle.manifest import Column, Table
 from batchproof.bundle.stats import NormStats, Stats
-from batchproof.schema.statistics import column_stats
+from batchproof.schema.columns import column_stats
 from batchproof_service.models.drift.findings import compare
 from batchproof_service.models.drift.sums import add, column_sums, norm_sums
 from tests.loans import loans, records

@@ -1,1 +1,1 @@
-"""The models being served: their versions, batching and drift. Nothing here knows HTTP."""
+"""The models being served: their versions, batching and drift."""

@@ -9,6 +9,7 @@ from prometheus_client import Counter
 from batchproof.bundle.folder import open_bundle
 from batchproof.runtime.engine import Engine
 from batchproof.runtime.session import usable_cores
+from batchproof.schema import TableInput
 from batchproof.scorer import Scorer
 from batchproof.serving import DATATYPES, TEXT, Settings
 from batchproof.tensors import count_rows
@@ -32,7 +33,7 @@ class ServedModel:
         self.datatypes = {spec.name: DATATYPES[spec.dtype] for spec in self.manifest.outputs}
         self.inputs = {spec.name: spec for spec in self.manifest.inputs}
         self.input_datatypes = {
-            name: TEXT if name in self.scorer.codec.text_inputs else DATATYPES[spec.dtype]
+            name: TEXT if name in self.scorer.schema.text_inputs else DATATYPES[spec.dtype]
             for name, spec in self.inputs.items()
         }
         longest = self.manifest.length.longest if self.manifest.length else 1
@@ -53,7 +54,7 @@ class _Recorder:
     """The bookkeeping that follows each run. It is done once a run, not once a request."""
 
     def __init__(self, name: str, scorer: Scorer, monitor: Monitor, metrics: Metrics) -> None:
-        self._name, self._rules, self._monitor = name, scorer.rules, monitor
+        self._name, self._schema, self._monitor = name, scorer.schema, monitor
         self._unseen, self._out_of_range = metrics.unseen, metrics.out_of_range
         self._rows = metrics.batch_rows.labels(name)
         self._waited = metrics.queue_seconds.labels(name)
@@ -72,8 +73,9 @@ class _Recorder:
         if not count_rows(run.traffic):
             return
         self._monitor.observe(run.traffic)
-        self._count(self._unseen, self._rules.unseen(run.traffic))
-        self._count(self._out_of_range, self._rules.out_of_range(run.traffic))
+        if isinstance(self._schema, TableInput):
+            self._count(self._unseen, self._schema.columns.unseen(run.traffic))
+            self._count(self._out_of_range, self._schema.columns.out_of_range(run.traffic))
 
     def _count(self, metric: Counter, found: list[tuple[int, str]]) -> None:
         if found:

@@ -16,7 +16,7 @@ import numpy as np
 from batchproof.bundle.folder import Bundle
 from batchproof.bundle.manifest import TensorSpec
 from batchproof.errors import BatchproofError
-from batchproof.tensors import Array, Tensors, count_rows, join, ragged, split
+from batchproof.tensors import Array, Tensors, by_row, count_rows, join, ragged, split
 
 FORMAT = 1
 
@@ -52,11 +52,6 @@ class Unreadable:
 
 
 _DECODER = msgspec.json.Decoder(Record)
-
-
-def by_row(tensors: Tensors) -> list[dict[str, Any]]:
-    columns = [_listed(array) for array in tensors.values()]
-    return [dict(zip(tensors, row, strict=True)) for row in zip(*columns, strict=True)]
 
 
 def as_tensors(rows: Sequence[dict[str, Any]], specs: Sequence[TensorSpec]) -> Tensors:
@@ -103,10 +98,6 @@ def _refuse_newer(version: int, place: str) -> None:
             f"{place} is in log format {version}, and this batchproof reads up to format {FORMAT}. "
             "Upgrade batchproof."
         )
-
-
-def _listed(array: Array) -> Any:
-    return [row.tolist() for row in array] if array.dtype.kind == "O" else array.tolist()
 
 
 class Writer:

@@ -13,7 +13,6 @@ from batchproof.bundle.folder import MANIFEST, TOKENIZER, Bundle, open_bundle, v
 from batchproof.errors import BatchproofError, InputError
 from batchproof.runtime.engine import Engine
 from batchproof.schema.answers import Answer
-from batchproof.schema.words import in_words
 from batchproof.scorer import Scorer
 from batchproof.tensors import Tensors, changed_rows
 
@@ -139,7 +138,7 @@ def _each_that_works(
 
 def _run(records: list[Record], models: Models) -> Replayed:
     scorer = models.recorded(records[0])
-    inputs = scorer.check(as_tensors([r.inputs for r in records], scorer.manifest.inputs))
+    inputs = scorer.schema.check(as_tensors([r.inputs for r in records], scorer.manifest.inputs))
     then = as_tensors([r.outputs for r in records], scorer.manifest.outputs)
     return Replayed(records, scorer, inputs, then, scorer.run(inputs))
 
@@ -187,12 +186,12 @@ class Challenge:
 
 def challenge(batch: Replayed, other: Scorer) -> list[Answer | InputError]:
     """The challenger's answers. Columns go by name, since its own may differ in order or coding."""
-    codec, then = batch.scorer.codec, batch.scorer.bundle.manifest.files.get(TOKENIZER)
+    schema, then = batch.scorer.schema, batch.scorer.bundle.manifest.files.get(TOKENIZER)
     if then != other.manifest.files.get(TOKENIZER):
         raise BatchproofError(
             "The challenger has another tokenizer, and the log holds only tokens."
         )
-    rows = in_words(codec, batch.inputs) if codec.named else [r.inputs for r in batch.records]
+    rows = schema.decode(batch.inputs) if schema.names else [r.inputs for r in batch.records]
 
     def answers(some: list[dict[str, object]]) -> list[Answer | InputError]:
         try:

@@ -7,7 +7,6 @@ import msgspec
 from batchproof.audit.replay import Challenge, Replayed, Tally, describe
 from batchproof.errors import InputError
 from batchproof.schema.answers import Answer
-from batchproof.schema.words import in_words
 from batchproof.tensors import changed_rows
 from batchproof.terminal import aligned
 
@@ -16,8 +15,8 @@ _LONGEST = 400
 
 def decision_lines(batch: Replayed, others: Sequence[Answer | InputError] = ()) -> Iterator[str]:
     """Each decision: the row, the answer then and now, and any challenger's."""
-    codec, changed = batch.scorer.codec, changed_rows(batch.then, batch.now)
-    rows = in_words(codec, batch.inputs) if codec.table else [r.inputs for r in batch.records]
+    schema, changed = batch.scorer.schema, changed_rows(batch.then, batch.now)
+    rows = schema.decode(batch.inputs)
     for index, (then, now) in enumerate(batch.answers()):
         record = batch.records[index]
         yield f"At {record.time}: {describe(record)}"

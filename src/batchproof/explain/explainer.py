@@ -10,10 +10,13 @@ from batchproof.bundle.manifest import Column, Manifest, TensorSpec
 from batchproof.bundle.stats import ColumnStats, Stats
 from batchproof.errors import BatchproofError, InputError
 from batchproof.explain.shapley import contributions, plan_for
+from batchproof.schema import (
+    Schema,
+    SequenceInput,
+    TableInput,
+)
 from batchproof.schema.answers import Answer
 from batchproof.schema.cells import UNSEEN
-from batchproof.schema.codec import Codec
-from batchproof.schema.words import in_words
 from batchproof.scorer import Scorer
 from batchproof.tensors import Array, Tensors, count_rows, take
 
@@ -28,15 +31,15 @@ class Explainer:
     """Creating one raises, with the remedy, for a model that cannot give reasons."""
 
     def __init__(self, scorer: Scorer) -> None:
-        self._scorer, self._codec = scorer, scorer.codec
+        self._scorer = scorer
         manifest, stats = scorer.manifest, scorer.bundle.stats()
-        _check_columns(manifest, stats)
+        self._schema = _named_table(scorer.schema, stats)
         self._output = _score_output(manifest)
-        self._classes = manifest.table.classes if manifest.table else ()
-        self._plan = plan_for(self._codec.width)
-        self._reference = reference_row(self._codec, stats.columns)
-        (self._usual,) = in_words(self._codec, self._reference)
-        data = "calibration" if self._codec.imported else "training"
+        self._classes = self._schema.table.classes
+        self._plan = plan_for(self._schema.width)
+        self._reference = reference_row(self._schema, stats.columns)
+        (self._usual,) = self._schema.decode(self._reference)
+        data = "calibration" if self._schema.table.imported else "training"
         self._about = {
             "reference": f"each number at its mean and each category at its commonest, in {data}",
             "method": self._plan.method,
@@ -44,7 +47,7 @@ class Explainer:
         self.made_up_rows = self._plan.count  # for each row
         self.row_bytes = sum(spec.row_bytes for spec in (*manifest.inputs, *manifest.outputs))
         try:
-            scorer.run(scorer.check(self._reference))
+            scorer.run(scorer.schema.check(self._reference))
         except InputError as error:
             raise BatchproofError(
                 "This model cannot give reasons, since it refuses its reference row, which has "
@@ -53,7 +56,6 @@ class Explainer:
 
     def explain(self, inputs: Tensors) -> list[Answer]:
         """Run checked rows and the made-up ones, of which only a few exist at a time."""
-        inputs = self._scorer.rules.without_markers(inputs)
         outputs = self._scorer.run(inputs)
         room = max(1, RUN_BYTES // self.row_bytes)
         step, answers = max(1, room // self.made_up_rows), list[Answer]()
@@ -68,7 +70,7 @@ class Explainer:
     def make_up(self, inputs: Tensors, part: slice = slice(None)) -> Tensors:
         """For each row in turn, its mixtures with the reference row, or a part of them."""
         numbers = np.arange(*part.indices(self.made_up_rows))
-        return mix(self._codec, inputs, self._reference, self._plan.members(numbers))
+        return mix(self._schema, inputs, self._reference, self._plan.members(numbers))
 
     def answers(self, inputs: Tensors, outputs: Tensors, made_up: Tensors) -> list[Answer]:
         """For a caller that has run the rows, and all of `make_up`'s, for itself."""
@@ -106,7 +108,7 @@ class Explainer:
         self, answers: list[Answer], inputs: Tensors, entries: list[int], parts: list[Array]
     ) -> list[Answer]:
         scores = np.concatenate(parts, axis=1)
-        effects, rows = contributions(self._plan, scores).tolist(), in_words(self._codec, inputs)
+        effects, rows = contributions(self._plan, scores).tolist(), self._schema.decode(inputs)
         for index, answer in enumerate(answers):
             answer[REASONS] = self._reasons(rows[index], effects[index])
             answer[EXPLAINED] = {
@@ -132,22 +134,22 @@ class Explainer:
         return self._output.name + f"[{entry}]" * (self._output.size > 1)
 
 
-def _check_columns(manifest: Manifest, stats: Stats) -> None:
-    table = manifest.table
-    if manifest.length:
+def _named_table(schema: Schema, stats: Stats) -> TableInput:
+    if isinstance(schema, SequenceInput):
         raise BatchproofError(
             "Reasons are given by column, and this model takes texts or rows of an open length."
         )
-    if not (table and table.named):
+    if not (isinstance(schema, TableInput) and schema.names):
         raise BatchproofError(
             "This model cannot give reasons, since it has no column names. Export it again with "
             "--calibrate DATA, and with --columns a,b,c if that file's header does not name them."
         )
-    if [seen.name for seen in stats.columns] != [column.name for column in table.columns]:
+    if [seen.name for seen in stats.columns] != schema.names:
         raise BatchproofError(
             "This model cannot give reasons, since it has no statistics to take a reference row "
             "from. Export it again with --calibrate DATA."
         )
+    return schema
 
 
 def _score_output(manifest: Manifest) -> TensorSpec:
@@ -166,23 +168,23 @@ def _score_output(manifest: Manifest) -> TensorSpec:
     )
 
 
-def reference_row(codec: Codec, stats: Sequence[ColumnStats]) -> Tensors:
+def reference_row(schema: TableInput, stats: Sequence[ColumnStats]) -> Tensors:
     by_name, row = {seen.name: seen for seen in stats}, {}
-    for spec in codec.inputs:
+    for spec in schema.inputs:
         dtype = np.dtype(spec.dtype)
-        values = [_usual(column, by_name[column.name], dtype) for column in codec.columns_of(spec)]
+        values = [_usual(column, by_name[column.name], dtype) for column in schema.columns.of(spec)]
         row[spec.name] = np.array(values, dtype).reshape(1, *spec.shape)
     return row
 
 
-def mix(codec: Codec, rows: Tensors, reference: Tensors, kept: Array) -> Tensors:
+def mix(schema: TableInput, rows: Tensors, reference: Tensors, kept: Array) -> Tensors:
     """For each row in turn, a copy for each line of `kept`, which is [copies, columns].
 
     A copy has the row's value in the columns that it keeps, and the reference's in the others.
     """
     mixed = {}
-    for spec in codec.inputs:
-        own = kept[:, codec.starts[spec.name] :][:, : spec.size]
+    for spec in schema.inputs:
+        own = kept[:, schema.columns.span(spec)]
         values = rows[spec.name].reshape(-1, 1, spec.size)
         copies = np.where(own, values, reference[spec.name].reshape(spec.size))
         mixed[spec.name] = copies.reshape(-1, *spec.shape)

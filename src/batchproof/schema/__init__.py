@@ -1,1 +1,33 @@
-"""What a model's rows mean: rows to tensors, and tensors back to answers."""
+"""What a model's rows mean: rows to tensors, and tensors back to answers.
+
+A model takes a table, tensors or text. `schema_for` chooses which, once, and everything else asks
+the `Schema` that it gives.
+"""
+
+from collections.abc import Sequence
+
+from batchproof.bundle.manifest import Length, Table, TensorSpec
+from batchproof.bundle.stats import ColumnStats
+from batchproof.schema.base import Schema
+from batchproof.schema.table_input import ImportedTableInput, TableInput
+from batchproof.schema.tensor_input import SequenceInput, TensorInput
+from batchproof.schema.text_input import TextInput
+
+__all__ = [
+    "ImportedTableInput", "Schema", "SequenceInput", "TableInput", "TensorInput", "TextInput",
+    "schema_for",
+]  # fmt: skip
+
+
+def schema_for(
+    inputs: Sequence[TensorSpec],
+    table: Table | None = None,
+    length: Length | None = None,
+    tokenizer: bytes | None = None,
+    stats: Sequence[ColumnStats] = (),
+) -> Schema:
+    if length:
+        return TextInput(inputs, length, tokenizer) if tokenizer else SequenceInput(inputs, length)
+    if table:
+        return (ImportedTableInput if table.imported else TableInput)(inputs, table, stats)
+    return TensorInput(inputs)

@@ -1,5 +1,6 @@
-"""A cell of one column as the number that the graph takes for it."""
+"""A cell of one column as the number that the graph takes for it, and back."""
 
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -9,8 +10,8 @@ import numpy as np
 
 from batchproof.bundle.manifest import Column
 from batchproof.errors import InputError, brief
+from batchproof.schema.categories import RARE, Categories, stand_in
 from batchproof.schema.categories import UNSEEN as UNSEEN
-from batchproof.schema.categories import Categories
 from batchproof.schema.values import (
     PLAIN,
     Cells,
@@ -108,3 +109,15 @@ def _typed_number(dtype: np.dtype[Any], value: object, notation: Notation = PLAI
     if not low <= number <= high:
         raise InputError(f"{brief(value)} is outside the range of {dtype}.")
     return number
+
+
+def cells_of(column: Column, values: Array) -> list[Any]:
+    """A column's values as the cells that they were read from."""
+    if column.kind in ("category", "text"):
+        known = dict(enumerate(column.categories))
+        known |= {index: stand_in(index, column) for index in (UNSEEN, RARE)}
+        return [None if math.isnan(v) else known.get(v, known[UNSEEN]) for v in values.tolist()]
+    if values.dtype.kind != "f":
+        return list(values.tolist())
+    # numpy prints the fewest digits that give back a float of its size.
+    return [None if math.isnan(value) else float(str(value)) for value in values]

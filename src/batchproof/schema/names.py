@@ -15,7 +15,7 @@ BY_POSITION = (
 )
 
 
-def place_names(specs: Sequence[TensorSpec]) -> list[str]:
+def position_names(specs: Sequence[TensorSpec]) -> list[str]:
     """A name for each value of a row: its input's, with its place if the input has several."""
     return [
         spec.name if spec.size == 1 else f"{spec.name}[{place}]"

@@ -14,6 +14,8 @@ from batchproof.errors import InputError, brief
 from batchproof.schema.values import FLOAT32_LIMIT
 from batchproof.tensors import Array, ragged
 
+LISTS = (list, tuple, np.ndarray)
+
 _Floats = list[float]
 _TYPES: dict[str, set[type]] = {"f": {int, float}, "i": {int}, "u": {int}, "b": {bool}}
 _WANTED = {"f": "a number", "i": "a whole number", "u": "a whole number", "b": "true or false"}
@@ -65,6 +67,12 @@ def from_flat(values: list[Any], spec: TensorSpec) -> Array:
         index = next(i for i, value in enumerate(values) if not _fits(value, dtype))
         problem = f"{brief(values[index])} is outside the range of {spec.dtype}."
         raise value_error(problem, index, spec) from None
+
+
+def is_nested(cells: Sequence[Any] | Array) -> bool:
+    if isinstance(cells, np.ndarray) and cells.ndim != 1:
+        return True
+    return len(cells) > 0 and isinstance(cells[0], LISTS)
 
 
 def value_error(problem: str, index: int, spec: TensorSpec) -> InputError:

@@ -7,7 +7,7 @@ import numpy as np
 from batchproof.bundle.manifest import Column, Length, TensorSpec, open_axes
 from batchproof.bundle.stats import ColumnStats
 from batchproof.schema.cells import UNSEEN
-from batchproof.schema.codec import Codec
+from batchproof.schema.columns import Columns
 from batchproof.tensors import Array, Tensors, cut
 
 
@@ -36,25 +36,18 @@ def ragged_rows(specs: Sequence[TensorSpec], length: Length, count: int, seed: i
     return cut(rows, axes, np.random.default_rng(seed).integers(length.shortest, high + 1, count))
 
 
-def model_rows(codec: Codec, stats: Sequence[ColumnStats], count: int, seed: int = 0) -> Tensors:
-    """Rows that a model takes, as like real ones as its columns and their statistics allow."""
-    return fit_to_columns(tensor_rows(codec.inputs, count, seed), codec, stats, seed)
-
-
 def fit_to_columns(
-    rows: Tensors, codec: Codec, stats: Sequence[ColumnStats], seed: int = 0
+    rows: Tensors, columns: Columns, stats: Sequence[ColumnStats], seed: int = 0
 ) -> Tensors:
     """Redraw the columns of which something is known, with some values missing and some unseen."""
-    if codec.table is None:
-        return rows
     rng, fitted = np.random.default_rng(seed), {}
     by_name = {seen.name: seen for seen in stats}
-    for spec in codec.inputs:
-        values, columns = rows[spec.name].reshape(-1, spec.size).copy(), codec.columns_of(spec)
-        for place, column in enumerate(columns):
+    for spec in columns.inputs:
+        values, own = rows[spec.name].reshape(-1, spec.size).copy(), columns.of(spec)
+        for place, column in enumerate(own):
             values[:, place] = _draw(rng, column, by_name.get(column.name), values[:, place])
         if values.dtype.kind == "f":
-            takes_missing = np.array([column.missing for column in columns])
+            takes_missing = np.array([column.missing for column in own])
             values[(rng.random(values.shape) < 0.03) & takes_missing] = np.nan
         fitted[spec.name] = values.reshape(-1, *spec.shape)
     return fitted

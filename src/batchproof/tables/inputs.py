@@ -6,9 +6,15 @@ from pathlib import Path
 
 from batchproof.bundle.manifest import Table
 from batchproof.errors import BatchproofError, InputError
-from batchproof.schema.codec import Codec
+from batchproof.schema import (
+    ImportedTableInput,
+    Schema,
+    SequenceInput,
+    TableInput,
+    TensorInput,
+)
 from batchproof.schema.names import BY_POSITION, match_names
-from batchproof.schema.texts import Tokens
+from batchproof.schema.text_input import Tokens
 from batchproof.schema.values import name_key
 from batchproof.tables.chunk import Chunk
 from batchproof.tables.readers import ARRAYS, read_arrays, read_table
@@ -19,41 +25,58 @@ _OPEN_ROWS = 256
 
 
 def read_inputs(
-    path: Path, codec: Codec, keep: Collection[str] = (), *, encoding: str | None = None
+    path: Path, schema: Schema, keep: Collection[str] = (), *, encoding: str | None = None
 ) -> Iterator[tuple[Chunk, Tensors]]:
     """Each chunk of a file with its tensors. A model with no names does not read `keep`."""
-    if codec.length:
-        yield from _read_open(path, codec, keep, encoding)
+    if isinstance(schema, SequenceInput):
+        yield from _read_open(path, schema, keep, encoding)
         return
-    arrays = holds_arrays(path)
-    if codec.imported and arrays and not keep and (whole := _read_tensors(path, codec)):
+    takes_tensors = isinstance(schema, TensorInput | ImportedTableInput)
+    if takes_tensors and holds_arrays(path) and not keep and (whole := _read_tensors(path, schema)):
         yield whole
         return
-    names = codec.names if codec.named else []
+    yield from _read_columns(path, as_table(schema), keep, encoding)
+
+
+def as_table(schema: Schema) -> TableInput:
+    """How a flat file holds the rows of a model whose shapes are fixed."""
+    table = schema.as_table if isinstance(schema, TensorInput) else schema
+    assert isinstance(table, TableInput)
+    return table
+
+
+def _read_columns(
+    path: Path, schema: TableInput, keep: Collection[str], encoding: str | None
+) -> Iterator[tuple[Chunk, Tensors]]:
+    names, arrays = schema.names, holds_arrays(path)
     for chunk in read_table(path, names or keep, encoding=encoding):
-        if codec.table and names and (not chunk.has_header or path.suffix.lower() == ".npy"):
-            chunk = name_by_position(chunk, codec.table)
+        if names and (not chunk.has_header or path.suffix.lower() == ".npy"):
+            chunk = name_by_position(chunk, schema.table)
         # By name an index is never read. By position it would pass for a value.
-        if not names and len(chunk.columns) - len(keep) != codec.width:
+        if not names and len(chunk.columns) - len(keep) != schema.width:
             chunk = _without_index(chunk, keep)
         try:
             kept = match_names(list(keep), chunk.columns)
             columns = {n: cells for n, cells in chunk.columns.items() if names or n not in kept}
-            numbers = [c.name for c in codec.columns if c.kind != "text"] if names else columns
+            numbers = (
+                [c.name for c in schema.table.columns if c.kind != "text"] if names else columns
+            )
             notation = chunk.notation(numbers)
-            inputs = codec.encode_columns(columns, notation, trimmed=chunk.trimmed)
+            inputs = schema.encode_columns(columns, notation, trimmed=chunk.trimmed)
         except InputError as error:
             raise chunk.locate(error) from None
-        if chunk.has_header and not arrays and codec.reads_by_position(columns):
-            own_names = dict(zip(codec.names, columns, strict=True))
+        if chunk.has_header and not arrays and schema.reads_by_position(columns):
+            own_names = dict(zip(schema.columns.names, columns, strict=True))
             chunk = replace(chunk, notices=[*chunk.notices, BY_POSITION], own_names=own_names)
         yield chunk, inputs
 
 
-def read_first_inputs(path: Path, codec: Codec, limit: int, keep: Collection[str] = ()) -> Tensors:
+def read_first_inputs(
+    path: Path, schema: Schema, limit: int, keep: Collection[str] = ()
+) -> Tensors:
     """Up to `limit` rows from the top of a file."""
     parts = []
-    for chunk, inputs in read_inputs(path, codec, keep):
+    for chunk, inputs in read_inputs(path, schema, keep):
         parts.append(inputs)
         if chunk.start + count_rows(inputs) >= limit:
             break
@@ -80,7 +103,7 @@ def name_by_position(chunk: Chunk, table: Table) -> Chunk:
 
 
 def _read_open(
-    path: Path, codec: Codec, keep: Collection[str], encoding: str | None
+    path: Path, schema: Schema, keep: Collection[str], encoding: str | None
 ) -> Iterator[tuple[Chunk, Tensors]]:
     """A file with a text, or all of one input's row, in each cell."""
     if holds_arrays(path):
@@ -98,9 +121,11 @@ def _read_open(
             columns = {
                 name: cells
                 for name, cells in chunk.columns.items()
-                if name not in kept or name in codec.starts or len(chunk.columns) == 1
+                if name not in kept
+                or name in (spec.name for spec in schema.inputs)
+                or len(chunk.columns) == 1
             }
-            inputs = codec.encode_columns(columns)
+            inputs = schema.encode_columns(columns)
         except InputError as error:
             raise chunk.locate(error) from None
         # An ID that was not kept would pass for half of a pair, so say what was read.
@@ -125,19 +150,19 @@ def _check_counts(path: Path, arrays: Tensors) -> None:
         )
 
 
-def _read_tensors(path: Path, codec: Codec) -> tuple[Chunk, Tensors] | None:
+def _read_tensors(path: Path, schema: Schema) -> tuple[Chunk, Tensors] | None:
     """A file that has an array for each input. Any other is a table."""
-    arrays, chunk, specs = read_arrays(path), Chunk(path.name, {}), codec.inputs
+    arrays, chunk, specs = read_arrays(path), Chunk(path.name, {}), schema.inputs
     if len(arrays) == len(specs) == 1:
         arrays = {specs[0].name: next(iter(arrays.values()))}
     whole = {name_key(name) for name, array in arrays.items() if array.ndim != 1}
     flat = any(spec.shape and name_key(spec.name) not in whole for spec in specs)
-    if flat and (len(arrays) == 1 < len(specs) or codec.named):
+    if flat and (len(arrays) == 1 < len(specs) or schema.names):
         return None
     try:
         keys = match_names([spec.name for spec in specs], arrays)
         inputs = {
-            s.name: codec.encode_tensor(arrays[k], s) for s, k in zip(specs, keys, strict=True)
+            s.name: schema.encode_tensor(arrays[k], s) for s, k in zip(specs, keys, strict=True)
         }
     except InputError as error:
         raise chunk.locate(error) from None

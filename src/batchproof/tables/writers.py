@@ -23,7 +23,7 @@ from batchproof.schema.values import Cells
 from batchproof.tables.arrow import ArrowCells
 from batchproof.tensors import Array
 
-Columns = dict[str, Cells]
+CellsByName = dict[str, Cells]
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _NUMBER = re.compile(r"[+-]?[\d.,]*\d[\d.,]{0,40}([eE][+-]?\d+)?", re.ASCII)
@@ -31,7 +31,9 @@ _NUMBER = re.compile(r"[+-]?[\d.,]*\d[\d.,]{0,40}([eE][+-]?\d+)?", re.ASCII)
 _SPECIAL = r'^ *[=+\-@]|[,"\t\r\n]'
 
 
-def write_table(chunks: Iterable[Columns], path: Path | None, metadata: Mapping[str, str]) -> None:
+def write_table(
+    chunks: Iterable[CellsByName], path: Path | None, metadata: Mapping[str, str]
+) -> None:
     """Write in the format that the path's ending names, or CSV to standard output.
 
     Only Parquet has a place for `metadata`.
@@ -62,7 +64,7 @@ def write_table(chunks: Iterable[Columns], path: Path | None, metadata: Mapping[
         draft.unlink(missing_ok=True)
 
 
-def _write_text(chunks: Iterable[Columns], file: IO[bytes], suffix: str) -> None:
+def _write_text(chunks: Iterable[CellsByName], file: IO[bytes], suffix: str) -> None:
     separator = "\t" if suffix == ".tsv" else ","
     for index, columns in enumerate(chunks):
         if suffix == ".jsonl":
@@ -75,7 +77,7 @@ def _write_text(chunks: Iterable[Columns], file: IO[bytes], suffix: str) -> None
         file.write(csv_lines(columns.values(), separator))
 
 
-def _write_parquet(chunks: Iterable[Columns], path: Path, metadata: Mapping[str, str]) -> None:
+def _write_parquet(chunks: Iterable[CellsByName], path: Path, metadata: Mapping[str, str]) -> None:
     tables = (pa.table({name: _array(c) for name, c in columns.items()}) for columns in chunks)
     try:
         first = next(tables)

@@ -9,8 +9,9 @@ import pytest
 
 from batchproof.bundle.folder import open_bundle, write_bundle
 from batchproof.runtime.engine import Engine
-from batchproof.schema.codec import Codec
-from batchproof.schema.samples import model_rows
+from batchproof.schema import (
+    schema_for,
+)
 from batchproof.tensors import changed_rows
 from benchmarks.float64 import widened
 from tests.graphs import UNSTABLE, export
@@ -48,7 +49,9 @@ def stage(bundle, folder):
     """Write the bundle and rows for it, and give this machine's outputs."""
     manifest = bundle.manifest
     write_bundle(folder, manifest, {name: bundle.read(name) for name in manifest.files})
-    rows = model_rows(Codec(manifest.inputs, manifest.table), bundle.stats().columns, ROWS, 3)
+    rows = schema_for(manifest.inputs, manifest.table, stats=bundle.stats().columns).generate(
+        ROWS, 3
+    )
     np.savez(folder / "rows.npz", **rows)
     return Engine(bundle, device="cpu", threads=1).run(rows)
 

@@ -11,8 +11,9 @@ from batchproof.runtime.binding import BoundRunner
 from batchproof.runtime.devices import cuda_problem, has_card
 from batchproof.runtime.engine import Engine, padded_sizes
 from batchproof.runtime.session import open_session
-from batchproof.schema.codec import Codec
-from batchproof.schema.samples import model_rows
+from batchproof.schema import (
+    TableInput,
+)
 from tests.batches import changed
 from tests.graphs import export, rows_for, simple
 
@@ -57,7 +58,7 @@ def test_the_binding_and_padding_of_the_gpu_path_keep_the_bytes_on_the_cpu(ready
     bundle = open_bundle(ready)
     sizes = padded_sizes(bundle.manifest.run_rows)
     runner = BoundRunner(open_session(bundle.read(MODEL)), bundle.manifest, sizes)
-    rows = model_rows(Codec.trained(bundle.manifest.table), bundle.stats().columns, 1024)
+    rows = TableInput.trained(bundle.manifest.table, stats=bundle.stats().columns).generate(1024)
     batches = [np.arange(count)[::-1] for count in (1024, 1, 2, 4, 5, 17, 257, 3)]
     assert sizes == [1, 4, 16, 64, 256, 1024]
     assert changed(runner, rows, batches, Engine(bundle, device="cpu").run(rows)) == 0

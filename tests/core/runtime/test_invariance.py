@@ -13,8 +13,9 @@ from hypothesis import given
 
 from batchproof.bundle.folder import open_bundle
 from batchproof.runtime.engine import Engine
-from batchproof.schema.codec import Codec
-from batchproof.schema.samples import model_rows
+from batchproof.schema import (
+    TableInput,
+)
 from batchproof.tensors import changed_rows, join
 from batchproof_training.demo import in_training_mode
 from benchmarks.float64 import widened
@@ -37,7 +38,7 @@ def with_extremes(rows, huge):
 def trained(path, device):
     bundle = open_bundle(path)
     rows = with_extremes(
-        model_rows(Codec.trained(bundle.manifest.table), bundle.stats().columns, 56), 1e30
+        TableInput.trained(bundle.manifest.table, stats=bundle.stats().columns).generate(56), 1e30
     )
     engine = Engine(bundle, device=device)
     return engine, rows, alone(engine.run, rows)

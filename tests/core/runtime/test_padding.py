@@ -11,7 +11,7 @@ from msgspec import structs
 
 from batchproof.bundle.folder import open_bundle
 from batchproof.bundle.manifest import Length
-from batchproof.compiler.pipeline import convert
+from batchproof.compiler.pipeline import compile_model
 from batchproof.compiler.publish import pack, publish
 from batchproof.errors import BatchproofError, InputError
 from batchproof.runtime.binding import run_shapes
@@ -116,9 +116,9 @@ def test_ragged_rows_are_compared_by_shape_and_bytes():
 
 
 def test_the_models_hash_covers_its_tokenizer(tmp_path):
-    draft = convert(simple(3, "y = Relu(x)"))
+    compiled = compile_model(simple(3, "y = Relu(x)"))
     first, second = (
-        publish(pack(draft, {"tokenizer.json": text}), tmp_path) for text in (b"1", b"2")
+        publish(pack(compiled, {"tokenizer.json": text}), tmp_path) for text in (b"1", b"2")
     )
     assert first.manifest.tokenizer
     assert first.model_hash != second.model_hash

@@ -13,7 +13,9 @@ import pytest
 from batchproof import BatchproofError
 from batchproof.bundle.manifest import Column, Table
 from batchproof.errors import InputError
-from batchproof.schema.codec import Codec
+from batchproof.schema import (
+    TableInput,
+)
 from batchproof.schema.values import PLAIN, Notation
 from batchproof.tables import delimited, header
 from batchproof.tables.arrow import ArrowCells
@@ -29,9 +31,9 @@ TEXTS = [
 
 
 def encoded(cells, column, notation):
-    codec = Codec.trained(Table((column,), "y", (), ()))
+    schema = TableInput.trained(Table((column,), "y", (), ()))
     try:
-        return codec.encode_columns({"x": cells}, notation)["features"].tobytes()
+        return schema.encode_columns({"x": cells}, notation)["features"].tobytes()
     except InputError as error:
         return error.problem, error.row
 

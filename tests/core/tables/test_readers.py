@@ -8,7 +8,9 @@ import pytest
 
 from batchproof import BatchproofError, load
 from batchproof.bundle.manifest import Column, Table
-from batchproof.schema.codec import Codec
+from batchproof.schema import (
+    TableInput,
+)
 from batchproof.tables.inputs import read_first_inputs
 from batchproof_training import train
 from tests.loans import OUTCOME, QUICK, loans
@@ -111,8 +113,8 @@ def test_a_number_is_refused_rather_than_read_two_ways(tmp_path, text, income):
     (path := tmp_path / "rows.csv").write_text(text)
     if income is None:
         with pytest.raises(BatchproofError, match=r"row 1 .* 'income': '8.200' could have"):
-            read_first_inputs(path, Codec.trained(table), 1)
+            read_first_inputs(path, TableInput.trained(table), 1)
     else:
-        assert read_first_inputs(path, Codec.trained(table), 1)["features"][0, 0] == np.float32(
-            income
-        )
+        assert read_first_inputs(path, TableInput.trained(table), 1)["features"][
+            0, 0
+        ] == np.float32(income)

@@ -10,7 +10,7 @@ from msgspec import Meta
 
 from batchproof.bundle.manifest import TensorSpec
 from batchproof.errors import brief
-from batchproof.schema.texts import Tokens
+from batchproof.schema.text_input import TextInput, Tokens
 from batchproof.serving import Settings
 from batchproof.tensors import Array, Tensors
 from batchproof_service.errors import HttpError
@@ -83,8 +83,8 @@ def addressee(body: bytes, settings: Settings) -> tuple[str, str | None]:
 
 
 def parse(body: bytes, headers: Headers, model: ServedModel, settings: Settings) -> Call:
-    tokenizer, output = model.scorer.codec.tokenizer, _embedding(model)
-    if tokenizer is None or output is None:
+    tokenizer, output = model.scorer.schema, _embedding(model)
+    if not isinstance(tokenizer, TextInput) or output is None:
         raise HttpError(
             400,
             f"Model {model.name!r} does not turn texts into embeddings. Export it with --tokenizer "
@@ -99,8 +99,8 @@ def parse(body: bytes, headers: Headers, model: ServedModel, settings: Settings)
         )
     check_row_count(count, settings)
     inputs = encode_batches(batches, count, tokenizer.encode_rows)
-    model.scorer.check(inputs)
-    tokens = sum(map(len, inputs[tokenizer.inputs["ids"].name]))
+    model.scorer.schema.check(inputs)
+    tokens = sum(map(len, inputs[tokenizer.roles["ids"].name]))
 
     def written(vector: Array) -> Any:
         if request.encoding_format == "base64":

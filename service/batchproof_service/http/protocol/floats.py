@@ -39,20 +39,23 @@ def floats_of(model: ServedModel) -> Floats | None:
     except KeyError:
         spec, *others = model.inputs.values()
         usual = not others and model.input_datatypes[spec.name] == "FP32"
-        floats = Floats(spec, model) if usual and model.scorer.rules.takes_any_finite else None
+        floats = Floats(spec, model) if usual and model.scorer.schema.takes_any_finite else None
         return _KNOWN.setdefault(model, floats)
 
 
 def _instances_decoder(spec: TensorSpec, model: ServedModel) -> msgspec.json.Decoder[Any] | None:
     """For `:predict`, where every row is a list of numbers or has exactly the model's columns."""
-    codec = model.scorer.codec
-    if codec.table is None and len(spec.shape) != 1:
-        return None
-    if codec.table and any(column.kind not in ("number", "code") for column in codec.columns):
+    schema = model.scorer.schema
+    table = model.manifest.table
+    if (
+        any(c.kind not in ("number", "code") for c in table.columns)
+        if table
+        else len(spec.shape) != 1
+    ):
         return None
     row: Any = list[float]
-    if codec.named and spec.size <= _MOST_FIELDS and all(map(_needs_no_escape, codec.names)):
-        keys = {f"column_{index}": name for index, name in enumerate(codec.names)}
+    if schema.names and spec.size <= _MOST_FIELDS and all(map(_needs_no_escape, schema.names)):
+        keys = {f"column_{index}": name for index, name in enumerate(schema.names)}
         fields = [(field, float) for field in keys]
         row |= msgspec.defstruct("Row", fields, rename=keys, forbid_unknown_fields=True, gc=False)
     request = msgspec.defstruct(

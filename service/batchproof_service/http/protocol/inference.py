@@ -247,7 +247,7 @@ def _inputs(given: _Given, binary: memoryview, model: ServedModel, settings: Set
         raise _wrong_inputs(model)
     if binary:
         raise InputError(f"The body has {len(binary)} bytes that belong to no input.")
-    return model.scorer.check(inputs)
+    return model.scorer.schema.check(inputs)
 
 
 def _wrong_inputs(model: ServedModel) -> InputError:
@@ -316,7 +316,7 @@ def _check_value_count(count: int, rows: int, spec: TensorSpec) -> None:
 
 def _encode(batches: Iterable[list[Any]], rows: int, spec: TensorSpec, model: ServedModel) -> Array:
     def encode(values: list[Any]) -> Tensors:
-        return {spec.name: model.scorer.codec.encode_flat(values, spec)}
+        return {spec.name: model.scorer.schema.encode_flat(values, spec)}
 
     return encode_batches(batches, rows, encode)[spec.name]
 

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from batchproof.errors import InputError
-from batchproof.schema.texts import Tokens
+from batchproof.schema.text_input import Tokens
 from batchproof.schema.values import name_key
 from batchproof.serving import Settings
 from batchproof.tensors import Tensors, count_rows
@@ -51,7 +51,7 @@ def decode_row(text: memoryview, model: ServedModel, index: int, kind: Any) -> A
 
     if fits(text):
         return decode_as(text, kind)
-    if model.scorer.codec.named and count_members(text) <= most_values:
+    if model.scorer.schema.names and count_members(text) <= most_values:
         read = _without_ignored_keys(text, model)
         if read is not None and fits(read):
             return decode_as(read, kind)
@@ -97,7 +97,7 @@ def _without_ignored_keys(text: memoryview, model: ServedModel) -> memoryview | 
     if not _OBJECT.match(text):
         return None
     members = decode_as(text, dict[str, msgspec.Raw])
-    read = {name_key(name) for name in (*model.scorer.codec.names, *model.inputs)}
+    read = {name_key(name) for name in (*model.scorer.schema.names, *model.inputs)}
     kept = {
         key: raw
         for key, raw in members.items()

@@ -12,8 +12,7 @@ import numpy as np
 
 from batchproof.bundle.folder import NORMS, Bundle, sha256
 from batchproof.runtime.session import Session, open_session
-from batchproof.schema.codec import Codec
-from batchproof.schema.rules import Rules
+from batchproof.schema.columns import Columns
 from batchproof.tensors import Tensors, count_rows, join, ragged, split, take
 from batchproof_service.metrics import SHARED_FOLDER
 from batchproof_service.models.drift.findings import Drift, compare
@@ -32,7 +31,7 @@ class Monitor:
     def __init__(self, bundle: Bundle) -> None:
         self.stats = bundle.stats()
         self._table = bundle.manifest.table if self.stats.columns else None
-        self._rules = Rules(Codec(bundle.manifest.inputs, self._table))
+        self._columns = self._table and Columns(bundle.manifest.inputs, self._table)
         self._norms: Session | None = None
         if NORMS in bundle.manifest.files:
             self._norms = open_session(bundle.read(NORMS))
@@ -85,8 +84,10 @@ class Monitor:
     def _sums(self, inputs: Tensors) -> Sums:
         rows = count_rows(inputs)
         parts = [{"rows": np.array(rows)}]
-        if self._table:
-            parts.append(column_sums(self._rules.features(inputs), self._table, self.stats.columns))
+        if self._table and self._columns:
+            parts.append(
+                column_sums(self._columns.features(inputs), self._table, self.stats.columns)
+            )
         if self._norms:
             # Shuffled, so that what fits in the time allowed is a fair sample.
             shuffled = take(inputs, np.random.default_rng(rows).permutation(rows))

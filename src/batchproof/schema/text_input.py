@@ -1,4 +1,4 @@
-"""Texts, pairs of texts and lists of token ids as a model's inputs."""
+"""Models that take texts, pairs of texts, or lists of token ids."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
@@ -6,17 +6,19 @@ from typing import Any, Literal
 import numpy as np
 import tokenizers
 
-from batchproof.bundle.manifest import TensorSpec
+from batchproof.bundle.manifest import Length, TensorSpec
 from batchproof.errors import BatchproofError, InputError, brief, first_line
-from batchproof.schema.nested import to_tensor
-from batchproof.schema.values import Cells
-from batchproof.tensors import Array, ragged
+from batchproof.schema.answers import TRUNCATED, Answer
+from batchproof.schema.base import check_column_lengths
+from batchproof.schema.nested import LISTS, to_tensor
+from batchproof.schema.tensor_input import SequenceInput
+from batchproof.schema.values import PLAIN, Cells, Notation
+from batchproof.tensors import Array, Tensors, ragged
 
 # In characters. A text is tokenised whole before it is cut, so this bounds the work for one.
 LONGEST_TEXT = 100_000
 
 Role = Literal["ids", "mask", "types"]
-_LISTS = (list, tuple, np.ndarray)
 
 
 class Tokens(dict[str, Array]):
@@ -27,32 +29,36 @@ class Tokens(dict[str, Array]):
         self.truncated = truncated
 
 
-class Tokenizer:
-    """A `tokenizer.json`, less its own padding and truncation."""
+class TextInput(SequenceInput):
+    """It uses a `tokenizer.json`, less that file's own padding and truncation."""
 
-    def __init__(self, content: bytes, inputs: Sequence[TensorSpec], longest: int) -> None:
-        self.inputs = _by_role(inputs)
-        self._longest = longest
+    forms = "a list of texts"
+
+    def __init__(self, inputs: Sequence[TensorSpec], length: Length, content: bytes) -> None:
+        super().__init__(inputs, length)
+        self.roles, self._longest = _by_role(inputs), length.longest
         try:
             self._compiled = tokenizers.Tokenizer.from_str(content.decode()).compile()
         except ValueError as error:
             raise BatchproofError(
                 f"The tokenizer is not a tokenizer.json that can be read: {first_line(error)}."
             ) from None
-        self._ones = np.ones(longest, self.inputs.get("mask", inputs[0]).dtype)
+        self._ones = np.ones(length.longest, self.roles.get("mask", inputs[0]).dtype)
 
     @property
     def largest_id(self) -> int:
         return max(self._compiled.get_vocab().values(), default=0)
 
-    def encode_rows(self, rows: Sequence[Any]) -> Tokens:
-        """Each row is a text, a pair of texts, or token ids, which are taken as they are."""
+    def encode_rows(self, rows: Sequence[Any]) -> Tensors:
+        """Each row is a text, a pair of texts, token ids, or the model's own inputs by name."""
+        if rows and isinstance(rows[0], Mapping) and self.has_every_input(rows[0]):
+            return super().encode_rows(rows)
         texts = [_texts_in(row, index) for index, row in enumerate(rows)]
         ids, types, truncated = [], [], []
         for index, (row, text) in enumerate(zip(rows, texts, strict=True)):
             try:
                 if text is None:
-                    ids.append(to_tensor([row], self.inputs["ids"])[0])
+                    ids.append(to_tensor([row], self.roles["ids"])[0])
                     types.append(np.zeros(len(row), np.int8))
                     continue
                 # One token more than fits shows whether any had to go.
@@ -62,17 +68,22 @@ class Tokenizer:
                     truncated.append(index)
             except InputError as error:
                 raise InputError(error.problem, index, error.column) from None
-            ids.append(np.array(encoding.ids, self.inputs["ids"].dtype))
+            ids.append(np.array(encoding.ids, self.roles["ids"].dtype))
             types.append(np.array(encoding.type_ids, np.int8))
         rows_of = {"ids": ids, "types": types, "mask": [self._ones[: len(row)] for row in ids]}
         inputs = {
             spec.name: ragged(row.astype(spec.dtype, copy=False) for row in rows_of[role])
-            for role, spec in self.inputs.items()
+            for role, spec in self.roles.items()
         }
         return Tokens(inputs, truncated)
 
-    def encode_columns(self, columns: Mapping[Any, Cells]) -> Tokens:
+    def encode_columns(
+        self, columns: Mapping[Any, Cells], notation: Notation = PLAIN, *, trimmed: bool = False
+    ) -> Tensors:
         """One column holds rows. Two hold the first and second text of each pair."""
+        if self.has_every_input(columns):
+            return super().encode_columns(columns)
+        check_column_lengths(list(columns.values()))
         if len(columns) == 1:
             return self.encode_rows(list(*columns.values()))
         if len(columns) != 2:
@@ -86,6 +97,10 @@ class Tokenizer:
                 if not isinstance(cell, str):
                     raise InputError(f"{brief(cell)} is not a text.", index, str(name))
         return self.encode_rows(list(zip(*columns.values(), strict=True)))
+
+    def mark_doubts(self, inputs: Tensors, answers: list[Answer]) -> None:
+        for row in inputs.truncated if isinstance(inputs, Tokens) else ():
+            answers[row][TRUNCATED] = True
 
     def _encode(self, text: str | list[str], most: int) -> tokenizers.Encoding:
         cut = tokenizers.Truncation(max_length=most)
@@ -101,7 +116,7 @@ def _texts_in(row: Any, index: int) -> str | list[str] | None:
         (row,) = row.values()
     if isinstance(row, str):
         return _checked(row, index)
-    if isinstance(row, _LISTS) and getattr(row, "ndim", 1) == 1:
+    if isinstance(row, LISTS) and getattr(row, "ndim", 1) == 1:
         if not any(isinstance(part, str) for part in row[:2]):
             return None
         if len(row) <= 2 and all(isinstance(part, str) for part in row):
