@@ -6,7 +6,7 @@ import onnx.parser
 from onnx import numpy_helper
 
 from batchproof.compiler.onnx_file import input_specs
-from batchproof.compiler.pipeline import convert
+from batchproof.compiler.pipeline import compile_model
 from batchproof.compiler.publish import pack, publish
 from batchproof.runtime.session import open_session, run_session
 from batchproof.schema.samples import tensor_rows
@@ -45,7 +45,7 @@ def plain(model, *, threads=1, optimise=False, **config):
 
 
 def export(model, out, **options):
-    return publish(pack(convert(model, **options), {}), out)
+    return publish(pack(compile_model(model, **options), {}), out)
 
 
 def error(ours, truth):

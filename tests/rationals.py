@@ -4,9 +4,10 @@ from fractions import Fraction
 
 import numpy as np
 
-from batchproof.compiler.analysis.tracing import open_traced
+from batchproof.compiler.analysis.file_trials import open_traced
 from batchproof.compiler.exact.lower import make_exact
-from batchproof.compiler.pipeline import PASSES, choose_arithmetic, start
+from batchproof.compiler.pipeline import fold, read, trace
+from batchproof.compiler.stages import Options
 from batchproof.runtime.session import run_session
 
 fractions = np.frompyfunc(Fraction, 1, 1)
@@ -14,10 +15,8 @@ fractions = np.frompyfunc(Fraction, 1, 1)
 
 def rewritten(model, **options):
     """The exact graph, whether or not it would pass export's checks."""
-    draft = start(model)
-    for step in PASSES[: PASSES.index(choose_arithmetic)]:
-        step(draft)
-    return make_exact(draft.served, draft.sample, **options)
+    folded = fold(trace(read(model, Options())))
+    return make_exact(folded.graph, folded.traced.rows.sample, **options)
 
 
 def traced(graph, rows):

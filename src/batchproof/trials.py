@@ -1,5 +1,6 @@
 """Send the same rows in different batches and paddings, and compare the bytes that come back."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,11 +9,13 @@ from typing import Literal, get_args
 import msgspec
 import numpy as np
 
-from batchproof.bundle.manifest import Length, TensorSpec
-from batchproof.bundle.stats import ColumnStats
+from batchproof.bundle.manifest import Length, Manifest, TensorSpec
 from batchproof.errors import BatchproofError
-from batchproof.schema.codec import Codec
-from batchproof.schema.samples import model_rows, ragged_rows
+from batchproof.runtime.engine import Engine
+from batchproof.schema import (
+    Schema,
+    schema_for,
+)
 from batchproof.tables.inputs import read_first_inputs
 from batchproof.tensors import (
     Array,
@@ -53,7 +56,7 @@ class Setting:
 
 
 @dataclass(frozen=True)
-class Plan:
+class Comparison:
     """Two ways of sending rows that should give the same bits. `rows` are the ones compared."""
 
     varied: str
@@ -86,7 +89,7 @@ class Difference:
     """The gravest trial, and a row that changed in it."""
 
     cause: Cause
-    plan: Plan
+    plan: Comparison
     row: int
 
 
@@ -94,10 +97,10 @@ def run_trials(
     settings: Sequence[Setting],
     inputs: Tensors,
     *,
-    baked: int | None = None,
+    fixed_batch: int | None = None,
     varies: str = "threads",
 ) -> tuple[list[Trial], Difference | None]:
-    """Every trial under every setting. A baked-in batch size is the only size that is sent."""
+    """Every trial under every setting. A fixed batch size is the only size that is sent."""
     done: dict[tuple[str, tuple[bytes, ...]], Tensors] = {}
 
     def outputs(setting: Setting, batches: Batches, rows: Array, *, again: bool) -> Tensors:
@@ -109,7 +112,7 @@ def run_trials(
 
     trials: list[Trial] = []
     differences: list[Difference] = []
-    for plan in _plans(settings, count_rows(inputs), baked, varies):
+    for plan in _plans(settings, count_rows(inputs), fixed_batch, varies):
         first = outputs(*plan.sides[0], plan.rows, again=False)
         second = outputs(*plan.sides[1], plan.rows, again=plan.varied == "nothing")
         trial = compare(plan.varied, plan.detail, first, second)
@@ -139,20 +142,20 @@ def _gravity(cause: Cause) -> int:
 
 
 def _plans(
-    settings: Sequence[Setting], count: int, baked: int | None, varies: str
-) -> Iterator[Plan]:
+    settings: Sequence[Setting], count: int, fixed_batch: int | None, varies: str
+) -> Iterator[Comparison]:
     def cut(rows: Array, size: int) -> Batches:
         return [rows[start : start + size] for start in range(0, len(rows), size)]
 
-    size = baked or count
+    size = fixed_batch or count
     rows = np.arange(count - count % size)
     together = cut(rows, size)
     for setting in settings:
 
         def plan(
             varied: str, detail: str, other: Batches, seen: Array, s: Setting = setting
-        ) -> Plan:
-            return Plan(varied, f"{detail}; {s.name}", ((s, together), (s, other)), seen)
+        ) -> Comparison:
+            return Comparison(varied, f"{detail}; {s.name}", ((s, together), (s, other)), seen)
 
         yield plan("nothing", "the same batch twice", together, rows)
         if size > 1:
@@ -163,12 +166,12 @@ def _plans(
             moved = [np.roll(batch, 1) for batch in together]
             yield plan("position", "each row one place later", moved, rows)
         for small in (1, 3, 17):
-            if baked is None and small < count:
+            if fixed_batch is None and small < count:
                 yield plan("size", f"batches of {small} against {count}", cut(rows, small), rows)
     for setting in settings[1:]:
-        batches = cut(rows, baked or 1)
+        batches = cut(rows, fixed_batch or 1)
         sides = (settings[0], batches), (setting, batches)
-        yield Plan(varies, f"{setting.name} against {settings[0].name}", sides, rows)
+        yield Comparison(varies, f"{setting.name} against {settings[0].name}", sides, rows)
 
 
 def _change(first: Tensors, second: Tensors) -> tuple[float, float]:
@@ -232,7 +235,7 @@ def padding_trials(
             for outputs, like in zip(padded, alone, strict=False)
         ]
         yield compare(
-            "padding", f"{detail}; {setting.name}", by_row(alone[: len(own)]), by_row(own)
+            "padding", f"{detail}; {setting.name}", as_ragged(alone[: len(own)]), as_ragged(own)
         )
 
 
@@ -240,10 +243,10 @@ def company_trial(alone: Setting, inputs: Tensors, axes: OpenAxes, together: Ten
     """`together` holds the outputs of rows that were sent at once, for the model to pad."""
     outputs = alone.run([rectangular(row, axes) for row in split(inputs, 1)])
     detail = f"alone against {count_rows(inputs)} rows of mixed lengths"
-    return compare("padding", detail, by_row(outputs), together)
+    return compare("padding", detail, as_ragged(outputs), together)
 
 
-def by_row(parts: Sequence[Tensors]) -> Tensors:
+def as_ragged(parts: Sequence[Tensors]) -> Tensors:
     """Outputs of any shapes, as ragged rows."""
     return join([{name: ragged(map(np.asarray, a)) for name, a in part.items()} for part in parts])
 
@@ -263,14 +266,43 @@ def assumed_length(longest: int | None) -> Length:
     return Length(max(1, min(longest // 2, 16)), longest, padding=True, masks=(), run_places=1)
 
 
-def trial_rows(
-    data: Path | None, codec: Codec, count: int, stats: Sequence[ColumnStats]
-) -> Tensors:
-    if data is None:
-        if codec.length:
-            return ragged_rows(codec.inputs, codec.length, count, 1)
-        return model_rows(codec, stats, count, 1)
-    inputs = read_first_inputs(data, codec, count)
+def trial_rows(data: Path | None, schema: Schema, count: int) -> Tensors:
+    inputs = schema.generate(count, 1) if data is None else read_first_inputs(data, schema, count)
     if count_rows(inputs) < 2:
         raise BatchproofError(f"{data} has one row, and a batch needs at least two.")
     return inputs
+
+
+_QUICK_ROWS, _QUICK_LENGTH = 4, 64
+
+
+def quick_trials(engine: Engine) -> list[Trial]:
+    """What export asks of a bundle before it is published: every kind of trial, on a few rows."""
+    manifest = engine.bundle.manifest
+    schema = schema_for(manifest.inputs, manifest.table, manifest.length)
+    if manifest.length:
+        rows = trial_rows(None, schema, _QUICK_ROWS)
+    else:  # The model answers these, which it need not do for any others that are made up.
+        rows = take(manifest.probe_rows()[0], slice(2 * _QUICK_ROWS))
+    setting = one_at_a_time(f"{engine.threads} threads", engine.run)
+    return bundle_trials(engine, [setting], rows, farthest=_QUICK_LENGTH)
+
+
+def bundle_trials(
+    engine: Engine, settings: list[Setting], inputs: Tensors, farthest: int = sys.maxsize
+) -> list[Trial]:
+    manifest, (trials, _) = engine.bundle.manifest, run_trials(settings, inputs)
+    if length := manifest.length:
+        axes = manifest.open_inputs
+        trials.append(company_trial(settings[-1], inputs, axes, as_ragged([engine.run(inputs)])))
+        if can_be_padded(manifest):
+            trials += padding_trials(settings[-1], inputs, axes, min(length.longest, farthest))
+    return trials
+
+
+def can_be_padded(manifest: Manifest) -> bool:
+    return bool(manifest.length and manifest.length.padding and manifest.arithmetic == "exact")
+
+
+def one_at_a_time(name: str, run: Callable[[Tensors], Tensors]) -> Setting:
+    return Setting(name, lambda batches: [run(batch) for batch in batches])

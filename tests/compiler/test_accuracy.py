@@ -10,7 +10,8 @@ from batchproof.bundle.manifest import PASSED
 from batchproof.compiler.exact import accuracy
 from batchproof.compiler.exact.operators import dense
 from batchproof.compiler.ir.evaluate import run_float64
-from batchproof.compiler.pipeline import convert, start
+from batchproof.compiler.pipeline import compile_model, read
+from batchproof.compiler.stages import Options
 from batchproof.runtime.engine import Engine
 from tests.graphs import export, plain, rows_for, simple
 
@@ -58,7 +59,7 @@ def judged(model, out):
     bundle, rows = export(model, out, arithmetic="exact"), heavy_tailed(model)
     ours = Engine(bundle, device="cpu").run(rows)
     answered = ours.get(PASSED, np.zeros(300)) == len(bundle.manifest.checks)
-    truth = run_float64(start(model).source, rows)["y"]
+    truth = run_float64(read(model, Options()).graph, rows)["y"]
     excess = np.abs(ours["y"] - truth) - 4 * np.abs(plain(model)(rows)["y"] - truth)
     return answered, excess[answered].max()
 
@@ -129,13 +130,13 @@ def lopsided(op, times):
     )
     rows = rows_for(model)
     rows["x"][:, 3] *= times
-    return convert(model, arithmetic="exact", rows=rows)
+    return compile_model(model, arithmetic="exact", rows=rows)
 
 
 @pytest.mark.parametrize("op", ["MatMul", "Conv"])
 def test_a_feature_far_larger_than_its_neighbours_costs_no_accuracy(op):
-    draft = lopsided(op, 1e13)
-    assert (draft.notes, draft.error < 1e-6) == ([], True)
+    compiled = lopsided(op, 1e13)
+    assert (compiled.notes, compiled.lowered.error < 1e-6) == ([], True)
 
 
 def test_control_unbalanced_channels_do_not_pass_export(monkeypatch):

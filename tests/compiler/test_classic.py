@@ -9,9 +9,9 @@ from onnx.reference import ReferenceEvaluator
 
 from batchproof import BatchproofError
 from batchproof.compiler.exact.operators import trees
-from batchproof.compiler.ir import decisions
+from batchproof.compiler.ir import float32_steps
 from batchproof.compiler.ir.evaluate import run_float64, run_graph
-from batchproof.compiler.pipeline import convert
+from batchproof.compiler.pipeline import compile_model
 from batchproof.runtime.engine import Engine
 from tests.batches import changed
 from tests.classic import (
@@ -74,9 +74,9 @@ OTHERS = {
 
 
 def served(model, rows, **options):
-    draft = convert(model, arithmetic="exact", **options)
-    answers = run_graph(draft.served, rows, 64)
-    for spec in draft.outputs:
+    compiled = compile_model(model, arithmetic="exact", **options)
+    answers = run_graph(compiled.lowered.graph, rows, 64)
+    for spec in compiled.traced.outputs:
         if spec.labels:
             answers[spec.name] = np.array(spec.labels, object)[answers[spec.name]]
     return answers
@@ -124,7 +124,7 @@ def test_of_two_classes_with_a_score_each_the_higher_wins():
 
 @pytest.mark.parametrize("name", ["TreeEnsembleRegressor", "LinearRegressor"])
 def test_the_error_is_against_float64(name):
-    assert 1e-9 < convert(CASES[name]()).error < 1e-7
+    assert 1e-9 < compile_model(CASES[name]()).lowered.error < 1e-7
 
 
 FEEDS = {
@@ -145,17 +145,18 @@ def on_thresholds(name):
 @pytest.mark.parametrize("name", FEEDS)
 def test_what_feeds_a_tree_rounds_as_in_the_source(name):
     model, rows = on_thresholds(name)
-    draft, truth = convert(model, arithmetic="exact", rows=rows), plain(model)(rows)["y"]
+    compiled, truth = compile_model(model, arithmetic="exact", rows=rows), plain(model)(rows)["y"]
     for optimise in (False, True):
         assert (
-            run_graph(draft.served, rows, 64, optimise=optimise)["y"].tobytes() == truth.tobytes()
+            run_graph(compiled.lowered.graph, rows, 64, optimise=optimise)["y"].tobytes()
+            == truth.tobytes()
         )
-    assert (run_float64(draft.source, rows)["y"] == truth).all()
+    assert (run_float64(compiled.traced.graph, rows)["y"] == truth).all()
 
 
 @pytest.mark.parametrize("name", FEEDS)
 def test_control_a_wider_value_takes_the_other_branch(name, monkeypatch):
-    monkeypatch.setattr(decisions, "_rounds", lambda node, types: False)
+    monkeypatch.setattr(float32_steps, "_rounds", lambda node, types: False)
     model, rows = on_thresholds(name)
     assert (run_graph(rewritten(model).graph, rows, 64)["y"] != plain(model)(rows)["y"]).sum() > 5
 
@@ -197,4 +198,4 @@ DAMAGED = {
 @pytest.mark.parametrize("words", DAMAGED)
 def test_a_damaged_model_is_refused_in_words(words):
     with pytest.raises(BatchproofError, match=words):
-        convert(DAMAGED[words]())
+        compile_model(DAMAGED[words]())

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from batchproof import InputError, load
-from batchproof.compiler.ir import decisions
+from batchproof.compiler.ir import float32_steps
 from batchproof.compiler.ir.evaluate import run_float64, run_graph
-from batchproof.compiler.pipeline import convert
+from batchproof.compiler.pipeline import compile_model
 from tests.graphs import export, graph, plain, simple
 from tests.rationals import rewritten
 
@@ -50,14 +50,14 @@ def buckets(exact, farthest, count):
 @pytest.mark.parametrize("name", DECISIONS)
 def test_a_row_on_a_boundary_falls_as_in_the_source(name):
     model = deciding(name)
-    draft, truth = convert(model, arithmetic="exact"), plain(model)(TENTHS)["y"]
-    assert (run_graph(draft.served, TENTHS, 64)["y"] == truth).all()
-    assert (run_float64(draft.source, TENTHS)["y"] == truth).all()
+    compiled, truth = compile_model(model, arithmetic="exact"), plain(model)(TENTHS)["y"]
+    assert (run_graph(compiled.lowered.graph, TENTHS, 64)["y"] == truth).all()
+    assert (run_float64(compiled.traced.graph, TENTHS)["y"] == truth).all()
 
 
 @pytest.mark.parametrize("name", DECISIONS)
 def test_control_in_float64_it_falls_on_the_other_side(name, monkeypatch):
-    monkeypatch.setattr(decisions, "_rounds", lambda node, types: False)
+    monkeypatch.setattr(float32_steps, "_rounds", lambda node, types: False)
     model = deciding(name)
     assert (run_graph(rewritten(model).graph, TENTHS, 64)["y"] != plain(model)(TENTHS)["y"]).any()
 
@@ -65,8 +65,8 @@ def test_control_in_float64_it_falls_on_the_other_side(name, monkeypatch):
 @pytest.mark.parametrize("shape", [(8, 128, 8), (16, 128, 16), (8, 256, 8), (10, 1000, 20)])
 def test_position_buckets_are_the_sources_at_every_distance(shape):
     model, rows = buckets(*shape), {"ids": np.zeros((1, 1100), np.int64)}
-    draft = convert(model, arithmetic="exact", max_length=1100)
-    assert (run_graph(draft.served, rows, 1)["y"] == plain(model)(rows)["y"]).all()
+    compiled = compile_model(model, arithmetic="exact", max_length=1100)
+    assert (run_graph(compiled.lowered.graph, rows, 1)["y"] == plain(model)(rows)["y"]).all()
 
 
 @pytest.mark.parametrize("op", ["Sin", "Cos"])

@@ -10,7 +10,8 @@ from batchproof import BatchproofError, InputError, load
 from batchproof.compiler.arithmetic import disagreement
 from batchproof.compiler.exact import lower
 from batchproof.compiler.exact.lower import FAMILIES, RULES, ExactGraph
-from batchproof.compiler.pipeline import PASSES, convert, fuse_layers, start
+from batchproof.compiler.pipeline import compile_model, fold, read, trace
+from batchproof.compiler.stages import Options
 from batchproof.runtime.engine import Engine
 from tests.batches import changed
 from tests.graphs import error, export, graph, plain, rows_for, simple
@@ -19,7 +20,7 @@ from tests.rationals import rewritten, rounded_sums, traced
 
 
 def as_graph(model):
-    return start(model).source
+    return read(model, Options()).graph
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -158,10 +159,7 @@ def test_a_row_whose_mask_hides_everything_is_refused(tmp_path):
 
 def test_spelled_out_layers_are_made_whole():
     model = CASES["large layers behind a spelled-out layer norm and Gelu"]()
-    draft = start(model)
-    for step in PASSES[: PASSES.index(fuse_layers) + 1]:
-        step(draft)
-    ops = [node.op for node in draft.served.nodes]
+    ops = [node.op for node in fold(trace(read(model, Options()))).graph.nodes]
     assert ops == ["LayerNormalization", "MatMul", "Add", "Gelu", "MatMul"]
 
 
@@ -174,11 +172,11 @@ def test_a_recurrent_layer_keeps_one_copy_of_its_weights():
 
 def test_a_node_with_no_exact_form_means_float32_and_is_named():
     model = simple(4, "[wave] y = Sinh(x)")
-    conversion = convert(model)
-    assert conversion.arithmetic == "float32"
+    conversion = compile_model(model)
+    assert conversion.lowered.arithmetic == "float32"
     assert conversion.stats.fallback[0].endswith("no exact form for Sinh node 'wave'.")
     with pytest.raises(BatchproofError, match="no exact form for Sinh node 'wave'"):
-        convert(model, arithmetic="exact")
+        compile_model(model, arithmetic="exact")
 
 
 def test_a_fallback_names_every_operator_and_inspect_keeps_the_reason(cli, tmp_path):

@@ -9,7 +9,8 @@ import pytest
 from batchproof import BatchproofError, load
 from batchproof.bundle.folder import open_bundle
 from batchproof.compiler import arithmetic
-from batchproof.compiler.pipeline import convert
+from batchproof.compiler.ir.graph import Node
+from batchproof.compiler.pipeline import compile_model
 from batchproof.compiler.publish import pack, publish
 from batchproof.tensors import take
 from tests.batches import changed
@@ -181,9 +182,8 @@ def test_a_valid_graph_is_exact(name, tmp_path):
 
 
 def test_what_would_not_load_is_never_published(tmp_path):
-    draft = convert(simple(4, "y = Relu(x)"))
-    draft.served = convert(simple(4, "y = Softmax(x)"), arithmetic="float32").served
-    draft.served.nodes[0].attrs["axis"] = 0
+    compiled = compile_model(simple(4, "y = Relu(x)"))
+    compiled.lowered.graph.nodes[:] = [Node("Softmax", ["x"], ["y"], {"axis": 0})]
     with pytest.raises(BatchproofError, match="would not load: the result gives other bits"):
-        publish(pack(draft, {}), tmp_path / "model")
+        publish(pack(compiled, {}), tmp_path / "model")
     assert not list(tmp_path.iterdir())

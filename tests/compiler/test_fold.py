@@ -11,7 +11,7 @@ from batchproof.compiler.fold.batch_norms import fold_norms
 from batchproof.compiler.frontend.tidy import tidy
 from batchproof.compiler.ir.evaluate import run_graph
 from batchproof.compiler.onnx_file import input_specs, read_onnx
-from batchproof.compiler.pipeline import convert
+from batchproof.compiler.pipeline import compile_model
 from tests.graphs import error, plain, rows_for, simple
 
 NORM = "y = BatchNormalization(a, g, b, m, v)"
@@ -77,9 +77,9 @@ UNFOLDABLE = {
 
 def checked(model):
     """The folded model's norms, after comparing its values with the untouched model's."""
-    conversion, rows = convert(model, arithmetic="float32"), rows_for(model)
-    assert "BatchNormalization" not in {node.op for node in conversion.served.nodes}
-    assert error(run_graph(conversion.served, rows, 64)["y"], plain(model)(rows)["y"]) < 1e-6
+    conversion, rows = compile_model(model, arithmetic="float32"), rows_for(model)
+    assert "BatchNormalization" not in {node.op for node in conversion.lowered.graph.nodes}
+    assert error(run_graph(conversion.lowered.graph, rows, 64)["y"], plain(model)(rows)["y"]) < 1e-6
     assert all(norm.error < 3e-7 for norm in conversion.stats.norms)
     return conversion.stats.norms
 
@@ -154,7 +154,7 @@ def test_the_light_models_that_onnx_ships_fold(name, norms, folded):
     if source.nodes[-1].op == "Softmax":
         source = source.pruned(source.nodes[-1].inputs)
     rows = rows_for(model, 1)
-    result, folds = fold_norms(source, layout.trace(source, rows, (1, 1)))
-    assert (len(folds), sum(fold.folded for fold in folds)) == (norms, folded)
+    result, folds = fold_norms(source, layout.find_layouts(source, rows, (1, 1)))
+    assert (len(folds), sum(bool(fold.into) for fold in folds)) == (norms, folded)
     (ours,), (truth,) = (run_graph(each, rows, 1).values() for each in (result, source))
     assert error(ours, truth) < 1e-5

@@ -44,9 +44,9 @@ def test_a_graph_that_mixes_rows_is_refused_with_the_node_and_the_reason(
 
 
 def test_the_trial_run_catches_what_the_rules_miss(monkeypatch):
-    monkeypatch.setattr(row_mixing, "suspicion", lambda *_: None)
+    monkeypatch.setattr(row_mixing, "_suspicion", lambda *_: None)
     with pytest.raises(BatchproofError, match="Softmax node 'bad' mixes rows"):
-        pipeline.convert(simple(4, "r = Relu(x); [bad] y = Softmax<axis=0>(r)"))
+        pipeline.compile_model(simple(4, "r = Relu(x); [bad] y = Softmax<axis=0>(r)"))
 
 
 @pytest.mark.parametrize(
@@ -80,14 +80,14 @@ def test_calibration_freezes_a_norm_at_the_statistics_of_the_rows(cli, tmp_path,
 def test_an_output_with_no_rows_is_refused():
     model = graph("(float[N,4] x) => (float[] y)", "y = Transpose(x)")
     with pytest.raises(BatchproofError, match="output 'y' does not have one row for each"):
-        pipeline.convert(model)
+        pipeline.compile_model(model)
 
 
 @pytest.mark.parametrize("rows", [3, 512, 100_000])
 def test_a_slice_of_the_first_rows_is_refused(rows):
     model = simple(4, "[bad] y = Slice(x, zero, end)", zero=[0], end=[rows])
     with pytest.raises(BatchproofError, match="Slice node 'bad' keeps only some"):
-        pipeline.convert(model)
+        pipeline.compile_model(model)
 
 
 @pytest.mark.parametrize("rows", [3, 512])
@@ -95,18 +95,18 @@ def test_a_computed_limit_on_the_rows_is_found_by_trial(rows):
     body = "n = Shape<end=1>(x); e = Min(n, end); "
     body += "s = Squeeze(e); r = Range(zero, s, one); y = Gather(x, r)"
     with pytest.raises(BatchproofError, match="does not have one row for each input row"):
-        pipeline.convert(simple(4, body, zero=0, one=1, end=[rows]))
+        pipeline.compile_model(simple(4, body, zero=0, one=1, end=[rows]))
 
 
 def test_a_slice_of_every_row_is_kept():
     model = simple(4, "y = Slice(x, zero, end)", zero=[0], end=[2**63 - 1])
-    assert pipeline.convert(model).arithmetic == "exact"
+    assert pipeline.compile_model(model).lowered.arithmetic == "exact"
 
 
 def test_what_only_looks_like_mixing_is_not_called_so():
     body = "[bad] m = ReduceMax(x, first); z = Mul(m, zero); y = Add(x, z)"
     with pytest.raises(BatchproofError, match=r"cannot tell .* looks as if ReduceMax node 'bad'"):
-        pipeline.convert(simple(4, body, first=[0], zero=0.0))
+        pipeline.compile_model(simple(4, body, first=[0], zero=0.0))
 
 
 def test_a_lookup_in_a_neighbours_row_is_refused():
@@ -115,7 +115,7 @@ def test_a_lookup_in_a_neighbours_row_is_refused():
         "[bad] y = Gather(x, p)"
     )
     with pytest.raises(BatchproofError, match="Cannot export: Gather node 'bad'"):
-        pipeline.convert(simple(4, body, zero=0, one=1))
+        pipeline.compile_model(simple(4, body, zero=0, one=1))
 
 
 BATCH_OF_ONE = {
@@ -144,4 +144,4 @@ def test_a_baked_batch_of_one_is_freed(name, tmp_path):
 def test_a_batch_of_one_that_cannot_be_freed_is_not_called_mixed():
     model = graph("(float[1,3] x) => (float[] y)", "[all] m = ReduceMean(x); y = Sub(x, m)")
     with pytest.raises(BatchproofError, match="cannot open it at ReduceMean node 'all'"):
-        pipeline.convert(model)
+        pipeline.compile_model(model)

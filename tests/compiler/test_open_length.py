@@ -10,7 +10,7 @@ from onnx import numpy_helper
 from batchproof import BatchproofError
 from batchproof.compiler.exact import functions, grid
 from batchproof.compiler.ir.evaluate import run_graph
-from batchproof.compiler.pipeline import convert
+from batchproof.compiler.pipeline import compile_model
 from batchproof.tensors import changed_rows
 from tests.bert import POSITIONS, VOCABULARY, bert
 from tests.core.runtime.faults import with_fault
@@ -23,14 +23,14 @@ def tokens(length, padded, count=24):
     return {name: np.pad(x, [(0, 0), (0, padded - length)]) for name, x in rows.items()}
 
 
-def changed_by_padding(draft, length, padded):
-    wide = replace(draft.served, outputs=draft.wide_outputs)
+def changed_by_padding(compiled, length, padded):
+    wide = replace(compiled.lowered.graph, outputs=compiled.lowered.wide_outputs)
     return changed_rows(*(run_graph(wide, tokens(length, n), 24) for n in (length, padded))).sum()
 
 
 @pytest.fixture(scope="module", params=["mean", "cls"])
 def embedder(request):
-    return convert(bert(), max_length=POSITIONS, pooling=request.param, normalize=True)
+    return compile_model(bert(), max_length=POSITIONS, pooling=request.param, normalize=True)
 
 
 @pytest.mark.parametrize(("length", "padded"), [(1, 2), (3, 64), (17, 18), (40, 55)])
@@ -41,27 +41,27 @@ def test_padding_changes_no_float64_bit_of_a_transformer(embedder, length, padde
 
 def test_control_a_grid_along_the_tokens_sees_the_padding_and_export_notices(monkeypatch):
     monkeypatch.setattr(grid, "product_over_tokens", grid.product_of_activations)
-    draft = convert(bert(), max_length=POSITIONS, pooling="mean")
-    assert changed_by_padding(draft, 3, 64) > 20
-    assert not draft.length.padding
+    compiled = compile_model(bert(), max_length=POSITIONS, pooling="mean")
+    assert changed_by_padding(compiled, 3, 64) > 20
+    assert not compiled.length.padding
 
 
 def test_pooling_and_normalising_give_what_numpy_does():
     rows = tokens(9, 12)
     (hidden,) = plain(bert())(rows).values()
     for pooling, pooled in (("mean", hidden[:, :9].mean(axis=1)), ("cls", hidden[:, 0])):
-        draft = convert(bert(), max_length=POSITIONS, pooling=pooling, normalize=True)
+        compiled = compile_model(bert(), max_length=POSITIONS, pooling=pooling, normalize=True)
         truth = pooled / np.linalg.norm(pooled, axis=1, keepdims=True)
-        assert error(run_graph(draft.served, rows, 24)["embedding"], truth) < 5e-6
+        assert error(run_graph(compiled.lowered.graph, rows, 24)["embedding"], truth) < 5e-6
 
 
 def test_an_input_that_tells_a_row_from_its_padding_is_found():
-    assert convert(bert(), max_length=POSITIONS).length.masks == ("attention_mask",)
+    assert compile_model(bert(), max_length=POSITIONS).length.masks == ("attention_mask",)
 
 
 def test_a_length_past_the_models_positions_is_refused():
     with pytest.raises(BatchproofError, match=r"fails on a row of length 65\. Give a --max-length"):
-        convert(bert(), max_length=POSITIONS + 1)
+        compile_model(bert(), max_length=POSITIONS + 1)
 
 
 # A body, the shortest length that it takes, and whether zeros after a row leave its answer alone.
@@ -93,12 +93,14 @@ def test_a_signal_of_any_length_is_exact(name):
     body, shortest, padding = SIGNALS[name]
     weights = {"w": (4, 2, 3), "s": (2,), "last": [2], "two": 2, "s9": 9.0, "flat": [-1, 2]}
     model = graph("(float[N,2,L] x) => (float[] y)", body, **weights)
-    draft = convert(model, max_length=50, arithmetic="exact")
-    assert draft.length.shortest <= shortest + 1
-    assert draft.length.padding == bool(padding)
-    for length in (draft.length.shortest + 1, 7, 50):
+    compiled = compile_model(model, max_length=50, arithmetic="exact")
+    assert compiled.length.shortest <= shortest + 1
+    assert compiled.length.padding == bool(padding)
+    for length in (compiled.length.shortest + 1, 7, 50):
         rows = {"x": np.random.default_rng(0).normal(size=(5, 2, length)).astype(np.float32)}
-        assert error(run_graph(draft.served, rows, 5)["y"], plain(model)(rows)["y"]) < 5e-6
+        assert (
+            error(run_graph(compiled.lowered.graph, rows, 5)["y"], plain(model)(rows)["y"]) < 5e-6
+        )
 
 
 def attending(mask_value, weights="w = Softmax(masked)"):
@@ -127,8 +129,8 @@ WEIGHTS = {
 
 def weight_of_padding(name):
     rows = {"x": np.float32([[[-1] * 4, [0] * 4]]), "mask": np.float32([[1, 0]])}
-    draft = convert(attending(-1e9, WEIGHTS[name]), max_length=8, arithmetic="exact")
-    return np.abs(run_graph(draft.served, rows, 1)["y"]).max()
+    compiled = compile_model(attending(-1e9, WEIGHTS[name]), max_length=8, arithmetic="exact")
+    return np.abs(run_graph(compiled.lowered.graph, rows, 1)["y"]).max()
 
 
 @pytest.mark.parametrize("name", WEIGHTS)
@@ -149,7 +151,9 @@ def test_padding_changes_no_bit_of_a_row_whose_own_values_vanish():
             values = numpy_helper.to_array(weights).copy()
             values[: 3 if weights.name == "position_table" else None] = 0
             weights.CopyFrom(numpy_helper.from_array(values, weights.name))
-    assert changed_by_padding(convert(model, max_length=POSITIONS, pooling="mean"), 3, 64) == 0
+    assert (
+        changed_by_padding(compile_model(model, max_length=POSITIONS, pooling="mean"), 3, 64) == 0
+    )
 
 
 def like_cudnn(node, makers, emit):
@@ -172,7 +176,10 @@ HIDING = {
 def test_a_row_of_minus_infinity_gets_the_same_answer_from_cudnns_reduce_max(name):
     body = f"kept = Greater(x, zero); masked = Where(kept, x, hidden); {HIDING[name]}"
     model = simple(9, body, zero=0.0, hidden=-np.inf, along=[1])
-    served, rows = convert(model, arithmetic="exact").served, {"x": -np.ones((1, 9), np.float32)}
+    served, rows = (
+        compile_model(model, arithmetic="exact").lowered.graph,
+        {"x": -np.ones((1, 9), np.float32)},
+    )
     on_gpu = onnx.load_from_string(with_fault(served.to_model().SerializeToString(), like_cudnn))
     ours = run_graph(served, rows, 1)
     assert not changed_rows(ours, plain(on_gpu)(rows)).any()
@@ -194,13 +201,13 @@ def last_token(step="length"):
 
 
 def test_last_token_pooling_stays_within_its_row():
-    draft = convert(last_token(), max_length=12, arithmetic="exact")
+    compiled = compile_model(last_token(), max_length=12, arithmetic="exact")
     x = np.random.default_rng(0).normal(size=(3, 5, 3)).astype(np.float32)
     rows = {"x": x, "mask": (np.arange(5) < [[2], [5], [1]]).astype(np.int64)}
-    assert (run_graph(draft.served, rows, 3)["y"] == x[[0, 1, 2], [1, 4, 0]]).all()
-    assert draft.length.padding
+    assert (run_graph(compiled.lowered.graph, rows, 3)["y"] == x[[0, 1, 2], [1, 4, 0]]).all()
+    assert compiled.length.padding
 
 
 def test_control_a_lookup_that_strays_into_other_rows_is_refused():
     with pytest.raises(BatchproofError, match="a row's place in the batch"):
-        convert(last_token("one"), max_length=12)
+        compile_model(last_token("one"), max_length=12)

@@ -7,8 +7,8 @@ import pytest
 from batchproof.compiler import parity, pipeline
 from batchproof.compiler.exact import lower
 from batchproof.compiler.exact.operators import elementwise
-from batchproof.compiler.ir import decisions
-from batchproof.compiler.pipeline import convert
+from batchproof.compiler.ir import float32_steps
+from batchproof.compiler.pipeline import compile_model
 from batchproof.errors import ParityError
 from batchproof.runtime.engine import Engine
 from tests.bert import POSITIONS, bert
@@ -19,7 +19,7 @@ from tests.graphs import export, graph, rows_for, simple
 @pytest.fixture
 def wide_decisions(monkeypatch):
     """The compiler and its float64 reference both decide in float64."""
-    monkeypatch.setattr(decisions, "_rounds", lambda node, types: False)
+    monkeypatch.setattr(float32_steps, "_rounds", lambda node, types: False)
 
 
 def test_export_prints_the_mean_and_the_worst_row(cli, tmp_path):
@@ -38,7 +38,9 @@ def test_an_open_length_is_judged_from_the_shortest_to_the_longest(monkeypatch):
         return lambda row: lengths.add(row["input_ids"].shape[1]) or run(row)
 
     monkeypatch.setattr(parity, "_session", watched)
-    (found,) = convert(bert(), max_length=POSITIONS, pooling="mean", normalize=True).stats.parity
+    (found,) = compile_model(
+        bert(), max_length=POSITIONS, pooling="mean", normalize=True
+    ).stats.parity
     assert lengths >= {1, 2, 3, 5, 9, 17, 33, POSITIONS}
     assert 0 < found.mean < found.worst < 1e-5
 
@@ -53,10 +55,10 @@ def test_a_mistake_that_the_reference_shares_is_refused_at_its_node(wide_decisio
 
 def test_the_advice_works_and_is_the_default(wide_decisions):
     """Only the longest rows reach the wrong bucket, so the mean alone would hardly show it."""
-    draft = convert(buckets(64, 1024, 8), max_length=130)
-    assert draft.arithmetic == "float32"
-    assert "the Cast node that computes 'far'" in draft.stats.fallback[0]
-    assert draft.stats.parity[0].worst == 0
+    compiled = compile_model(buckets(64, 1024, 8), max_length=130)
+    assert compiled.lowered.arithmetic == "float32"
+    assert "the Cast node that computes 'far'" in compiled.stats.fallback[0]
+    assert compiled.stats.parity[0].worst == 0
 
 
 def test_a_mistake_made_before_the_reference_runs_is_refused_in_any_arithmetic(monkeypatch):
@@ -70,7 +72,7 @@ def test_a_mistake_made_before_the_reference_runs_is_refused_in_any_arithmetic(m
     monkeypatch.setattr(pipeline, "tidy", careless)
     model = simple(9, "a = Gemm(x, w); [leak] b = LeakyRelu<alpha=0.1>(a); y = Neg(b)", w=(9, 9))
     with pytest.raises(ParityError, match=r"even in float32.*from LeakyRelu node 'leak' on"):
-        convert(model)
+        compile_model(model)
 
 
 def test_one_wrong_label_is_refused(monkeypatch):
@@ -84,9 +86,9 @@ def test_one_wrong_label_is_refused(monkeypatch):
 
     monkeypatch.setitem(lower.RULES, "Greater", or_equal)
     with pytest.raises(ParityError, match="1 labels differ, from the Greater node"):
-        convert(model, rows=rows, arithmetic="exact")
+        compile_model(model, rows=rows, arithmetic="exact")
     monkeypatch.setitem(lower.RULES, "Greater", elementwise.unchanged)
-    assert convert(model, rows=rows, arithmetic="exact").stats.parity[0].labels_changed == 0
+    assert compile_model(model, rows=rows, arithmetic="exact").stats.parity[0].labels_changed == 0
 
 
 def cancelling():
@@ -94,26 +96,26 @@ def cancelling():
 
 
 def test_the_sources_own_noise_is_excused_and_still_printed():
-    draft = convert(cancelling(), arithmetic="exact")
-    assert draft.stats.parity[0].worst > 1e-3
+    compiled = compile_model(cancelling(), arithmetic="exact")
+    assert compiled.stats.parity[0].worst > 1e-3
 
 
 def test_control_without_the_noise_that_model_would_be_refused(monkeypatch):
     monkeypatch.setattr(parity, "_DRAWS", 0)
     with pytest.raises(ParityError):
-        convert(cancelling(), arithmetic="exact")
+        compile_model(cancelling(), arithmetic="exact")
 
 
 def test_where_onnxruntime_departs_from_the_standard_export_says_so():
     body = 'y = MaxPool<kernel_shape=[3], dilations=[2], auto_pad="SAME_UPPER">(x)'
-    draft = convert(simple("1,7", body), arithmetic="exact")
-    assert "onnxruntime departs from the ONNX standard" in draft.notes[0]
+    compiled = compile_model(simple("1,7", body), arithmetic="exact")
+    assert "onnxruntime departs from the ONNX standard" in compiled.notes[0]
 
 
 def test_a_norm_frozen_from_real_rows_is_judged_as_frozen():
     body = "n, m2, v2 = BatchNormalization<training_mode=1>(x, g, b, m, v); y = Relu(n)"
     model = simple(5, body, norm=5)
-    assert convert(model, rows=rows_for(model)).stats.parity[0].worst < 1e-6
+    assert compile_model(model, rows=rows_for(model)).stats.parity[0].worst < 1e-6
 
 
 def test_control_a_result_that_fails_verifys_trials_is_not_published(monkeypatch, tmp_path):

@@ -1,6 +1,7 @@
 """From an ONNX file, and the files that go with it, to a bundle."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
@@ -12,12 +13,14 @@ from batchproof.bundle.manifest import Arithmetic, Length
 from batchproof.compiler.frontend.calibration import calibration_rows, name_columns
 from batchproof.compiler.onnx_file import Shapes, input_specs, read_onnx
 from batchproof.compiler.origin import file_input, record_origin, source_inputs
-from batchproof.compiler.pipeline import carried, convert
+from batchproof.compiler.pipeline import carried, compile_model
 from batchproof.compiler.publish import pack, publish
 from batchproof.errors import BatchproofError, InputError
 from batchproof.memory import release_memory
-from batchproof.schema.codec import Codec
-from batchproof.schema.texts import Tokenizer
+from batchproof.schema import (
+    schema_for,
+)
+from batchproof.schema.text_input import TextInput
 from batchproof.tensors import count_rows
 
 # The positions that BERT and most of its descendants have.
@@ -52,24 +55,26 @@ def export_file(
     if ignore and not calibrate:
         raise BatchproofError("--ignore names a column of the file that --calibrate gives.")
     max_length = max_length or (_TEXT_LENGTH if tokenizer else None)
-    specs, baked = input_specs(model, shapes or {}, open_length=bool(max_length))
+    specs, fixed_batch = input_specs(model, shapes or {}, open_length=bool(max_length))
     specs = [spec for spec in specs if spec.size]
     extra = {folder.SOURCE: model.SerializeToString()} if trained else {}
     if max_length and (tokenizer or any(spec.is_open for spec in specs)):
         if columns:
             raise BatchproofError("A model with an open length has no columns for --columns.")
-        table, texts = None, None
+        table = None
         if tokenizer:
             extra[folder.TOKENIZER] = _read(tokenizer)
-            texts = Tokenizer(extra[folder.TOKENIZER], specs, max_length)
-            _check_tokenizer(texts, model, max_length)
             inputs.append(file_input("tokenizer", tokenizer))
-        # All that is known of the length before the trials.
-        codec = Codec(specs, None, Length(1, max_length, False, (), max_length), texts)
+        length = Length(
+            1, max_length, False, (), max_length
+        )  # All that is known before the trials.
+        schema = schema_for(specs, None, length, extra.get(folder.TOKENIZER))
+        if isinstance(schema, TextInput):
+            _check_tokenizer(schema, model, max_length)
     else:
-        table = trained or name_columns(model, specs, baked, columns, calibrate, ignore)
-        codec = Codec(specs, table)
-    rows = calibration_rows(calibrate, codec, ignore) if calibrate else None
+        table = trained or name_columns(model, specs, fixed_batch, columns, calibrate, ignore)
+        schema = schema_for(specs, table)
+    rows = calibration_rows(calibrate, schema, ignore) if calibrate else None
     if calibrate and rows:
         inputs.append(file_input("calibration", calibrate, count_rows(rows)))
     options = {
@@ -81,19 +86,18 @@ def export_file(
         "normalize": normalize,
     }
     del model  # Its weights would be one copy more.
-    draft = convert(path, rows=rows, table=table, progress=progress, **options)
+    compiled = compile_model(path, rows=rows, table=table, progress=progress, **options)
     named = {"columns": columns, "ignore": ignore}
     origin = record_origin("export", inputs, options | named, before.origin)
-    draft.stats = msgspec.structs.replace(draft.stats, origin=origin)
-    if rows and table and not trained:
-        # Only now, since these rows are behind the columns' statistics and not the norms'.
-        draft.stats = msgspec.structs.replace(draft.stats, rows=count_rows(rows))
+    # Only now, since calibration's rows are behind the columns' statistics and not the norms'.
+    count = count_rows(rows) if rows and table and not trained else compiled.stats.rows
+    stats = msgspec.structs.replace(compiled.stats, origin=origin, rows=count)
     progress("Writing")
-    large = sum(x.nbytes for x in draft.served.weights.values()) > _WORTH_RELEASING
+    large = sum(x.nbytes for x in compiled.lowered.graph.weights.values()) > _WORTH_RELEASING
     if large:
         release_memory()
-    packed, notes = pack(draft, extra), draft.notes
-    del draft
+    packed, notes = pack(replace(compiled, stats=stats), extra), compiled.notes
+    del compiled
     if large:
         release_memory()
     return publish(packed, out), notes
@@ -106,8 +110,8 @@ def _read(path: Path) -> bytes:
         raise BatchproofError(f"Cannot read {path}: {error.strerror}.") from error
 
 
-def _check_tokenizer(tokenizer: Tokenizer, model: onnx.ModelProto, longest: int) -> None:
-    ids = tokenizer.inputs["ids"].name
+def _check_tokenizer(tokenizer: TextInput, model: onnx.ModelProto, longest: int) -> None:
+    ids = tokenizer.roles["ids"].name
     try:
         (tokens,) = tokenizer.encode_rows(["A text, to try: \N{SNOWMAN}"])[ids]
         (bare,) = tokenizer.encode_rows([""])[ids]

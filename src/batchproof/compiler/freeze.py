@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from batchproof.compiler.draft import Draft
 from batchproof.compiler.exact.lower import measuring_graph
 from batchproof.compiler.ir.evaluate import open_graph, runtime_errors
 from batchproof.compiler.ir.graph import Graph, Node
@@ -13,13 +12,16 @@ from batchproof.tensors import Array, Tensors, count_rows, split
 _VALUES_A_RUN = 2**18
 
 
-def freeze_norms(draft: Draft) -> None:
+def freeze_norms(
+    graph: Graph, rows: Tensors | None
+) -> tuple[Graph, dict[str, tuple[Array, Array]]]:
     """Give each live norm the statistics that it would see with the real rows as one batch.
 
     Norms are frozen in order, so each is measured behind frozen ones. The statistics become
-    part of the model, so they are measured in exact arithmetic.
+    part of the model, so they are measured in exact arithmetic. They are also returned, by
+    the output of their norm.
     """
-    graph, rows = draft.source, draft.options.rows
+    graph, frozen = graph.copy(), {}
     for node in graph.nodes:
         if node.op != "BatchNormalization" or not _is_live(graph, node):
             continue
@@ -39,8 +41,8 @@ def freeze_norms(draft: Draft) -> None:
         node.attrs.pop("training_mode", None)
         graph.outputs = [name for name in graph.outputs if name not in node.outputs[1:]]
         del node.outputs[1:]
-        draft.norm_counts[node.output] = count_rows(rows)
-    draft.source = graph.pruned()
+        frozen[node.output] = mean.astype(dtype), variance.astype(dtype)
+    return graph.pruned(), frozen
 
 
 def _is_live(graph: Graph, node: Node) -> bool:

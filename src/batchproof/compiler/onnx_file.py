@@ -81,7 +81,7 @@ def without_weights(model: onnx.ModelProto) -> onnx.ModelProto:
 def input_specs(
     model: onnx.ModelProto, shapes: Shapes, *, open_length: bool = False
 ) -> tuple[list[TensorSpec], int | None]:
-    """The model's inputs, and the batch size if one is baked in. `shapes` fills open sizes.
+    """The model's inputs, and the batch size if one is fixed. `shapes` fills open sizes.
 
     With `open_length`, each input may keep one, as -1.
     """
@@ -96,8 +96,10 @@ def input_specs(
         raise BatchproofError(
             f"The model's inputs are empty. Give the shape of a row: --shape {specs[0].name}=N"
         )
-    baked = {dim.dim_value for value in inputs for dim in value.type.tensor_type.shape.dim[:1]}
-    sizes = {size for size in baked if size > 0}
+    fixed_batch = {
+        dim.dim_value for value in inputs for dim in value.type.tensor_type.shape.dim[:1]
+    }
+    sizes = {size for size in fixed_batch if size > 0}
     if len(sizes) > 1:
         raise BatchproofError("Every input must count rows on its first axis, and these differ.")
     return specs, sizes.pop() if sizes else None

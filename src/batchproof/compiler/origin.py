@@ -12,14 +12,14 @@ import numpy as np
 import onnx
 import onnxruntime
 
-import batchproof
+from batchproof import __version__
 from batchproof.bundle.stats import Input, Origin
 from batchproof.errors import BatchproofError
 from batchproof.tables.parquet import parquet_files
 from batchproof.terminal import printable
 
 # Those that compute or write a model, and those that read a kind of input for it.
-_LIBRARIES = (batchproof, np, onnx, onnxruntime, google.protobuf)
+_LIBRARIES = (np, onnx, onnxruntime, google.protobuf)
 _READERS = {".parquet": "pyarrow", ".xlsx": "python-calamine", "tokenizer": "tokenizers"}
 
 
@@ -29,7 +29,7 @@ def record_origin(
     options: Mapping[str, object],
     earlier: Origin | None = None,
 ) -> Origin:
-    libraries = {"python": platform.python_version()}
+    libraries = {"python": platform.python_version(), "batchproof": __version__}
     libraries |= {module.__name__.rpartition(".")[2]: module.__version__ for module in _LIBRARIES}
     kinds = {kind for x in inputs for kind in (x.role, Path(x.name or "").suffix.lower())}
     libraries |= {name: version(name) for kind, name in _READERS.items() if kind in kinds}

@@ -37,7 +37,7 @@ _DECISIONS = ("Arg", "Ceil", "Equal", "Floor", "Greater", "Less", "Round", "Sign
 
 
 @dataclass(frozen=True)
-class Source:
+class Original:
     """A model as the user gave it, and the little that export was asked to change."""
 
     file: Path | onnx.ModelProto
@@ -61,15 +61,15 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Judged:
     parity: Parity
     departing: int | None  # the smallest row whose difference nothing excuses
     nonstandard: int  # rows on which onnxruntime departs from the standard, and we do not
 
 
 def judge(
-    source: Source, rows: Sequence[Tensors], ours: Sequence[Tensors], limit: float
-) -> Verdict | None:
+    source: Original, rows: Sequence[Tensors], ours: Sequence[Tensors], limit: float
+) -> Judged | None:
     """None if the source answers none of the rows, as when onnxruntime cannot load it."""
     theirs = list(map(_answerer(source, partial(_plain, source)), rows))
     answered = {i: answer for i, answer in enumerate(theirs) if answer}
@@ -100,11 +100,11 @@ def judge(
         found[i], nonstandard = agreeing, nonstandard + 1
     sizes, labels = zip(*found.values(), strict=True)
     figures = len(found), sum(sizes) / len(sizes), max(sizes), sum(labels)
-    return Verdict(Parity("the source in onnxruntime", *figures), departing, nonstandard)
+    return Judged(Parity("the source in onnxruntime", *figures), departing, nonstandard)
 
 
 def first_departure(
-    source: Source, row: Tensors, ours: Tensors, limit: float
+    source: Original, row: Tensors, ours: Tensors, limit: float
 ) -> onnx.NodeProto | None:
     """The first node whose result for a row is not in `ours`, which has tensors by their names."""
     model = source.load()
@@ -141,7 +141,7 @@ def pooled(pooling: str | None, normalize: bool, row: Tensors, outputs: Tensors)
     return {"embedding": x[None] / ((normalize and np.linalg.norm(x)) or 1.0)}
 
 
-def _answerer(source: Source, opener: Callable[[], Run]) -> Callable[[Tensors], Tensors | None]:
+def _answerer(source: Original, opener: Callable[[], Run]) -> Callable[[Tensors], Tensors | None]:
     """A function from one row to its outputs, or to None if the runtime has no finite answer."""
 
     @cache
@@ -168,7 +168,7 @@ def _answerer(source: Source, opener: Callable[[], Run]) -> Callable[[Tensors], 
     return answer
 
 
-def _plain(source: Source) -> Run:
+def _plain(source: Original) -> Run:
     if isinstance(source.file, Path) and not source.frozen:
         with suppress(Exception):  # `load` also lowers an IR version that onnxruntime lacks.
             return _session(source.file)

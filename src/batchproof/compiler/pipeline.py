@@ -1,6 +1,10 @@
-"""The whole way from an ONNX model to the graph that is served, as a list of passes."""
+"""The whole way from an ONNX model to the graph that is served.
 
-from collections.abc import Callable
+    read -> trace -> fold -> lower -> finish
+
+Each stage takes one value of `stages.py` and returns the next. None changes what it is given.
+"""
+
 from pathlib import Path
 from typing import Any
 
@@ -9,76 +13,108 @@ import onnx
 
 from batchproof.bundle.manifest import TABLE_KEY, Table
 from batchproof.bundle.stats import STATS_KEY, Stats
-from batchproof.compiler.analysis.open_length import find_lengths, try_padding
+from batchproof.compiler.analysis import open_length, row_mixing, sample_rows, shapes
+from batchproof.compiler.analysis.batch_size import open_batch
+from batchproof.compiler.analysis.layout import largest_row
 from batchproof.compiler.analysis.row_checks import guard_integers
-from batchproof.compiler.analysis.row_mixing import (
-    confirm_by_trial,
-    refuse_lost_rows,
-    refuse_mixing,
-)
-from batchproof.compiler.analysis.sample_rows import draw_rows, keep_usable_rows
-from batchproof.compiler.analysis.shapes import (
-    find_layouts,
-    free_batch,
-    settle_shapes,
-    spell_out_padding,
-)
-from batchproof.compiler.arithmetic import choose_arithmetic
-from batchproof.compiler.draft import Draft, Options
+from batchproof.compiler.arithmetic import lower
 from batchproof.compiler.exact.fuse import fuse_layers
-from batchproof.compiler.fold.batch_norms import fold_and_measure
+from batchproof.compiler.fold.batch_norms import fold_norms, measure_folds
 from batchproof.compiler.freeze import freeze_norms
 from batchproof.compiler.frontend.column_usage import find_table
-from batchproof.compiler.frontend.pooling import attach_head
-from batchproof.compiler.frontend.tidy import leaked_constant_notes, tidy
+from batchproof.compiler.frontend.pooling import with_pooling
+from batchproof.compiler.frontend.tidy import constant_inputs, tidy
 from batchproof.compiler.onnx_file import input_specs, read_onnx
+from batchproof.compiler.stages import Compiled, Folded, Lowered, Options, Source, Traced
 from batchproof.errors import BatchproofError
-from batchproof.schema.codec import Codec
-from batchproof.schema.rules import Rules
-from batchproof.schema.statistics import column_stats
+from batchproof.schema.columns import Columns, column_stats
+from batchproof.tensors import count_rows
 
-PASSES: list[Callable[[Draft], None]] = [
-    draw_rows,
-    find_lengths,
-    attach_head,
-    free_batch,
-    spell_out_padding,
-    freeze_norms,
-    find_layouts,
-    refuse_mixing,
-    settle_shapes,
-    refuse_lost_rows,
-    keep_usable_rows,
-    confirm_by_trial,
-    fold_and_measure,
-    fuse_layers,
-    guard_integers,
-    choose_arithmetic,
-    try_padding,
-]
+# With an open length, it is the tokens in a run that set its size.
+_MOST_OPEN_ROWS = 64
 
 
-def convert(file: Path | onnx.ModelProto, **options: Any) -> Draft:
-    """Convert and check a model. The options are those of `Options`."""
-    draft = start(file, **options)
-    for step in PASSES:
-        draft.options.progress(step.__name__.replace("_", " "))
-        step(draft)
-    return draft
+def compile_model(file: Path | onnx.ModelProto, **options: Any) -> Compiled:
+    """Compile and check a model. The options are those of `Options`."""
+    folded = fold(trace(read(file, Options(**options))))
+    return finish(folded, lower(folded))
 
 
-def start(file: Path | onnx.ModelProto, **options: Any) -> Draft:
-    asked, model = Options(**options), read_onnx(file) if isinstance(file, Path) else file
-    specs, baked = input_specs(model, asked.shapes or {}, open_length=asked.max_length is not None)
-    filled = [spec for spec in specs if spec.size]
+def read(file: Path | onnx.ModelProto, options: Options) -> Source:
+    model = read_onnx(file) if isinstance(file, Path) else file
+    specs, fixed_batch = input_specs(
+        model, options.shapes or {}, open_length=bool(options.max_length)
+    )
+    filled, empty = [s for s in specs if s.size], [s for s in specs if not s.size]
     table, stats = carried(model)
-    if not any(-1 in spec.shape for spec in specs):
-        table = table or asked.table or find_table(model, filled, baked)
-    if table and table.imported and asked.rows:
-        features = Rules(Codec(filled, table)).features(asked.rows)
-        stats = Stats(columns=column_stats(table, features))
-    empty, graph = [spec for spec in specs if not spec.size], tidy(model, specs, table)
-    return Draft(asked, file, table, stats, empty, baked, graph, leaked_constant_notes(model))
+    if not any(spec.is_open for spec in specs):
+        table = table or options.table or find_table(model, filled, fixed_batch)
+    if table and table.imported and options.rows:
+        stats = Stats(columns=column_stats(table, Columns(filled, table).features(options.rows)))
+    graph = tidy(model, specs, table)
+    return Source(options, file, graph, table, stats, fixed_batch, empty, constant_inputs(model))
+
+
+def trace(source: Source) -> Traced:
+    """Find what the graph does with its rows, and refuse it unless it keeps them apart."""
+    options, fixed_batch = source.options, source.fixed_batch
+    options.progress("following the rows")
+    graph, shortest = source.graph, 0
+    rows = sample_rows.draw(graph, source.table, source.stats, options.rows, options.max_length)
+    if options.max_length and graph.open_axes:
+        if fixed_batch:
+            raise BatchproofError("An open length needs a model with a dynamic batch axis too.")
+        graph, rows, shortest = open_length.find_lengths(graph, rows, options.max_length)
+    graph = with_pooling(graph, rows.sample, options.pooling, normalize=options.normalize)
+    if fixed_batch:
+        graph = open_batch(graph, rows.sample, fixed_batch)
+    graph = shapes.with_explicit_padding(graph, rows.sample)
+    graph, frozen = freeze_norms(graph, options.rows)
+
+    graph, layouts = shapes.with_layouts(graph, rows.sample)
+    row_mixing.refuse_by_rule(graph, layouts, rows.sample, fixed_batch)
+    outputs = row_mixing.output_specs(graph, layouts)
+    graph = shapes.with_settled_shapes(graph, layouts)
+
+    fitting = 2 ** min(10, max(0, 20 - largest_row(layouts).bit_length()))
+    run_rows = options.run_rows or (_MOST_OPEN_ROWS if graph.lengths else fitting)
+    row_mixing.refuse_lost_rows(graph, rows.generated, run_rows)
+    rows = sample_rows.usable(graph, layouts, rows, run_rows)
+    row_mixing.refuse_by_trial(graph, rows.generated, fixed_batch)
+    return Traced(source, graph, layouts, outputs, rows, run_rows, shortest, frozen)
+
+
+def fold(traced: Traced) -> Folded:
+    options, layouts = traced.source.options, traced.layouts
+    options.progress("folding")
+    graph, folds = fold_norms(traced.graph, layouts)
+    calibrated = dict.fromkeys(traced.frozen, count_rows(options.rows or {}))
+    counts = [calibrated.get(fold.norm.output, traced.source.stats.rows) for fold in folds]
+    norms, truth, narrow = measure_folds(traced.graph, graph, folds, counts, traced.rows.sample)
+    graph = guard_integers(fuse_layers(graph, layouts), layouts)
+    return Folded(traced, graph, norms, truth, narrow)
+
+
+def finish(folded: Folded, lowered: Lowered) -> Compiled:
+    """Settle how rows will be run, and gather what the bundle records."""
+    traced, exact = folded.traced, lowered.arithmetic == "exact"
+    source, length, run_rows = traced.source, None, traced.run_rows
+    if traced.graph.lengths:
+        source.options.progress("trying padding")
+        served = lowered.graph, lowered.wide_outputs if exact else None
+        length = open_length.try_padding(
+            traced.graph, traced.layouts, *served, traced.rows.generated, traced.shortest
+        )
+    if not exact:  # Every run is padded to this size, so it is kept small.
+        run_rows = source.options.run_rows or (16 if run_rows >= 32 else 1)
+    stats = msgspec.structs.replace(
+        source.stats,
+        norms=folded.norms,
+        float32_reference=folded.float32_reference,
+        fallback=lowered.fallback,
+        parity=(lowered.parity,) if lowered.parity else (),
+    )
+    return Compiled(traced, lowered, length, run_rows, source.table, stats)
 
 
 def carried(model: onnx.ModelProto) -> tuple[Table | None, Stats]:

@@ -1,4 +1,4 @@
-"""A finished draft as the files of a bundle."""
+"""A compiled model as the files of a bundle."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,17 +10,17 @@ import numpy as np
 from batchproof.bundle import folder
 from batchproof.bundle.manifest import TABLE_KEY, TOKENIZER_KEY, Manifest, Probe
 from batchproof.compiler.analysis.sample_rows import probe_rows
-from batchproof.compiler.draft import Draft
 from batchproof.compiler.fold.batch_norms import norms_in
 from batchproof.compiler.ir.evaluate import runtime_errors
 from batchproof.compiler.ir.graph import Graph, Node
 from batchproof.compiler.onnx_file import LARGEST_MODEL
+from batchproof.compiler.stages import Compiled
 from batchproof.errors import BatchproofError, ParityError
 from batchproof.runtime.engine import Engine
 from batchproof.runtime.padding import run_ragged
 from batchproof.runtime.runners import open_runner
 from batchproof.tensors import Tensors, join, split
-from batchproof.verify.local import quick_trials
+from batchproof.trials import quick_trials
 
 # Drift is measured at each norm with a second, unfolded graph, unless that would be this large.
 _LARGEST_NORMS_GRAPH = 2**25
@@ -35,33 +35,34 @@ class Packed:
     probe_rows: Tensors
 
 
-def pack(draft: Draft, extra: Mapping[str, bytes]) -> Packed:
-    if _weight_bytes(draft.served) > LARGEST_MODEL - 2**24:
+def pack(compiled: Compiled, extra: Mapping[str, bytes]) -> Packed:
+    traced, lowered = compiled.traced, compiled.lowered
+    if _weight_bytes(lowered.graph) > LARGEST_MODEL - 2**24:
         raise BatchproofError("The exported model is over 2 GB. Try --arithmetic float32.")
     manifest = Manifest(
-        arithmetic=draft.arithmetic,
-        run_rows=draft.run_rows,
-        error=draft.error,
-        inputs=tuple(draft.served.inputs),
-        outputs=tuple(draft.outputs),
-        table=draft.table,
+        arithmetic=lowered.arithmetic,
+        run_rows=compiled.run_rows,
+        error=lowered.error,
+        inputs=tuple(lowered.graph.inputs),
+        outputs=tuple(traced.outputs),
+        table=compiled.table,
         files={},
         probe=Probe({}, {}),
-        checks=tuple(draft.served.checks.values()),
-        length=draft.length,
+        checks=tuple(lowered.graph.checks.values()),
+        length=compiled.length,
         tokenizer=folder.TOKENIZER in extra,
     )
-    metadata = {TABLE_KEY: msgspec.json.encode(draft.table).decode()} if draft.table else {}
+    metadata = {TABLE_KEY: msgspec.json.encode(compiled.table).decode()} if compiled.table else {}
     if manifest.tokenizer:
         metadata[TOKENIZER_KEY] = folder.sha256(extra[folder.TOKENIZER])
     files = {
-        folder.MODEL: draft.served.to_bytes(manifest.graph_outputs, metadata),
-        folder.STATS: folder.pretty_json(draft.stats),
+        folder.MODEL: lowered.graph.to_bytes(manifest.graph_outputs, metadata),
+        folder.STATS: folder.pretty_json(compiled.stats),
         **extra,
     }
-    if taps := norms_graph(draft.source):
+    if taps := norms_graph(traced.graph):
         files[folder.NORMS] = taps.to_model().SerializeToString()
-    return Packed(manifest, files, probe_rows(draft))
+    return Packed(manifest, files, probe_rows(traced.graph, traced.rows))
 
 
 def publish(packed: Packed, out: Path) -> folder.Bundle:

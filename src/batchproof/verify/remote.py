@@ -14,15 +14,17 @@ from batchproof.bundle.manifest import Length, Table, TensorSpec, open_axes
 from batchproof.bundle.stats import ColumnStats
 from batchproof.compiler.onnx_file import Shapes
 from batchproof.errors import BatchproofError, first_line
-from batchproof.schema.codec import Codec
+from batchproof.schema import (
+    schema_for,
+)
 from batchproof.serving import DATATYPES, DTYPES, TEXT
 from batchproof.tensors import Tensors, count_rows, split
 from batchproof.trials import (
     OWN_PADDING,
     Report,
     Setting,
+    as_ragged,
     assumed_length,
-    by_row,
     company_trial,
     conclude,
     padding_trials,
@@ -75,29 +77,34 @@ def verify_server(
         length = None
         if metadata.arithmetic and any(-1 in tensor.shape[1:] for tensor in metadata.inputs):
             length = _call(client, f"{url}/config", None, _Config).length
-        specs, baked = _specs(metadata, shapes, open_length=bool(length or max_length))
+        specs, fixed_batch = _specs(metadata, shapes, open_length=bool(length or max_length))
         axes = open_axes(specs)
-        count = max(trial_count(specs), baked or 0)
+        count = max(trial_count(specs), fixed_batch or 0)
         bounds = (length or assumed_length(max_length)) if axes else None
-        codec, stats = Codec(specs, metadata.table, bounds), _Stats([])
+        stats = _Stats([])
         if metadata.table and not data:
             stats = _call(client, url.replace("/v2/", "/v1/", 1) + "/stats", None, _Stats)
-        mixed = codec.with_text(trial_rows(data, codec, count, stats.columns))
+        schema = schema_for(specs, metadata.table, bounds, stats=stats.columns)
+        mixed = schema.with_text(trial_rows(data, schema, count))
         inputs = rectangular(mixed, axes)
-        if count_rows(inputs) < (baked or 0):
-            raise BatchproofError(f"The model takes batches of {baked}, and {data} has fewer rows.")
+        if count_rows(inputs) < (fixed_batch or 0):
+            raise BatchproofError(
+                f"The model takes batches of {fixed_batch}, and {data} has fewer rows."
+            )
         infer = partial(_infer, client, f"{url}/infer")
         settings = [
             Setting("1 client", lambda batches: list(map(infer, batches))),
             Setting(f"{_CLIENTS} clients", lambda batches: list(pool.map(infer, batches))),
         ]
-        trials, _ = run_trials(settings, inputs, baked=baked, varies="concurrency")
+        trials, _ = run_trials(settings, inputs, fixed_batch=fixed_batch, varies="concurrency")
         notes = ["A server's own batches cannot be seen from outside, nor can its other traffic."]
-        if axes and baked:
-            notes.append(f"The model takes batches of {baked} only, so padding was not varied.")
+        if axes and fixed_batch:
+            notes.append(
+                f"The model takes batches of {fixed_batch} only, so padding was not varied."
+            )
         elif bounds:
             together = settings[1].run([rectangular(row, axes) for row in split(mixed, 1)])
-            trials.append(company_trial(settings[0], mixed, axes, by_row(together)))
+            trials.append(company_trial(settings[0], mixed, axes, as_ragged(together)))
             if length is None or (length.padding and metadata.arithmetic == "exact"):
                 trials += padding_trials(settings[0], mixed, axes, bounds.longest)
             else:

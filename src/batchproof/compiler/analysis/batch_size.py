@@ -1,6 +1,6 @@
-"""Opening a batch size that is baked into reshapes and constants.
+"""Opening a batch size that is fixed in reshapes and constants.
 
-Each node is run on twice the baked rows, and mended first where it names that size. At the baked
+Each node is run on twice that many rows, and mended first where it names that size. At the fixed
 size the graph computes what it did. That it is right at other sizes follows once its rows are shown
 to be independent.
 """
@@ -9,7 +9,7 @@ from math import prod
 
 import numpy as np
 
-from batchproof.compiler.analysis.layout import RESHAPES, Layouts, trace
+from batchproof.compiler.analysis.layout import RESHAPES, Layouts, find_layouts
 from batchproof.compiler.ir.builder import Builder, Value, integers
 from batchproof.compiler.ir.evaluate import run_in_runtime
 from batchproof.compiler.ir.graph import Graph, Node
@@ -21,10 +21,11 @@ _RECURRENT = ("GRU", "LSTM", "RNN")
 _BROADCASTING = ("Add", "And", "Div", "Mul", "Or", "Sub", "Where")
 
 
-def open_batch(graph: Graph, rows: Tensors, baked: int) -> None:
-    _Opener(graph, trace(graph, rows, (baked, baked)), baked).open(
-        take(rows, np.arange(2 * baked) % count_rows(rows))
-    )
+def open_batch(graph: Graph, rows: Tensors, fixed_batch: int) -> Graph:
+    opened, layouts = graph.copy(), find_layouts(graph, rows, (fixed_batch, fixed_batch))
+    doubled = take(rows, np.arange(2 * fixed_batch) % count_rows(rows))
+    _Opener(opened, layouts, fixed_batch).open(doubled)
+    return opened
 
 
 def reshape_to(graph: Graph, node: Node, shape: tuple[int, ...]) -> None:
@@ -33,8 +34,8 @@ def reshape_to(graph: Graph, node: Node, shape: tuple[int, ...]) -> None:
 
 
 class _Opener:
-    def __init__(self, graph: Graph, layouts: Layouts, baked: int) -> None:
-        self.graph, self.layouts, self.baked = graph, layouts, baked
+    def __init__(self, graph: Graph, layouts: Layouts, fixed_batch: int) -> None:
+        self.graph, self.layouts, self.fixed_batch = graph, layouts, fixed_batch
         self.builder = Builder(graph, np.float32)
         self.doubled: Tensors = {}
         # For a tensor with rows: their axis, and how many places on it a row has side by side.
@@ -62,8 +63,8 @@ class _Opener:
             self.doubled |= run_in_runtime(self.graph, step, feed)
         except BatchproofError:
             raise BatchproofError(
-                f"Cannot export: the file fixes a batch of {self.baked}, and export cannot open it "
-                f"at {node}. Export the model with a dynamic batch axis."
+                f"Cannot export: the file fixes a batch of {self.fixed_batch}, and export cannot "
+                f"open it at {node}. Export the model with a dynamic batch axis."
             ) from None
 
     def _find_rows(self, node: Node, inner: int) -> None:
@@ -71,7 +72,7 @@ class _Opener:
             shapes = zip(self.layouts[name].shape, self.doubled[name].shape, strict=False)
             if axes := [axis for axis, (a, b) in enumerate(shapes) if a != b]:
                 length = self.layouts[name].shape[axes[0]]
-                self.rows[name] = axes[0], 1 if length == self.baked else inner
+                self.rows[name] = axes[0], 1 if length == self.fixed_batch else inner
 
     def _mend(self, node: Node) -> int:
         """Returns how many places a row has side by side in the result."""
@@ -112,11 +113,11 @@ class _Opener:
             axis: stride // step
             for axis in range(len(shape))
             if stride % (step := prod(shape[axis + 1 :]) or 1) == 0
-            and shape[axis] % (self.baked * stride // step or 1) == 0
+            and shape[axis] % (self.fixed_batch * stride // step or 1) == 0
         }
         if not places:
             return 1
-        own = [axis for axis in places if shape[axis] == self.baked]
+        own = [axis for axis in places if shape[axis] == self.fixed_batch]
         axis = own[0] if own else max(places, key=lambda axis: (axis < len(shape) - 1, axis))
         reshape_to(self.graph, node, (*shape[:axis], -1, *shape[axis + 1 :]))
         return places[axis]

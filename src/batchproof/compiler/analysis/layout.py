@@ -15,7 +15,7 @@ import onnx
 
 from batchproof.compiler.ir.builder import Builder, Value
 from batchproof.compiler.ir.evaluate import open_graph, runtime_errors
-from batchproof.compiler.ir.graph import Graph, Node
+from batchproof.compiler.ir.graph import Graph, Node, computed_from
 from batchproof.runtime.session import open_session
 from batchproof.tensors import Array, Tensors, count_rows, take
 
@@ -124,13 +124,11 @@ class Layout:
 Layouts = dict[str, Layout]
 
 
-def trace(graph: Graph, rows: Tensors, sizes: tuple[int, int] = SIZES, advice: str = "") -> Layouts:
+def find_layouts(
+    graph: Graph, rows: Tensors, sizes: tuple[int, int] = SIZES, advice: str = ""
+) -> Layouts:
     """The layout of every tensor. Sequences and maps have none."""
-    from_rows = {spec.name for spec in graph.inputs}
-    for node in graph.nodes:
-        if node.op not in ("Shape", "Size") and from_rows.intersection(node.reads()):
-            from_rows.update(node.outputs)
-
+    from_rows = computed_from((spec.name for spec in graph.inputs), graph.nodes)
     with runtime_errors(advice):
         run = _tracer(graph, from_rows)
         batches = [take(rows, np.arange(size) % count_rows(rows)) for size in sizes]

@@ -1,6 +1,7 @@
 """Finding the lengths that a model takes, and whether padding changes its answers."""
 
 from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
 
@@ -8,15 +9,13 @@ import numpy as np
 
 from batchproof.bundle.manifest import Length
 from batchproof.compiler.analysis.layout import Layouts, stretch
-from batchproof.compiler.draft import Draft
-from batchproof.compiler.ir.decisions import decides
+from batchproof.compiler.analysis.sample_rows import USUAL_LENGTH, SampleRows
 from batchproof.compiler.ir.evaluate import open_graph, relative_error
+from batchproof.compiler.ir.float32_steps import decides
 from batchproof.compiler.ir.graph import Graph
 from batchproof.errors import BatchproofError, first_line
 from batchproof.tensors import Array, Tensors, take
 
-# Rows are checked at about this length.
-USUAL_LENGTH = 32
 # Larger runs fall out of the processor's cache, and cost more for each place.
 _VALUES_A_RUN = 2**19
 # Of an RMS. A float32 model's own rounding stays below the first, and far below the second.
@@ -24,13 +23,9 @@ _ROUNDING, _NO_ROUNDING = 1e-5, 1e-3
 _FARTHEST = 1024
 
 
-def find_lengths(draft: Draft) -> None:
-    graph, longest = draft.source, draft.options.max_length
-    if longest is None or not graph.open_axes:
-        return
-    if draft.baked:
-        raise BatchproofError("An open length needs a model with a dynamic batch axis too.")
-    run, row = open_graph(graph), take(draft.generated, [0])
+def find_lengths(graph: Graph, rows: SampleRows, longest: int) -> tuple[Graph, SampleRows, int]:
+    """The graph with its `lengths`, generated rows of a length that it takes, and the shortest."""
+    run, row = open_graph(graph), take(rows.generated, [0])
 
     def problem(length: int) -> str:
         try:
@@ -49,28 +44,28 @@ def find_lengths(draft: Draft) -> None:
     )
     # At a length of 1, that axis could be mistaken for one that is broadcast.
     short = next((n for n in range(max(2, shortest), longest) if not problem(n)), shortest)
-    graph.lengths = short, longest
-    draft.length = Length(shortest, longest, padding=False, masks=(), run_places=0)
     usual = next(
         n for n in range(min(longest, max(short, USUAL_LENGTH)), longest + 1) if not problem(n)
     )
-    draft.generated = stretch(graph, draft.generated, usual)
-    draft.sample = draft.sample if draft.options.rows else draft.generated
+    rows = replace(rows, generated=stretch(graph, rows.generated, usual))
+    return replace(graph, lengths=(short, longest)), rows, shortest
 
 
-def try_padding(draft: Draft) -> None:
-    """Exact graphs are compared in their float64 bits. A pass is evidence, not proof."""
-    if draft.length is None or draft.source.lengths is None:
-        return
-    graph, (short, longest) = draft.served, draft.source.lengths
-    axes, shortest = graph.open_axes, draft.length.shortest
-    run = open_graph(
-        replace(graph, outputs=list(dict.fromkeys([*draft.wide_outputs, *graph.outputs])))
-    )
-
-    deciding = _decided_on(draft.source, draft.layouts)
-    checks = [(run, 0.0 if draft.arithmetic == "exact" else _ROUNDING)]
-    checks += [(open_graph(draft.source.pruned(deciding)), _NO_ROUNDING)] if deciding else []
+def try_padding(
+    source: Graph,
+    layouts: Layouts,
+    served: Graph,
+    wide_outputs: Sequence[str] | None,
+    generated: Tensors,
+    shortest: int,
+) -> Length:
+    """An exact graph has `wide_outputs`, whose bits are compared. A pass is evidence, not proof."""
+    assert source.lengths
+    (short, longest), axes = source.lengths, served.open_axes
+    outputs = list(dict.fromkeys([*(wide_outputs or ()), *served.outputs]))
+    checks = [(open_graph(replace(served, outputs=outputs)), 0.0 if wide_outputs else _ROUNDING)]
+    if deciding := _decided_on(source, layouts):
+        checks.append((open_graph(source.pruned(deciding)), _NO_ROUNDING))
 
     def keeps(rows: Tensors, length: int, padded: int) -> bool:
         longer = rows | {
@@ -88,8 +83,7 @@ def try_padding(draft: Draft) -> None:
     lengths = [n for n in (shortest, short + 1, short + 11) if n < longest]
     trials = [(n, min(longest, n + more)) for n, more in zip(lengths, (1, 70, 6), strict=False)]
     rows = {
-        n: _ending_in_values(stretch(graph, take(draft.generated, slice(4)), n), axes)
-        for n in lengths
+        n: _ending_in_values(stretch(source, take(generated, slice(4)), n), axes) for n in lengths
     }
     padding = bool(trials) and all(keeps(rows[n], n, padded) for n, padded in trials)
     # Far from the row, a sliding window holds nothing but padding.
@@ -101,13 +95,9 @@ def try_padding(draft: Draft) -> None:
             rows[lengths[-1]] | {name: np.zeros_like(rows[lengths[-1]][name])}, *trials[-1]
         )
     ]
-    widest = max(prod(x.short or ()) // (2 * short) for x in draft.layouts.values() if x.from_rows)
+    widest = max(prod(x.short or ()) // (2 * short) for x in layouts.values() if x.from_rows)
     places = min(2**14, max(1, _VALUES_A_RUN >> widest.bit_length()))
-    draft.length = Length(shortest, longest, padding, tuple(masks), places)
-    if not padding:
-        draft.notes.append(
-            "Padding changes this model's values, so a run holds rows of one length."
-        )
+    return Length(shortest, longest, padding, tuple(masks), places)
 
 
 def _decided_on(graph: Graph, layouts: Layouts) -> list[str]:

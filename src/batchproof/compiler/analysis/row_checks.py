@@ -9,7 +9,6 @@ import numpy as np
 
 from batchproof.bundle.manifest import PASSED, TensorSpec
 from batchproof.compiler.analysis.layout import Layout, Layouts
-from batchproof.compiler.draft import Draft
 from batchproof.compiler.ir.builder import Builder, Value, integers
 from batchproof.compiler.ir.graph import Graph, Node
 from batchproof.errors import BatchproofError
@@ -61,14 +60,14 @@ def report_checks(graph: Graph, outputs: Sequence[TensorSpec], dtype: type[np.fl
     builder.name_output(passed.cast(np.int32), PASSED)
 
 
-def guard_integers(draft: Draft) -> None:
+def guard_integers(graph: Graph, layouts: Layouts) -> Graph:
     """Check the integers on which devices disagree, before they are used.
 
     An index out of range is an error on the CPU, and gives zeros on CUDA. A division by zero is an
     error on one and any number on the other. So the graph refuses such a row itself, and goes on
     with a harmless value in its place.
     """
-    graph, layouts = draft.served, draft.layouts
+    graph = graph.copy()
     builder = Builder(graph, np.float32)
     nodes, graph.nodes = graph.nodes, []
     for node in nodes:
@@ -82,6 +81,7 @@ def guard_integers(draft: Draft) -> None:
                 "values belong to which row. Keep rows on an axis of their own there."
             ) from None
         graph.nodes.append(node)
+    return graph
 
 
 def _index(builder: Builder, node: Node, layouts: Layouts) -> Value:

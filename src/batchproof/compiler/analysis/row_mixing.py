@@ -1,19 +1,18 @@
 """Whether one row's answer depends on another: by rule, then by trial."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from batchproof.bundle.manifest import TensorSpec
+from batchproof.compiler.analysis.file_trials import file_setting, first_differing_node
 from batchproof.compiler.analysis.layout import SIZES, Layout, Layouts
-from batchproof.compiler.draft import Draft
 from batchproof.compiler.ir.evaluate import open_graph, run_graph, run_node, runtime_errors
 from batchproof.compiler.ir.graph import Graph, Node
 from batchproof.errors import BatchproofError
-from batchproof.tensors import Array, count_rows, take
-from batchproof.trials import Setting, run_trials
-from batchproof.verify.culprit import first_differing_node
-from batchproof.verify.local import file_setting
+from batchproof.tensors import Array, Tensors, count_rows, take
+from batchproof.trials import one_at_a_time, run_trials
 
 _TRIAL_ROWS = 5
 
@@ -37,25 +36,40 @@ _SIZED_BY = {"ConstantOfShape", "Expand", "Reshape", "Resize", "Slice", "Tile"}
 _LOOKUPS = {"Gather", "GatherElements", "GatherND"}
 
 
-def refuse_mixing(draft: Draft) -> None:
-    """Follow the batch axis through each node, and on to the outputs."""
-    for node in draft.source.nodes:
-        if problem := suspicion(draft.source, node, draft.layouts):
-            raise BatchproofError(_verdict(draft, node, problem))
-    draft.outputs = _output_specs(draft.source, draft.layouts)
+@dataclass(frozen=True)
+class Suspicion:
+    """Why a node looks as if one row's result depends on another, as the end of a sentence."""
+
+    problem: str
+    needs_trial: bool = True  # If not, it is certain, though no small batch would show it.
 
 
-def confirm_by_trial(draft: Draft) -> None:
+def refuse_by_rule(graph: Graph, layouts: Layouts, rows: Tensors, fixed_batch: int | None) -> None:
+    """Follow the batch axis through each node. Rows are called mixed only if a trial shows it."""
+    for node in graph.nodes:
+        if (found := _suspicion(graph, node, layouts)) is None:
+            continue
+        if fixed_batch == 1:
+            raise BatchproofError(_not_opened(node))
+        if not found.needs_trial or _shows_mixing(graph, layouts, rows):
+            raise BatchproofError(f"Cannot export: {node} {found.problem}")
+        raise BatchproofError(
+            f"Cannot export, since it cannot tell whether rows stay apart. No answer changed in a "
+            f"trial on {_TRIAL_ROWS} rows, but it looks as if {node} {found.problem}"
+        )
+
+
+def refuse_by_trial(graph: Graph, generated: Tensors, fixed_batch: int | None) -> None:
     """Catch what the rules do not know: change a row's neighbours, place and batch size."""
-    run, rows = open_graph(draft.source, threads=1), take(draft.generated, slice(_TRIAL_ROWS))
+    rows = take(generated, slice(_TRIAL_ROWS))
     with runtime_errors():
-        _, found = run_trials([Setting("1 thread", lambda batches: list(map(run, batches)))], rows)
+        _, found = run_trials([one_at_a_time("1 thread", open_graph(graph, threads=1))], rows)
         if found is None or found.cause == "rounding":
             return
-        node = first_differing_node(draft.source.to_model(), rows, found) or "the model"
+        node = first_differing_node(graph.to_model(), rows, found) or "the model"
     if found.cause == "randomness":
         raise BatchproofError(f"Cannot export: {node} gives other values each run. Remove it.")
-    if draft.baked == 1:
+    if fixed_batch == 1:
         raise BatchproofError(_not_opened(node))
     raise BatchproofError(
         f"Cannot export: {node} mixes rows. In a trial on {count_rows(rows)} rows, an answer "
@@ -63,26 +77,16 @@ def confirm_by_trial(draft: Draft) -> None:
     )
 
 
-def _verdict(draft: Draft, node: Node, problem: str) -> str:
-    """Rows are called mixed only if a trial shows it."""
-    if draft.baked == 1:
-        return _not_opened(node)
-    rows = take(draft.sample, np.arange(_TRIAL_ROWS) % count_rows(draft.sample))
-    by_row = all(
-        name in draft.layouts and draft.layouts[name].rows_first for name in draft.source.outputs
-    )
+def _shows_mixing(graph: Graph, layouts: Layouts, sample: Tensors) -> bool:
+    if not all(name in layouts and layouts[name].rows_first for name in graph.outputs):
+        return True
+    rows = take(sample, np.arange(_TRIAL_ROWS) % count_rows(sample))
     try:
         with runtime_errors():
-            _, found = run_trials([file_setting(draft.source.to_model(), "1 thread")], rows)
-        seen = found is not None and found.cause != "rounding"
+            _, found = run_trials([file_setting(graph.to_model(), "1 thread")], rows)
     except BatchproofError:  # Some batch size does not even give an answer for each row.
-        seen = True
-    if seen or not by_row or "large batch" in problem:
-        return f"Cannot export: {node} {problem}"
-    return (
-        f"Cannot export, since it cannot tell whether rows stay apart. No answer changed in a "
-        f"trial on {_TRIAL_ROWS} rows, but it looks as if {node} {problem}"
-    )
+        return True
+    return found is not None and found.cause != "rounding"
 
 
 def _not_opened(node: object) -> str:
@@ -92,7 +96,7 @@ def _not_opened(node: object) -> str:
     )
 
 
-def _output_specs(graph: Graph, layouts: Layouts) -> list[TensorSpec]:
+def output_specs(graph: Graph, layouts: Layouts) -> list[TensorSpec]:
     specs = []
     for name in graph.outputs:
         layout = layouts.get(name)
@@ -108,14 +112,13 @@ def _output_specs(graph: Graph, layouts: Layouts) -> list[TensorSpec]:
     return specs
 
 
-def refuse_lost_rows(draft: Draft) -> None:
+def refuse_lost_rows(graph: Graph, generated: Tensors, run_rows: int) -> None:
     """A limit on the rows that the graph computes shows only in a large batch."""
-    for size in (1, _TRIAL_ROWS, max(_TRIAL_ROWS, draft.run_rows)):
-        rows = take(draft.generated, np.arange(size) % count_rows(draft.generated))
-        outputs = run_graph(draft.source, rows, size)
-        for spec in draft.outputs:
-            if outputs[spec.name].shape[:1] != (size,):
-                raise BatchproofError(_not_by_row(spec.name, size, outputs[spec.name].shape))
+    for size in (1, _TRIAL_ROWS, max(_TRIAL_ROWS, run_rows)):
+        rows = take(generated, np.arange(size) % count_rows(generated))
+        for name, output in run_graph(graph, rows, size).items():
+            if output.shape[:1] != (size,):
+                raise BatchproofError(_not_by_row(name, size, output.shape))
 
 
 def _not_by_row(name: str, rows: int, shape: Sequence[int]) -> str:
@@ -125,12 +128,12 @@ def _not_by_row(name: str, rows: int, shape: Sequence[int]) -> str:
     )
 
 
-def suspicion(graph: Graph, node: Node, layouts: Layouts) -> str | None:
+def _suspicion(graph: Graph, node: Node, layouts: Layouts) -> Suspicion | None:
     read = [layouts[name] for name in node.inputs if name in layouts]
     if not any(layout.from_rows for layout in read) or node.op in ("Shape", "Size"):
         return None
     if node.op.startswith("DynamicQuantize"):
-        return (
+        return Suspicion(
             "takes its quantisation scale from the whole batch. "
             "Quantise statically, or export the float model."
         )
@@ -141,14 +144,16 @@ def suspicion(graph: Graph, node: Node, layouts: Layouts) -> str | None:
         if not np.array_equal(x.values[0], x.values[1], equal_nan=x.dtype.kind == "f")
     ]
     if counts and node.op not in _SIZED_BY:
-        return "computes with the batch size. Replace that with a constant."
+        return Suspicion("computes with the batch size. Replace that with a constant.")
     for made in (layouts[name] for name in node.outputs if name in layouts):
         if len(made.row_axes) > 1:
-            return f"pairs every row with every other row. {WITHIN_A_ROW}"
+            return Suspicion(f"pairs every row with every other row. {WITHIN_A_ROW}")
         if not made.row_axes:
-            return f"combines or picks values across the batch. {WITHIN_A_ROW}"
+            return Suspicion(f"combines or picks values across the batch. {WITHIN_A_ROW}")
         if not made.grows_with_rows:
-            return f"adds or removes rows, or has a size that depends on them. {WITHIN_A_ROW}"
+            return Suspicion(
+                f"adds or removes rows, or has a size that depends on them. {WITHIN_A_ROW}"
+            )
     first = layouts.get(node.inputs[0])
     if (
         first
@@ -159,15 +164,17 @@ def suspicion(graph: Graph, node: Node, layouts: Layouts) -> str | None:
         return None
     placed = [x for x in read if not x.from_rows and x.row_axes and not _same_for_each_row(x)]
     if placed and not _only_indexes(graph, node):
-        return "computes with a row's place in the batch. Take that out of the model."
+        return Suspicion("computes with a row's place in the batch. Take that out of the model.")
     if first and node.op == "Slice" and _cuts_rows(graph, node, first):
-        return f"keeps only some of a large batch's rows. {WITHIN_A_ROW}"
+        return Suspicion(f"keeps only some of a large batch's rows. {WITHIN_A_ROW}", False)
     if (
         first
         and first.from_rows
         and any(a % first.rank in first.row_axes for a in _axes(graph, node, first))
     ):
-        return f"works across the batch axis, so each row depends on the others. {WITHIN_A_ROW}"
+        return Suspicion(
+            f"works across the batch axis, so each row depends on the others. {WITHIN_A_ROW}"
+        )
     return None
 
 

@@ -1,66 +1,87 @@
 """The rows that export checks a model on, and those that it stores as the probe."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
-from msgspec.structs import replace
 
 from batchproof.bundle.manifest import Table, TensorSpec
 from batchproof.bundle.stats import Stats
-from batchproof.compiler.analysis.layout import RESHAPES, largest_row
-from batchproof.compiler.analysis.open_length import USUAL_LENGTH
-from batchproof.compiler.draft import Draft
-from batchproof.compiler.fold.batch_norms import norms_in
+from batchproof.compiler.analysis.layout import RESHAPES, Layouts, largest_row
 from batchproof.compiler.ir.evaluate import run_graph
 from batchproof.compiler.ir.graph import Graph
 from batchproof.errors import BatchproofError
-from batchproof.schema.codec import Codec
+from batchproof.schema.columns import Columns
 from batchproof.schema.samples import fit_to_columns, tensor_rows
 from batchproof.tensors import Tensors, count_rows, split, take
 
+# Rows are checked at about this length.
+USUAL_LENGTH = 32
 
-def draw_rows(draft: Draft) -> None:
+
+@dataclass(frozen=True)
+class SampleRows:
+    generated: Tensors
+    real: Tensors | None
+
+    @property
+    def sample(self) -> Tensors:
+        return self.real or self.generated
+
+
+def draw(
+    graph: Graph, table: Table | None, stats: Stats, real: Tensors | None, longest: int | None
+) -> SampleRows:
     """256 rows, or as few as 3 when rows are as large as images."""
-    length = min(draft.options.max_length or 1, USUAL_LENGTH)
-    specs = [
-        replace(spec, shape=tuple(length if size < 0 else size for size in spec.shape))
-        for spec in draft.source.inputs
-    ]
+    specs = [spec.at(min(longest or 1, USUAL_LENGTH)) for spec in graph.inputs]
     count = max(3, min(256, 2**18 // max(1, sum(spec.size for spec in specs))))
-    draft.generated = _generate(draft.source, specs, draft.table, draft.stats, count)
-    for name in draft.source.open_axes:
+    generated = _generate(graph, specs, table, stats, count)
+    for name in graph.open_axes:
         if "mask" in name.lower():  # No real row has holes in it, and they would hide much.
-            draft.generated[name][...] = 1
-    real = draft.options.rows
-    draft.sample = spread_out(real, count) if real else draft.generated
+            generated[name][...] = 1
+    return SampleRows(generated, real and spread_out(real, count))
 
 
-def keep_usable_rows(draft: Draft) -> None:
-    # The float64 reference takes its rows at once, and a small row can grow large inside.
-    count = max(3, 2**24 // largest_row(draft.layouts))
-    draft.generated = _finite_rows(draft, spread_out(draft.generated, count), generated=True)
-    if draft.options.rows:
-        draft.sample = _finite_rows(draft, spread_out(draft.sample, count), generated=False)
-    else:
-        draft.sample = draft.generated
+def usable(graph: Graph, layouts: Layouts, rows: SampleRows, run_rows: int) -> SampleRows:
+    """Rows that have finite answers, and few enough for the float64 reference to take at once."""
+    count = max(3, 2**24 // largest_row(layouts))
+    # A label does not show that a NaN was made on the way to it.
+    risky = [node.output for node in graph.nodes if node.op in ("Log", "Pow", "Sqrt")]
+    by_row = [name for name in risky if layouts[name].rows_first]
+    watched = graph.pruned(list(dict.fromkeys([*graph.outputs, *by_row])))
+
+    def answered(candidates: list[Tensors], which: str) -> Tensors:
+        for candidate in (spread_out(candidate, count) for candidate in candidates):
+            finite = np.ones(count_rows(candidate), bool)
+            for array in run_graph(watched, candidate, run_rows).values():
+                finite &= np.isfinite(array.reshape(len(finite), -1)).all(axis=1)
+            if 2 * finite.sum() > len(finite):
+                return take(candidate, finite)
+        raise BatchproofError(
+            f"Cannot export: the model's answers are NaN or infinite for most {which}."
+        )
+
+    positive = {name: np.abs(array) for name, array in rows.generated.items()}
+    return SampleRows(
+        answered([rows.generated, positive], "generated rows. Look for such values in its weights"),
+        rows.real and answered([rows.real], "of the given rows"),
+    )
 
 
-def probe_rows(draft: Draft) -> Tensors:
-    size = sum(rows[0].size for rows in draft.generated.values())
-    return take(draft.generated, slice(max(2, min(4 if draft.length else 16, 2**16 // size))))
+def probe_rows(graph: Graph, rows: SampleRows) -> Tensors:
+    size = sum(x[0].size for x in rows.generated.values())
+    return take(rows.generated, slice(max(2, min(4 if graph.lengths else 16, 2**16 // size))))
 
 
-def judged_rows(draft: Draft) -> Iterator[Tensors]:
+def judged_rows(graph: Graph, rows: SampleRows, shortest: int) -> Iterator[Tensors]:
     """Single rows: the sample and, for an open length, one just past each power of two."""
-    yield from split(draft.sample, 1)
-    if not (length := draft.length):
+    yield from split(rows.sample, 1)
+    if not graph.lengths:
         return
-    graph, rng = draft.source, np.random.default_rng(0)
-    steps = (2**power + 1 for power in range(length.longest.bit_length()))
-    for size in sorted(
-        {length.shortest, length.longest, *(n for n in steps if n < length.longest)}
-    ):
-        row = take(draft.generated, [size % count_rows(draft.generated)])
+    longest, rng = graph.lengths[1], np.random.default_rng(0)
+    steps = (2**power + 1 for power in range(longest.bit_length()))
+    for size in sorted({shortest, longest, *(n for n in steps if n < longest)}):
+        row = take(rows.generated, [size % count_rows(rows.generated)])
         for name, axis in graph.open_axes.items():
             row[name] = row[name].take(rng.integers(0, row[name].shape[axis], size), axis)
         yield row
@@ -72,7 +93,6 @@ def _generate(
     """Rows like those the model was made for, as far as its graph and statistics tell."""
     rows = tensor_rows(specs, count)
     rng = np.random.default_rng(0)
-    norms = norms_in(graph)
     for spec in specs:
         value = rows[spec.name]
         integer = value.dtype.kind in "iu"
@@ -82,7 +102,7 @@ def _generate(
                 same.add(node.output)
             known = [graph.constants.get(name) for name in node.inputs]
             if (
-                node in norms
+                node.op == "BatchNormalization"
                 and node.inputs[0] == spec.name
                 and known[3] is not None
                 and known[4] is not None
@@ -97,32 +117,7 @@ def _generate(
                 size = known[0].shape[node.attrs.get("axis", 0)]
                 if integer:
                     rows[spec.name] = rng.integers(0, size, value.shape).astype(spec.dtype)
-    return fit_to_columns(rows, Codec(specs, table), stats.columns)
-
-
-def _finite_rows(draft: Draft, rows: Tensors, *, generated: bool) -> Tensors:
-    """The rows for which the model has finite answers. Generated rows may be made positive."""
-    # A label does not show that a NaN was made on the way to it.
-    risky = [node.output for node in draft.source.nodes if node.op in ("Log", "Pow", "Sqrt")]
-    by_row = [name for name in risky if draft.layouts[name].rows_first]
-    watched = draft.source.pruned(list(dict.fromkeys([*draft.source.outputs, *by_row])))
-    candidates = [rows]
-    if generated:
-        candidates.append({name: np.abs(array) for name, array in rows.items()})
-    for candidate in candidates:
-        finite = np.ones(count_rows(candidate), bool)
-        for array in run_graph(watched, candidate, draft.run_rows).values():
-            finite &= np.isfinite(array.reshape(len(finite), -1)).all(axis=1)
-        if 2 * finite.sum() > len(finite):
-            return take(candidate, finite)
-    raise BatchproofError(
-        "Cannot export: the model's answers are NaN or infinite for most "
-        + (
-            "generated rows. Look for such values in its weights."
-            if generated
-            else "of the given rows."
-        )
-    )
+    return fit_to_columns(rows, Columns(specs, table), stats.columns) if table else rows
 
 
 def spread_out(rows: Tensors, count: int) -> Tensors:

@@ -1,31 +1,30 @@
-"""Finding the source's shapes, opening its batch size, and doing its arithmetic on shapes."""
+"""Rewrites that need to know a graph's shapes, and leave its values as they are."""
 
 import numpy as np
 
-from batchproof.compiler.analysis.batch_size import OPEN_THE_BATCH, open_batch, reshape_to
-from batchproof.compiler.analysis.layout import RESHAPES, SIZES, Layout, Layouts, largest_row, trace
-from batchproof.compiler.draft import Draft
+from batchproof.compiler.analysis.batch_size import OPEN_THE_BATCH, reshape_to
+from batchproof.compiler.analysis.layout import (
+    RESHAPES,
+    SIZES,
+    Layout,
+    Layouts,
+    find_layouts,
+)
 from batchproof.compiler.ir.builder import Builder, Value, integers
 from batchproof.compiler.ir.evaluate import run_graph
 from batchproof.compiler.ir.graph import Graph, Node
 from batchproof.errors import BatchproofError
-from batchproof.tensors import take
-
-# With an open length, it is the places in a run that set its size.
-_MOST_OPEN_ROWS = 64
+from batchproof.tensors import Tensors, take
 
 
-def find_layouts(draft: Draft) -> None:
-    """Also sets the most rows in a run, from the size of the largest tensor."""
-    draft.layouts = trace(draft.source, draft.sample, advice=OPEN_THE_BATCH)
-    if unflatten_lookups(draft.source, draft.layouts):
-        draft.source = draft.source.pruned()
-        draft.layouts = trace(draft.source, draft.sample)
-    fitting = 2 ** min(10, max(0, 20 - largest_row(draft.layouts).bit_length()))
-    draft.run_rows = draft.options.run_rows or (_MOST_OPEN_ROWS if draft.length else fitting)
+def with_layouts(graph: Graph, rows: Tensors) -> tuple[Graph, Layouts]:
+    graph, layouts = graph.copy(), find_layouts(graph, rows, advice=OPEN_THE_BATCH)
+    if _unflatten_lookups(graph, layouts):
+        layouts = find_layouts(graph := graph.pruned(), rows)
+    return graph, layouts
 
 
-def unflatten_lookups(graph: Graph, layouts: Layouts) -> bool:
+def _unflatten_lookups(graph: Graph, layouts: Layouts) -> bool:
     """Write `flat[arange(rows) * n + own]` as a lookup within each row. Says whether any was.
 
     That is how TorchScript spells `x[arange(rows), own]`, as last-token pooling has it. An `own`
@@ -62,9 +61,10 @@ def _own_index(lookup: Node, index: Node, layouts: Layouts) -> str | None:
     return own if same_shape and layouts[start].rank == layouts[own].rank else None
 
 
-def spell_out_padding(draft: Draft) -> None:
+def with_explicit_padding(graph: Graph, rows: Tensors) -> Graph:
     """onnxruntime forgets a pool's dilation when it works out SAME padding."""
-    for node in draft.source.nodes:
+    graph = graph.copy()
+    for node in graph.nodes:
         mode, dilations = node.attrs.get("auto_pad", b""), node.attrs.get("dilations", [1])
         # Without dilation, PyTorch's meaning settles it, and onnxruntime follows that.
         if max(dilations) > 1 and all(map(node.attrs.get, ("ceil_mode", "count_include_pad"))):
@@ -73,8 +73,8 @@ def spell_out_padding(draft: Draft) -> None:
                 "Pad its input yourself, and turn its ceil_mode off."
             )
         if node.op.endswith("Pool") and mode.startswith(b"SAME") and max(dilations) > 1:
-            before = draft.source.pruned(node.inputs[:1])
-            (x,) = run_graph(before, take(draft.sample, [0]), 1).values()
+            before = graph.pruned(node.inputs[:1])
+            (x,) = run_graph(before, take(rows, [0]), 1).values()
             kernel, lengths = np.array(node.attrs["kernel_shape"]), np.array(x.shape[2:])
             strides = np.array(node.attrs.get("strides", 1))
             reach = (lengths - 1) // strides * strides + (kernel - 1) * dilations + 1
@@ -82,11 +82,12 @@ def spell_out_padding(draft: Draft) -> None:
             first = total // 2 if mode == b"SAME_UPPER" else total - total // 2
             node.attrs["pads"] = [*first.tolist(), *(total - first).tolist()]
             del node.attrs["auto_pad"]
+    return graph
 
 
-def settle_shapes(draft: Draft) -> None:
+def with_settled_shapes(graph: Graph, layouts: Layouts) -> Graph:
     """Replace arithmetic on shapes with its results, so that none is left to do while serving."""
-    graph, layouts = draft.source, draft.layouts
+    graph = graph.copy()
     for node in [*graph.nodes]:
         made = [layouts.get(name) for name in node.outputs if name]
         values = [layout.value for layout in made if layout and layout.value is not None]
@@ -102,7 +103,7 @@ def settle_shapes(draft: Draft) -> None:
             if target and (made[0].from_rows or graph.lengths):
                 reshape_to(graph, node, target)
     graph.skip_identities()
-    draft.source = graph.pruned()
+    return graph.pruned()
 
 
 def _is_outer_product(graph: Graph, node: Node, layouts: Layouts) -> bool:
@@ -127,8 +128,3 @@ def _changes_nothing(graph: Graph, node: Node, layouts: Layouts) -> bool:
     if node.op == "Slice":
         return bool(np.all(graph.constants.get(node.input(4), 0) > 0) or not node.input(4))
     return node.op in ("Cast", "Expand", "Tile") or (node.op, len(node.inputs)) == ("Concat", 1)
-
-
-def free_batch(draft: Draft) -> None:
-    if draft.baked:
-        open_batch(draft.source, draft.sample, draft.baked)

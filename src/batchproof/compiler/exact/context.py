@@ -8,7 +8,7 @@ import numpy as np
 from batchproof.compiler.analysis.layout import Layout, Layouts
 from batchproof.compiler.analysis.row_checks import require_zero
 from batchproof.compiler.ir.builder import Builder, Value
-from batchproof.compiler.ir.decisions import find_roundings
+from batchproof.compiler.ir.float32_steps import find_roundings
 from batchproof.compiler.ir.graph import Graph, Node
 from batchproof.tensors import Array
 

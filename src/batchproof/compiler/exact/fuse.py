@@ -5,24 +5,24 @@ from itertools import permutations
 
 import numpy as np
 
-from batchproof.compiler.draft import Draft
+from batchproof.compiler.analysis.layout import Layouts
 from batchproof.compiler.ir.graph import Graph, Node
 
 
-def fuse_layers(draft: Draft) -> None:
-    graph = draft.served
+def fuse_layers(graph: Graph, layouts: Layouts) -> Graph:
+    graph = graph.copy()
     finder = _Finder(graph)
     for node in graph.nodes:
-        if node.op == "Div" and (found := finder.layer_norm(node, draft.layouts[node.output].rank)):
+        if node.op == "Div" and (found := finder.layer_norm(node, layouts[node.output].rank)):
             x, eps = found
-            layout = draft.layouts[node.output]
+            layout = layouts[node.output]
             if layout.shape[-1] > 0 and layout.dtype == np.float32:
                 ones = graph.add_constant(np.ones(layout.shape[-1], np.float32), "ones")
                 node.op, node.inputs, node.attrs = "LayerNormalization", [x, ones], {"epsilon": eps}
         elif node.op == "Mul" and (x := finder.gelu(node)):
             node.op, node.inputs = "Gelu", [x]
             graph.opsets = graph.opsets | {"": max(20, graph.opsets[""])}
-    draft.served = graph.pruned()
+    return graph.pruned()
 
 
 class _Finder:

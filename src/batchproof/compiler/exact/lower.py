@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from batchproof.compiler.analysis.layout import trace
+from batchproof.compiler.analysis.layout import find_layouts
 from batchproof.compiler.analysis.row_checks import UnknownRowsError, require_zero
 from batchproof.compiler.exact.context import Context, NoExactFormError
 from batchproof.compiler.exact.operators import (
@@ -70,7 +70,7 @@ class ExactGraph:
 
 def make_exact(source: Graph, rows: Tensors, *, split: bool = False) -> ExactGraph:
     """Raises `NoExactFormError`, naming every node that stands in the way."""
-    layouts = trace(source, rows)
+    layouts = find_layouts(source, rows)
     bounded = bounded_tensors(source, layouts)
     ordinary = ordinary_sizes(source, rows, bounded, measuring_graph)
     return _rewrite_graph(Context(source, layouts, bounded, ordinary, split=split))
@@ -86,8 +86,8 @@ def measuring_graph(source: Graph, names: Sequence[str], rows: Tensors) -> Graph
     taps = [Node("Identity", [name], [graph.fresh("measured")]) for name in names]
     graph.nodes += taps
     graph = graph.pruned([tap.output for tap in taps])
-    folded, _ = fold_norms(graph, trace(graph, rows))
-    layouts = trace(folded, rows)
+    folded, _ = fold_norms(graph, find_layouts(graph, rows))
+    layouts = find_layouts(folded, rows)
     try:
         return _rewrite_graph(Context(folded, layouts, set(layouts), {}, split=True)).graph
     except NoExactFormError:

@@ -1,24 +1,23 @@
 """Removing every batch norm from a graph, and recording where each one went."""
 
-from dataclasses import dataclass
-
-import msgspec
+from dataclasses import dataclass, replace
 
 from batchproof.bundle.stats import NormStats
 from batchproof.compiler.analysis.layout import Layouts
-from batchproof.compiler.draft import Draft
 from batchproof.compiler.fold.affine import Affine, DeclinedError, affine_of, epsilon
 from batchproof.compiler.fold.backward import fold_backward
 from batchproof.compiler.fold.forward import fold_forward
 from batchproof.compiler.ir.evaluate import relative_error, run_float64
 from batchproof.compiler.ir.graph import Graph, Node
+from batchproof.tensors import Tensors
 
 
 @dataclass(frozen=True)
 class Fold:
     norm: Node  # as it is in the source
-    folded: bool
-    outcome: str
+    into: str = ""  # the layer that took it, if one did
+    forward: bool = False
+    declined: tuple[str, ...] = ()  # why it could not go back, and then why not forward
 
 
 def norms_in(graph: Graph) -> list[Node]:
@@ -30,25 +29,23 @@ def fold_norms(source: Graph, layouts: Layouts) -> tuple[Graph, list[Fold]]:
     graph = source.copy()
     norms = norms_in(graph)
     affines = {norm: affine_of(graph, norm, layouts[norm.output].rank) for norm in norms}
-    outcomes: dict[Node, tuple[bool, str]] = {}
+    folds = {norm: Fold(original) for norm, original in zip(norms, norms_in(source), strict=True)}
 
     # Norms in a row reach a layer one at a time, the nearest first.
     for norm in norms:
         try:
             layer = fold_backward(graph, layouts, norm, affines[norm])
-            outcomes[norm] = True, f"folded back into {layer}"
+            folds[norm] = replace(folds[norm], into=str(layer))
         except DeclinedError as reason:
-            outcomes[norm] = False, str(reason)
+            folds[norm] = replace(folds[norm], declined=(str(reason),))
     for norm in reversed(norms_in(graph)):
         try:
             layer = fold_forward(graph, layouts, norm, affines[norm])
-            outcomes[norm] = True, f"folded forward into {layer}"
+            folds[norm] = replace(folds[norm], into=str(layer), forward=True)
         except DeclinedError as reason:
-            outcomes[norm] = False, f"kept as a multiply and add: {outcomes[norm][1]}, and {reason}"
+            folds[norm] = replace(folds[norm], declined=(*folds[norm].declined, str(reason)))
             _keep(graph, layouts, norm, affines[norm])
-
-    pairs = zip(norms_in(source), norms, strict=True)
-    return graph.pruned(), [Fold(original, *outcomes[norm]) for original, norm in pairs]
+    return graph.pruned(), list(folds.values())
 
 
 def _keep(graph: Graph, layouts: Layouts, norm: Node, affine: Affine) -> None:
@@ -62,27 +59,28 @@ def _keep(graph: Graph, layouts: Layouts, norm: Node, affine: Affine) -> None:
     )
 
 
-def fold_and_measure(draft: Draft) -> None:
-    """Each fold's error is measured in float64, at the first tensor that both graphs have."""
-    draft.served, folds = fold_norms(draft.source, draft.layouts)
-    shared = {name for node in draft.served.nodes for name in node.outputs}
-    points = [_first_shared(draft.source, fold, shared) for fold in folds]
-    narrowed: set[str] = set()
-    before = run_float64(draft.source, draft.sample, points, narrowed)
-    after = run_float64(draft.served, draft.sample, points) if folds else {}
-    norms = [
-        _norm_stats(draft, fold, relative_error(after[name], before[name]))
-        for fold, name in zip(folds, points, strict=True)
-    ]
-    draft.stats = msgspec.structs.replace(
-        draft.stats, norms=tuple(norms), float32_reference=tuple(sorted(narrowed))
+def measure_folds(
+    source: Graph, folded: Graph, folds: list[Fold], counts: list[int | None], rows: Tensors
+) -> tuple[tuple[NormStats, ...], Tensors, tuple[str, ...]]:
+    """Each norm's record, the source's float64 outputs, and the operators that ran in float32.
+
+    A fold's error is measured at the first tensor that both graphs have. `counts` has the number
+    of rows behind each norm's statistics.
+    """
+    shared, narrowed = {name for node in folded.nodes for name in node.outputs}, set[str]()
+    points = [_first_shared(source, fold, shared) for fold in folds]
+    before = run_float64(source, rows, points, narrowed)
+    after = run_float64(folded, rows, points) if folds else {}
+    norms = tuple(
+        _norm_stats(source, fold, count, relative_error(after[name], before[name]))
+        for fold, count, name in zip(folds, counts, points, strict=True)
     )
-    draft.truth = {name: before[name] for name in draft.source.outputs}
+    return norms, {name: before[name] for name in source.outputs}, tuple(sorted(narrowed))
 
 
 def _first_shared(source: Graph, fold: Fold, shared: set[str]) -> str:
-    name, forward = fold.norm.output, fold.outcome.startswith("folded forward")
-    while name not in shared or (forward and _moves(source, name)):
+    name = fold.norm.output
+    while name not in shared or (fold.forward and _moves(source, name)):
         name = next(node for node in source.nodes if name in node.inputs).output
     return name
 
@@ -92,11 +90,10 @@ def _moves(graph: Graph, name: str) -> bool:
     return node is not None and node.op == "Reshape"
 
 
-def _norm_stats(draft: Draft, fold: Fold, error: float) -> NormStats:
-    norm = fold.norm
-    gamma, beta, mean, variance = (draft.source.wide(name).tolist() for name in norm.inputs[1:])
-    count = draft.norm_counts.get(norm.output, draft.stats.rows)
+def _norm_stats(source: Graph, fold: Fold, count: int | None, error: float) -> NormStats:
+    norm, outcome = fold.norm, f"folded {'forward' if fold.forward else 'back'} into {fold.into}"
+    if not fold.into:
+        outcome = f"kept as a multiply and add: {', and '.join(fold.declined)}"
+    gamma, beta, mean, variance = (source.wide(name).tolist() for name in norm.inputs[1:])
     name, eps = norm.name or norm.output, epsilon(norm)
-    return NormStats(
-        name, mean, variance, gamma, beta, eps, count, fold.folded, fold.outcome, error
-    )
+    return NormStats(name, mean, variance, gamma, beta, eps, count, bool(fold.into), outcome, error)

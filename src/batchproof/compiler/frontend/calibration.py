@@ -10,9 +10,12 @@ from msgspec.structs import replace
 from batchproof.bundle.manifest import Table, TensorSpec, open_axes
 from batchproof.compiler.frontend.column_usage import find_table
 from batchproof.errors import BatchproofError, InputError, brief
-from batchproof.schema.codec import Codec
+from batchproof.schema import (
+    Schema,
+    schema_for,
+)
 from batchproof.schema.names import match_names
-from batchproof.schema.rules import Rules
+from batchproof.schema.tensor_input import SequenceInput
 from batchproof.tables.chunk import Chunk
 from batchproof.tables.inputs import holds_arrays, read_first_inputs
 from batchproof.tables.readers import read_table
@@ -28,7 +31,7 @@ _MOST_UNNAMED = 1024
 def name_columns(
     model: onnx.ModelProto,
     specs: Sequence[TensorSpec],
-    baked: int | None,
+    fixed_batch: int | None,
     names: Sequence[str],
     data: Path | None,
     ignore: Sequence[str],
@@ -37,8 +40,8 @@ def name_columns(
     width = sum(spec.size for spec in specs)
     flat = all(len(spec.shape) < 2 for spec in specs) and width <= _MOST_UNNAMED
     measured = bool(data) and flat and any(np.dtype(spec.dtype).kind == "f" for spec in specs)
-    table = find_table(model, specs, baked, always=measured)
-    header = _header(data, Codec(specs, table), names, ignore) if data else []
+    table = find_table(model, specs, fixed_batch, always=measured)
+    header = _header(data, schema_for(specs, table), names, ignore) if data else []
     if not names and header and not (table and table.named):
         names = _without(header, ignore)
         if data and len(names) != width:
@@ -52,31 +55,31 @@ def name_columns(
         )
     if len(set(names)) < width or not all(names):
         raise BatchproofError("Each name in --columns must be there once, and none may be empty.")
-    table = table or find_table(model, specs, baked, always=True)
+    table = table or find_table(model, specs, fixed_batch, always=True)
     assert table
     columns = tuple(replace(c, name=name) for c, name in zip(table.columns, names, strict=True))
     return replace(table, columns=columns, layout=tuple(header), named=True)
 
 
-def calibration_rows(data: Path, codec: Codec, ignore: Sequence[str] = ()) -> Tensors:
+def calibration_rows(data: Path, schema: Schema, ignore: Sequence[str] = ()) -> Tensors:
     """The first rows of a file. Those of an open length are padded with zeros."""
-    length = codec.length
-    count = _CALIBRATION_PLACES // length.longest if length else _CALIBRATION_VALUES // codec.width
-    rows = read_first_inputs(data, codec, max(2, count), ignore if length else ())
+    length = schema.length if isinstance(schema, SequenceInput) else None
+    count = _CALIBRATION_PLACES // length.longest if length else _CALIBRATION_VALUES // schema.width
+    rows = read_first_inputs(data, schema, max(2, count), ignore if length else ())
     try:
-        Rules(codec).check(rows)
+        schema.check(rows)
     except InputError as error:
         raise Chunk(data.name, {}).locate(error) from None
-    axes = open_axes(codec.inputs)
+    axes = open_axes(schema.inputs)
     return pad(rows, axes, int(row_lengths(rows, axes).max())) if axes else rows
 
 
-def _header(data: Path, codec: Codec, names: Sequence[str], ignore: Sequence[str]) -> list[str]:
+def _header(data: Path, schema: Schema, names: Sequence[str], ignore: Sequence[str]) -> list[str]:
     """The names of a file's columns, unless it has none or holds whole inputs."""
     if holds_arrays(data):
         return []
-    chunk = next(read_table(data, names or (codec.names if codec.named else ignore)))
-    flat = codec.named or codec.reads_by_position(chunk.columns)
+    chunk = next(read_table(data, names or schema.names or ignore))
+    flat = schema.names or schema.reads_by_position(chunk.columns)
     return list(chunk.columns) if chunk.has_header and flat else []
 
 

@@ -4,21 +4,22 @@ Each input value is replaced by a tag, and the nodes that only move values are r
 So every other node is seen to read certain columns.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 from batchproof.bundle.manifest import Column, Table, TensorSpec
 from batchproof.compiler.frontend.encoders import ENCODERS, MOVES, as_text, read_lookup
+from batchproof.compiler.ir.graph import Node, computed_from
 from batchproof.compiler.onnx_file import text_inputs
 from batchproof.errors import BatchproofError
-from batchproof.schema.names import place_names
+from batchproof.schema.names import position_names
 from batchproof.tensors import Array
 
 MOST_COLUMNS = 2**16
@@ -52,7 +53,11 @@ class _Tags:
 
 
 def find_table(
-    model: onnx.ModelProto, specs: Sequence[TensorSpec], baked: int | None, *, always: bool = False
+    model: onnx.ModelProto,
+    specs: Sequence[TensorSpec],
+    fixed_batch: int | None,
+    *,
+    always: bool = False,
 ) -> Table | None:
     """The model's columns, if it treats any as a table's or `always` is set."""
     texts = text_inputs(model)
@@ -60,7 +65,7 @@ def find_table(
         if always or texts:
             raise BatchproofError(f"A table has at most {MOST_COLUMNS:,} columns, not {width:,}.")
         return None
-    uses = _Trace(model, specs, baked or 1).uses
+    uses = _Trace(model, specs, fixed_batch or 1).uses
     named = width == len(specs) > 1
     tabular = any(
         use.text or use.keys or use.own_embedding or (use.handles_nan and not use.spreads_nan)
@@ -69,7 +74,7 @@ def find_table(
     if not (always or named or tabular):
         return None
     dtypes = [np.dtype(spec.dtype) for spec in specs for _ in range(spec.size)]
-    columns = tuple(map(_column, place_names(specs), uses, dtypes))
+    columns = tuple(map(_column, position_names(specs), uses, dtypes))
     return Table(columns, "", (), (), imported=True, named=named)
 
 
@@ -101,35 +106,33 @@ class _Trace:
         self._opsets = {opset.domain: opset.version for opset in model.opset_import}
         self._constants = {tensor.name: tensor for tensor in model.graph.initializer}
         self._tagged: dict[str, _Tags] = {}
-        self._from_rows = {spec.name for spec in specs}
+        nodes = list(map(Node.from_proto, model.graph.node))
+        self._from_rows = computed_from((spec.name for spec in specs), nodes)
         self._nan_tests: dict[str, str] = {}
         texts = text_inputs(model)
         for spec in specs:
             tags = _STEP * (len(self.uses) + np.arange(spec.size)).reshape(spec.shape)
             self._tagged[spec.name] = _Tags(np.stack([tags] * rows))
             self.uses += [_Use(spec.name in texts) for _ in range(spec.size)]
-        for node in model.graph.node:
-            attrs = {attr.name: helper.get_attribute_value(attr) for attr in node.attribute}
-            if node.op_type == "Constant" and "value" in attrs:
-                self._constants[node.output[0]] = attrs["value"]
-            elif node.op_type not in ("Shape", "Size") and self._from_rows & set(_reads(node)):
-                self._from_rows.update(node.output)
-                if self._tagged.keys() & _reads(node):
-                    self._follow(node, attrs)
+        for node in nodes:
+            if node.op == "Constant" and "value" in node.attrs:
+                self._constants[node.output] = node.attrs["value"]
+            elif node.output in self._from_rows and self._tagged.keys() & node.reads():
+                self._follow(node)
         for output in model.graph.output:
             self._compute_with(output.name)
 
-    def _follow(self, node: onnx.NodeProto, attrs: dict[str, Any]) -> None:
-        op, first, output = node.op_type, node.input[0], node.output[0]
+    def _follow(self, node: Node) -> None:
+        op, attrs, first, output = node.op, node.attrs, node.inputs[0], node.output
         x = self._tagged.get(first)
         if op in MOVES:
-            self._move(node, attrs)
+            self._move(node)
         elif op == "Where":
             self._choose(node)
         elif op in ENCODERS and x:
             self._look_up(op, attrs, x)
         elif op == "Equal" and (texts := self._text_constant(node)):
-            for name in self._tagged.keys() & node.input:
+            for name in self._tagged.keys() & node.inputs:
                 for use in self._columns(self._tagged[name]):
                     use.keys += texts
         elif op == "Cast" and x:
@@ -148,42 +151,42 @@ class _Trace:
             self._handle_nan(x)
             self._nan_tests[output] = first
         elif x and self._rescales(node):  # NaN stays NaN, in its own column.
-            shapes = [self._constants[n].dims for n in node.input[1:] if n in self._constants]
-            same = len(shapes) == len(node.input) - 1 and _fits(shapes, x.tags.shape)
+            shapes = [self._constants[n].dims for n in node.inputs[1:] if n in self._constants]
+            same = len(shapes) == len(node.inputs) - 1 and _fits(shapes, x.tags.shape)
             self._tagged[output] = _Tags(x.tags | _CHANGED, x.placed and same)
         else:
-            for name in _reads(node):
+            for name in node.reads():
                 self._compute_with(name)
 
-    def _rescales(self, node: onnx.NodeProto) -> bool:
-        simple = node.op_type in ("Add", "Div", "Mul", "Scaler", "Sub")
-        return simple and self._from_rows.isdisjoint(node.input[1:])
+    def _rescales(self, node: Node) -> bool:
+        simple = node.op in ("Add", "Div", "Mul", "Scaler", "Sub")
+        return simple and self._from_rows.isdisjoint(node.inputs[1:])
 
-    def _move(self, node: onnx.NodeProto, attrs: dict[str, Any]) -> None:
-        count = len(node.input) if node.op_type == "Concat" else 1
-        data, others = node.input[:count], list(filter(None, node.input[count:]))
+    def _move(self, node: Node) -> None:
+        count = len(node.inputs) if node.op == "Concat" else 1
+        data, others = node.inputs[:count], list(filter(None, node.inputs[count:]))
         for name in others:
             self._compute_with(name)
-        index = self._tagged.get(others[0]) if node.op_type == "Gather" else None
+        index = self._tagged.get(others[0]) if node.op == "Gather" else None
         if index and index.placed and data[0] in self._constants:
-            size = self._constants[data[0]].dims[attrs.get("axis", 0)]
+            size = self._constants[data[0]].dims[node.attrs.get("axis", 0)]
             for use in (uses := self._columns(index, without=_CHANGED)):
                 use.index_into = min(size, use.index_into or size)
                 use.own_embedding |= len(uses) == 1
         moved = {name: self._tagged[name] for name in data if name in self._tagged}
         if not moved:
             return
-        results = [_mixed(list(moved.values()))] * len(node.output)
+        results = [_mixed(list(moved.values()))] * len(node.outputs)
         if moved.keys() == set(data) and all(x.placed for x in moved.values()):
             with suppress(Exception):  # A computed shape or index, or a fault that export reports.
                 feed = {name: numpy_helper.to_array(self._constants[name]) for name in others}
                 feed |= {name: x.tags for name, x in moved.items()}
-                values = ReferenceEvaluator(node, opsets=self._opsets).run(None, feed)
+                values = ReferenceEvaluator(node.to_proto(), opsets=self._opsets).run(None, feed)
                 results = [_Tags(np.asarray(value)) for value in values]
-        self._tagged |= zip(node.output, results, strict=True)
+        self._tagged |= zip(node.outputs, results, strict=True)
 
-    def _choose(self, node: onnx.NodeProto) -> None:
-        (condition, chosen, other), output = node.input, node.output[0]
+    def _choose(self, node: Node) -> None:
+        (condition, chosen, other), output = node.inputs, node.output
         parts = [self._tagged[chosen].flagged(_CHANGED)] if chosen in self._tagged else []
         fills = self._nan_tests.get(condition) == other
         if x := self._tagged.get(other):
@@ -220,8 +223,8 @@ class _Trace:
     def _is_text(self, x: _Tags) -> bool:
         return any(use.text for use in self._columns(x))
 
-    def _text_constant(self, node: onnx.NodeProto) -> list[str]:
-        constants = [self._constants[name] for name in node.input if name in self._constants]
+    def _text_constant(self, node: Node) -> list[str]:
+        constants = [self._constants[name] for name in node.inputs if name in self._constants]
         texts = [c for c in constants if c.data_type == onnx.TensorProto.STRING]
         return [text for c in texts for text in as_text(numpy_helper.to_array(c)).flat]
 
@@ -237,11 +240,3 @@ def _fits(shapes: Sequence[Sequence[int]], shape: tuple[int, ...]) -> bool:
         and all(a in (1, b) for a, b in zip(other[::-1], shape[::-1], strict=False))
         for other in shapes
     )
-
-
-def _reads(node: onnx.NodeProto) -> Iterator[str]:
-    """A body of an If or a Loop can read tensors from outside it."""
-    yield from node.input
-    for attr in node.attribute:
-        for inner in attr.g.node:
-            yield from _reads(inner)

@@ -15,8 +15,11 @@ from onnx import numpy_helper
 from batchproof.compiler.ir.builder import Builder, Value, integers
 from batchproof.compiler.ir.graph import Graph, Node, Types
 from batchproof.errors import BatchproofError
+from batchproof.schema import (
+    Schema,
+    TableInput,
+)
 from batchproof.schema.cells import UNSEEN
-from batchproof.schema.codec import Codec
 from batchproof.tensors import Array
 
 ENCODERS = {"CategoryMapper", "LabelEncoder", "OneHotEncoder"}
@@ -86,11 +89,11 @@ class _Vocabulary:
         return integers([self.numbers.setdefault(text, len(self.numbers) + 1) for text in texts])
 
 
-def replace_encoders(graph: Graph, codec: Codec, types: Types) -> None:
+def replace_encoders(graph: Graph, schema: Schema, types: Types) -> None:
     builder, vocabulary = Builder(graph, np.float32), _Vocabulary()
     nodes, graph.nodes = graph.nodes, []
     feeds_an_encoder = _upstream_of_encoders(nodes)
-    texts = _number_inputs(builder, codec, vocabulary, nodes)
+    texts = _number_inputs(builder, schema, vocabulary, nodes)
     for node in nodes:
         from_text = not texts.isdisjoint(node.reads())
         if node.op in ENCODERS and (from_text or types.get(node.inputs[0]) != np.object_):
@@ -108,17 +111,19 @@ def replace_encoders(graph: Graph, codec: Codec, types: Types) -> None:
         graph.nodes.append(node)
     if given := texts.intersection(graph.outputs):
         raise BatchproofError(f"Cannot export: output {given.pop()!r} is input text. Remove it.")
-    graph.inputs = list(codec.inputs)
+    graph.inputs = list(schema.inputs)
 
 
 def _number_inputs(
-    builder: Builder, codec: Codec, vocabulary: _Vocabulary, nodes: list[Node]
+    builder: Builder, schema: Schema, vocabulary: _Vocabulary, nodes: list[Node]
 ) -> set[str]:
     """Make the nodes read each text input's numbers, and return those tensors' names."""
     renamed = {}
-    for spec in (spec for spec in codec.inputs if spec.name in codec.text_inputs):
+    if not isinstance(schema, TableInput):
+        return set()
+    for spec in (spec for spec in schema.inputs if spec.name in schema.text_inputs):
         # A stretch of the table for each column: first for an unseen text, then its categories.
-        parts = [np.append(0, vocabulary.add(c.categories)) for c in codec.columns_of(spec)]
+        parts = [np.append(0, vocabulary.add(c.categories)) for c in schema.columns.of(spec)]
         starts = np.cumsum([0, *map(len, parts[:-1])]).reshape(spec.shape)
         places = Value(builder, spec.name) + integers(starts - UNSEEN)
         renamed[spec.name] = builder.op("Gather", np.concatenate(parts), places).name

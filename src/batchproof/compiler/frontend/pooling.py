@@ -2,21 +2,20 @@
 
 import numpy as np
 
-from batchproof.compiler.draft import Draft
 from batchproof.compiler.ir.builder import Builder, Value
 from batchproof.compiler.ir.evaluate import run_graph
+from batchproof.compiler.ir.graph import Graph
 from batchproof.errors import BatchproofError
-from batchproof.tensors import take
+from batchproof.tensors import Tensors, take
 
 EMBEDDING = "embedding"
 
 
-def attach_head(draft: Draft) -> None:
+def with_pooling(graph: Graph, rows: Tensors, pooling: str | None, *, normalize: bool) -> Graph:
     """The first output that fits becomes the embedding, and the others go."""
-    graph, pooling = draft.source, draft.options.pooling
-    if not pooling and not draft.options.normalize:
-        return
-    outputs = run_graph(graph, take(draft.sample, [0, 0]), 2)
+    if not pooling and not normalize:
+        return graph
+    graph, outputs = graph.copy(), run_graph(graph, take(rows, [0, 0]), 2)
     rank = 3 if pooling else 2
     name = next(
         (n for n, x in outputs.items() if (x.ndim, x.dtype.name) == (rank, "float32")), None
@@ -34,8 +33,8 @@ def attach_head(draft: Draft) -> None:
         x = x.op("Gather", np.array(0), axis=1)
     elif pooling:
         x = _mean(x, [spec.name for spec in graph.inputs if "mask" in spec.name.lower()])
-    builder.name_output(x.op("LpNormalization") if draft.options.normalize else x, EMBEDDING)
-    draft.source = graph.pruned()
+    builder.name_output(x.op("LpNormalization") if normalize else x, EMBEDDING)
+    return graph.pruned()
 
 
 def _mean(tokens: Value, masks: list[str]) -> Value:

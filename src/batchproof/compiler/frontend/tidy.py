@@ -19,7 +19,9 @@ from batchproof.compiler.ir.forest import ML, ML_OPSET
 from batchproof.compiler.ir.graph import OPSET, Graph, Node, onnx_type
 from batchproof.compiler.onnx_file import without_weights
 from batchproof.errors import BatchproofError, first_line
-from batchproof.schema.codec import Codec
+from batchproof.schema import (
+    schema_for,
+)
 
 _RANDOM = {
     "Bernoulli",
@@ -38,10 +40,10 @@ _LAST_ML_OPSET = 4
 
 
 def tidy(model: onnx.ModelProto, inputs: list[TensorSpec], table: Table | None = None) -> Graph:
-    codec = Codec([spec for spec in inputs if spec.size], table)
+    schema = schema_for([spec for spec in inputs if spec.size], table)
     # Text stays text until the encoders are replaced, so that every tensor's type can be inferred.
     inputs = [
-        structs.replace(s, dtype="object") if s.name in codec.text_inputs else s for s in inputs
+        structs.replace(s, dtype="object") if s.name in schema.text_inputs else s for s in inputs
     ]
     graph = _to_graph(model, inputs)
     drop_empty_inputs(graph)
@@ -57,7 +59,7 @@ def tidy(model: onnx.ModelProto, inputs: list[TensorSpec], table: Table | None =
         if all(name in graph.constants for name in node.reads()):
             _precompute(graph, node)
     graph.skip_identities()
-    replace_encoders(graph, codec, types)
+    replace_encoders(graph, schema, types)
     index_text_outputs(graph)
     graph = graph.pruned()
     lower_opsets(graph, types)
@@ -193,8 +195,8 @@ def _make_empty(builder: Builder, spec: TensorSpec) -> None:
     builder.name(shape.op("ConstantOfShape").cast(spec.dtype), spec.name)
 
 
-def leaked_constant_notes(model: onnx.ModelProto) -> list[str]:
-    """A warning for inputs that have one row beside inputs that have any number."""
+def constant_inputs(model: onnx.ModelProto) -> list[str]:
+    """The inputs that have one row, beside others that have any number."""
     stored = {tensor.name for tensor in model.graph.initializer}
     rows = {
         value.name: value.type.tensor_type.shape.dim[0].dim_value
@@ -202,12 +204,4 @@ def leaked_constant_notes(model: onnx.ModelProto) -> list[str]:
         if value.name not in stored
     }
     leaked = [name for name, count in rows.items() if count == 1]
-    if not leaked or min(rows.values()) > 0:
-        return []
-    return [
-        f"Warning: some inputs have one row whatever the batch: {', '.join(map(repr, leaked))}. "
-        "They look like constants that the exporter wrote as inputs, as Keras does with a "
-        "Normalization layer's mean and variance. The file does not hold their values, so every "
-        "row must bring them. To avoid that, add each to the file as an initializer of the same "
-        "name, and export again."
-    ]
+    return leaked if min(rows.values()) <= 0 else []

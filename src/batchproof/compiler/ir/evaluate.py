@@ -12,7 +12,7 @@ from onnx import helper
 from onnx.reference import ReferenceEvaluator
 
 from batchproof.compiler.ir import forest
-from batchproof.compiler.ir.decisions import find_roundings
+from batchproof.compiler.ir.float32_steps import find_roundings
 from batchproof.compiler.ir.graph import IR_VERSION, Graph, Node, Types, onnx_type
 from batchproof.errors import BatchproofError, first_line
 from batchproof.runtime.session import open_session, run_session, usable_cores

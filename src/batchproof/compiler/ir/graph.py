@@ -1,7 +1,7 @@
 """A plain, editable form of an ONNX graph, which every stage works on."""
 
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,7 +11,6 @@ import onnx
 from onnx import helper, numpy_helper
 
 from batchproof.bundle.manifest import TensorSpec
-from batchproof.compiler.analysis.tracing import describe_node
 from batchproof.compiler.onnx_file import LARGE
 from batchproof.tensors import Array
 
@@ -30,7 +29,8 @@ class Node:
     domain: str = ""
 
     def __str__(self) -> str:
-        return describe_node(self.op, self.name, self.outputs[0])
+        named = f"{self.op} node {self.name!r}"
+        return named if self.name else f"the {self.op} node that computes {self.output!r}"
 
     @property
     def output(self) -> str:
@@ -237,6 +237,15 @@ class Graph:
             ir_version=IR_VERSION,
             producer_name="batchproof",
         )
+
+
+def computed_from(inputs: Iterable[str], nodes: Iterable[Node]) -> set[str]:
+    """The tensors whose values come from `inputs`, those among them. A shape is not a value."""
+    found = set(inputs)
+    for node in nodes:
+        if node.op not in ("Shape", "Size") and not found.isdisjoint(node.reads()):
+            found.update(node.outputs)
+    return found
 
 
 def onnx_type(dtype: Any) -> int:
