@@ -14,7 +14,6 @@ from threadpoolctl import threadpool_limits
 
 from batchproof.tensors import Array
 from batchproof_training.fit.loop import Examples, minibatches
-from batchproof_training.fit.losses import cross_entropy
 from batchproof_training.fit.network import (
     Network,
     Norm,
@@ -24,6 +23,7 @@ from batchproof_training.fit.network import (
     starting_statistics,
 )
 from batchproof_training.fit.norms import MOMENTUM, blend, unbiased
+from batchproof_training.fit.optimisation import cross_entropy
 from benchmarks.accuracy import read_idx
 from benchmarks.tables import print_table
 

@@ -11,7 +11,7 @@ from onnx import helper, numpy_helper
 
 from batchproof.bundle.folder import MODEL, Bundle, sha256
 from batchproof.bundle.manifest import Probe, TensorSpec
-from batchproof.compiler.analysis.tracing import open_traced
+from batchproof.compiler.analysis.file_trials import open_traced
 from batchproof.runtime.session import open_session, run_session
 from batchproof.tensors import Tensors, take
 

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 
+from batchproof.serving import launch
 from benchmarks.formats import BINARY_TENSOR, NAMED, TENSOR, Format
 from benchmarks.load import drive
 from benchmarks.networks import IMPORTED, LARGE, SMALL, Network, build

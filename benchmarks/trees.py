@@ -18,7 +18,7 @@ from sklearn.ensemble import RandomForestRegressor
 from sklearn.linear_model import Ridge
 from xgboost import XGBClassifier, XGBModel
 
-from batchproof.compiler.pipeline import convert
+from batchproof.compiler.pipeline import compile_model
 from batchproof.compiler.publish import pack, publish
 from batchproof.runtime.engine import Engine
 from batchproof.runtime.session import open_session, run_session
@@ -58,7 +58,7 @@ def compare(name: str, folder: Path) -> list[object]:
     x, y = make_regression(5000 + ROWS, 30, n_informative=20, noise=100, random_state=0)
     x, y = x.astype(np.float32), (y > 0).astype(int) if "classifier" in name else y
     model = as_onnx(MODELS[name].fit(x[ROWS:], y[ROWS:]), x, zipmap=False)
-    bundle = publish(pack(convert(model, arithmetic="exact"), {}), folder)
+    bundle = publish(pack(compile_model(model, arithmetic="exact"), {}), folder)
     rows = {model.graph.input[0].name: x[:ROWS]}
     plain, exact = (
         [make(threads=threads) for threads in (1, 2)]

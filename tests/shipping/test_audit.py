@@ -5,6 +5,7 @@ import shlex
 import subprocess
 from contextlib import ExitStack
 
+from batchproof.serving import launch
 from tests.loans import loans
 
 

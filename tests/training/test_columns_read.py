@@ -2,9 +2,10 @@ import numpy as np
 import pytest
 
 from batchproof import BatchproofError
-from batchproof.schema.codec import FEATURES, Codec
-from batchproof.schema.rules import Rules
-from batchproof.schema.words import in_words
+from batchproof.schema import (
+    TableInput,
+)
+from batchproof.schema.table_input import FEATURES
 from batchproof.tables.chunk import Chunk
 from batchproof_training.data.dataset import encode, read_columns
 from batchproof_training.data.sources import as_chunk
@@ -33,9 +34,9 @@ def kind_of(name, cells, declared=None, **options):
 
 def encoded(table, cells):
     """What the last column makes of cells: the same whether they come by row or by column."""
-    codec, name = Codec.trained(table), table.columns[-1].name
-    by_row = Rules(codec).without_markers(codec.encode_rows([[20, cell] for cell in cells]))
-    by_column = codec.encode_columns({"age": [20] * len(cells), name: cells})
+    schema, name = TableInput.trained(table), table.columns[-1].name
+    by_row = schema.check(schema.encode_rows([[20, cell] for cell in cells]))
+    by_column = schema.encode_columns({"age": [20] * len(cells), name: cells})
     np.testing.assert_array_equal(by_row[FEATURES], by_column[FEATURES])
     return [None if np.isnan(value) else value for value in by_row[FEATURES][:, 1].tolist()]
 
@@ -126,13 +127,13 @@ def test_a_marker_that_is_a_number_counts_however_it_is_written():
 
 def test_a_rare_category_is_not_unseen_and_both_survive_being_put_in_words():
     table, _ = read(table_of(x=[f"shop {n % 290:03}" for n in range(ROWS)]))
-    codec = Codec.trained(table)
-    inputs = codec.encode_rows([[20, "shop 000"], [20, "Shop 289"], [20, "shop 290"]])
-    assert Rules(codec).unseen(inputs) == [(2, "x")]
+    schema = TableInput.trained(table)
+    inputs = schema.encode_rows([[20, "shop 000"], [20, "Shop 289"], [20, "shop 290"]])
+    assert schema.columns.unseen(inputs) == [(2, "x")]
     assert len(table.columns[-1].rare) == 4 * (290 - 256)
-    words = in_words(codec, inputs)
+    words = schema.decode(inputs)
     assert [row["x"] for row in words] == ["shop 000", "(rare)", "(unseen)"]
-    np.testing.assert_array_equal(codec.encode_rows(words)[FEATURES], inputs[FEATURES])
+    np.testing.assert_array_equal(schema.encode_rows(words)[FEATURES], inputs[FEATURES])
 
 
 def test_a_new_label_is_counted_as_wrong_unless_all_are_new():

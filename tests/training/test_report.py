@@ -2,11 +2,10 @@ import numpy as np
 import pytest
 
 from batchproof.bundle.manifest import Table
-from batchproof_training.report.charts import Axis
+from batchproof_training.evaluation.scores import Outcomes, score
+from batchproof_training.report.charts import Axis, figure, percent
 from batchproof_training.report.classes import by_cutoff, calibration, confusion
-from batchproof_training.report.figures import figure, percent
 from batchproof_training.report.verdict import verdict
-from batchproof_training.scores import Outcomes, score
 
 LOANS = Table((), "status", ("paid", "default"), ())
 

@@ -6,7 +6,7 @@ from batchproof.bundle.manifest import Table
 from batchproof.bundle.stats import Stats
 from batchproof.bundle.summary import score_lines
 from batchproof_training.evaluation.bootstrap import reweighted
-from batchproof_training.scores import Outcomes, judge, score
+from batchproof_training.evaluation.scores import Outcomes, judge, score
 
 
 def table(classes, threshold=None):

@@ -17,7 +17,7 @@ from batchproof.audit.report import tally_lines
 from batchproof.bundle.folder import SOURCE, open_bundle
 from batchproof.bundle.summary import export_lines, score_lines
 from batchproof.runtime.session import open_session
-from batchproof.schema.codec import FEATURES
+from batchproof.schema.table_input import FEATURES
 from batchproof.serving import launch
 from batchproof.tensors import Array, changed_rows
 from batchproof.terminal import aligned, say

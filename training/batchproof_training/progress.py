@@ -7,8 +7,8 @@ from tqdm import tqdm
 
 from batchproof.bundle.manifest import Table
 from batchproof.terminal import aligned, say
-from batchproof_training.data.columns import Reading
-from batchproof_training.data.given import listed
+from batchproof_training.data.guesses import Reading
+from batchproof_training.data.raw_column import listed
 from batchproof_training.fit.loop import Epoch
 
 _MOST_LINES = 60

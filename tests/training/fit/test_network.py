@@ -5,9 +5,9 @@ import pytest
 
 from batchproof_training.fit import loop
 from batchproof_training.fit.loop import Examples, fit, minibatches, population_statistics
-from batchproof_training.fit.losses import cross_entropy, squared_error
 from batchproof_training.fit.network import Layer, Network, backward, forward, initialise
 from batchproof_training.fit.norms import OVER_BATCH, OVER_ROW, moments, normalise
+from batchproof_training.fit.optimisation import cross_entropy, squared_error
 from batchproof_training.fit.recipe import choose_recipe
 
 ROWS = np.array([[*row] for row in str.split("315 647 428 334 852 512 238 848 167 142")], float)

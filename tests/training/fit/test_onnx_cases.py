@@ -8,7 +8,7 @@ import pytest
 from onnx import numpy_helper
 
 from batchproof.compiler.ir.evaluate import run_graph
-from batchproof.compiler.pipeline import convert
+from batchproof.compiler.pipeline import compile_model
 from batchproof_training.fit.norms import OVER_BATCH, OVER_ROW, Moments, moments, normalise
 
 with warnings.catch_warnings(action="ignore"):
@@ -35,7 +35,9 @@ def exported(case, arithmetic):
     model.graph.initializer.extend(map(numpy_helper.from_array, weights, names[1:]))
     del model.graph.output[1:]
     rows = {names[0]: x}
-    (y,) = run_graph(convert(model, arithmetic=arithmetic, rows=rows).served, rows, 9).values()
+    (y,) = run_graph(
+        compile_model(model, arithmetic=arithmetic, rows=rows).lowered.graph, rows, 9
+    ).values()
     return y
 
 

@@ -7,16 +7,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from batchproof.bundle.manifest import Label, Table
-from batchproof.errors import BatchproofError, InputError
-from batchproof.schema.codec import FEATURES, Codec
+from batchproof.errors import BatchproofError, InputError, brief
+from batchproof.schema import (
+    TableInput,
+)
 from batchproof.schema.names import match_names
-from batchproof.schema.rules import Rules
-from batchproof.schema.values import name_key
+from batchproof.schema.table_input import FEATURES
+from batchproof.schema.values import Cells, Notation, name_key, to_numbers
 from batchproof.tables.chunk import Chunk
 from batchproof.tables.inputs import name_by_position
 from batchproof.tensors import Array
-from batchproof_training.data.columns import Kind, Reading, read_column
-from batchproof_training.data.given import Given
+from batchproof_training.data.guesses import Kind, Reading, read_column
+from batchproof_training.data.raw_column import RawColumn
 from batchproof_training.data.target import (
     Task,
     encode_target,
@@ -24,7 +26,6 @@ from batchproof_training.data.target import (
     find_column,
     target_notices,
 )
-from batchproof_training.data.weights import read_weights
 
 _KINDS: dict[str, Kind] = {"category": "category", "number": "number"}
 _NO_FEATURE = {"ignore": "ignored as asked", "weight": "the rows' weights"}
@@ -67,7 +68,10 @@ def read_columns(
     notation = chunk.notation(column for column in chunk.columns if roles.get(column) != "ignore")
     readings, classes = [], tuple[Label, ...]()
     for index, (column, cells) in enumerate(chunk.columns.items()):
-        given, asked = Given(column, cells, notation, markers), _KINDS.get(roles.get(column, ""))
+        given, asked = (
+            RawColumn(column, cells, notation, markers),
+            _KINDS.get(roles.get(column, "")),
+        )
         declared = chunk.declared.get(column)
         with _located(chunk, column):
             if column == name:
@@ -92,12 +96,12 @@ def encode(chunk: Chunk, table: Table, weight: str | int | None = None) -> Datas
     """The rows that have a target. A label that is not among the classes is -1."""
     if not chunk.has_header:
         chunk = name_by_position(chunk, table)
-    codec, weighed = Codec.trained(table), _weight_column(chunk, table, weight)
-    notation = chunk.notation([*codec.names, table.target, weighed or table.target])
+    schema, weighed = TableInput.trained(table), _weight_column(chunk, table, weight)
+    notation = chunk.notation([*schema.names, table.target, weighed or table.target])
     with _located(chunk):
-        features = Rules(codec).check(codec.encode_columns(chunk.columns, notation))[FEATURES]
+        features = schema.check(schema.encode_columns(chunk.columns, notation))[FEATURES]
         (name,) = match_names([table.target], chunk.columns)
-    given = Given(name, chunk.columns[name], notation, table.missing)
+    given = RawColumn(name, chunk.columns[name], notation, table.missing)
     with _located(chunk, name):
         target = encode_target(given, table.classes)
     notices = [*chunk.notices, *target_notices(given, target, table.classes, chunk.source)]
@@ -146,3 +150,15 @@ def _located(chunk: Chunk, column: str | None = None) -> Iterator[None]:
         yield
     except InputError as error:
         raise chunk.locate(InputError(error.problem, error.row, column or error.column)) from None
+
+
+def read_weights(cells: Cells, notation: Notation, used: Array) -> Array:
+    """A weight for every row. Only those of the `used` rows need to be there."""
+    weights = to_numbers(cells, notation)
+    if (bad := used & ~(weights >= 0)).any():
+        row = int(bad.argmax())
+        given = "missing" if np.isnan(weights[row]) else brief(weights[row].item())
+        raise InputError(f"The weight is {given}. A weight is a number, 0 or more.", row)
+    if not weights[used].any():
+        raise InputError("Every weight is 0, so no row would count.")
+    return weights

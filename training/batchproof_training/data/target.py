@@ -14,9 +14,8 @@ from batchproof.schema.categories import UNSEEN, Categories, spelling_matters
 from batchproof.schema.values import convert_each, name_key
 from batchproof.tables.chunk import Chunk
 from batchproof.tensors import Array
-from batchproof_training.data.columns import mostly_numbers
-from batchproof_training.data.given import Given, listed
-from batchproof_training.data.identifiers import have_leading_zeros
+from batchproof_training.data.guesses import have_leading_zeros, mostly_numbers
+from batchproof_training.data.raw_column import RawColumn, listed
 
 Task = Literal["classification", "regression"]
 
@@ -46,7 +45,7 @@ def find_column(chunk: Chunk, wanted: str | int) -> str:
     raise BatchproofError(f"There is no column {wanted!r} in {chunk.source}. {hint}")
 
 
-def find_classes(target: Given, task: Task | None, *, codes: bool) -> tuple[Label, ...]:
+def find_classes(target: RawColumn, task: Task | None, *, codes: bool) -> tuple[Label, ...]:
     """The target's classes in order, or none for a regression. `codes` is if it is known so."""
     name, codes = target.name, codes or have_leading_zeros(target.cells)
     counts = target.counts(verbatim=codes)
@@ -77,7 +76,7 @@ def find_classes(target: Given, task: Task | None, *, codes: bool) -> tuple[Labe
     return tuple(classes)
 
 
-def encode_target(target: Given, classes: Sequence[Label]) -> Array:
+def encode_target(target: RawColumn, classes: Sequence[Label]) -> Array:
     """Values, or indices of classes. NaN marks a row with no target, and -1 a new label."""
     if not classes:
         return target.numbers()
@@ -99,7 +98,7 @@ def encode_target(target: Given, classes: Sequence[Label]) -> Array:
 
 
 def target_notices(
-    target: Given, encoded: Array, classes: Sequence[Label], source: str
+    target: RawColumn, encoded: Array, classes: Sequence[Label], source: str
 ) -> list[str]:
     """What to say of the rows with no label or a new one. Raises if there are no others."""
     name, absent, notices = target.name, np.isnan(encoded), []

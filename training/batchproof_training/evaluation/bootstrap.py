@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from batchproof.tensors import Array
-from batchproof_training.scores import Outcomes
+from batchproof_training.evaluation.scores import Outcomes
 
 Metrics = Callable[[Array], dict[str, float]]
 

@@ -14,7 +14,7 @@ from batchproof.scorer import Scorer
 from batchproof_training.evaluation.bootstrap import intervals
 from batchproof_training.evaluation.labelled import Labelled, run_over
 from batchproof_training.evaluation.meaning import Meaning, gives_classes, interpret
-from batchproof_training.scores import judge, usual_answer
+from batchproof_training.evaluation.scores import judge, usual_answer
 
 _FEWEST_ROWS = 30  # Resamples of fewer vary too little, and one row's do not vary at all.
 
@@ -49,7 +49,7 @@ class Judgement:
 
 
 @dataclass(frozen=True)
-class Difference:
+class MetricDifference:
     """`low` and `high` bound ours minus theirs, with 95% confidence."""
 
     metric: str
@@ -97,7 +97,7 @@ def evaluate(
     return Judgement(meaning, [*scored.notices, *meaning.notices, *engine.notes])
 
 
-def compare(ours: Judgement, theirs: Judgement) -> list[Difference]:
+def compare(ours: Judgement, theirs: Judgement) -> list[MetricDifference]:
     """Each metric that both have."""
     if bool(ours.meaning.classes) != bool(theirs.meaning.classes):
         raise BatchproofError("One model predicts classes and the other a number. Compare alike.")
@@ -110,4 +110,4 @@ def compare(ours: Judgement, theirs: Judgement) -> list[Difference]:
     alike = (ours.rare is None) == (theirs.rare is None)
     names = [name for name in a if name in b and (alike or name != "pr_auc")]
     bounds, rows = intervals(first, second, names), int((first.weights > 0).sum())
-    return [Difference(name, a[name], b[name], *bounds[name], rows) for name in names]
+    return [MetricDifference(name, a[name], b[name], *bounds[name], rows) for name in names]

@@ -16,7 +16,7 @@ from batchproof.scorer import Scorer
 from batchproof.tables.chunk import Chunk
 from batchproof.tables.inputs import read_inputs
 from batchproof.tensors import Array, Tensors, join, take
-from batchproof_training.data.given import Given
+from batchproof_training.data.raw_column import RawColumn
 from batchproof_training.data.target import find_column
 
 
@@ -46,13 +46,13 @@ def run_over(
     table = scorer.manifest.table
     assert table
     outputs, targets, weights, rows = [], [], [], 0
-    for chunk, inputs in read_inputs(data.path, scorer.codec, encoding=data.encoding):
+    for chunk, inputs in read_inputs(data.path, scorer.schema, encoding=data.encoding):
         target, known = _target(chunk, find_column(chunk, data.target), table, classify)
         weight = np.ones(len(chunk))
         if data.weight is not None:
             weight = _weights(chunk, find_column(chunk, data.weight), known)
         with _located(chunk):
-            answered = scorer.run(scorer.check(inputs))
+            answered = scorer.run(scorer.schema.check(inputs))
         outputs.append(take(answered, known))
         targets.append(target[known])
         weights.append(weight[known])
@@ -71,7 +71,7 @@ def run_over(
 
 def _target(chunk: Chunk, name: str, table: Table, classify: bool) -> tuple[Array, Array]:
     """The column, and which of its rows have a value."""
-    given = Given(name, chunk.columns[name], chunk.notation([name]), table.missing)
+    given = RawColumn(name, chunk.columns[name], chunk.notation([name]), table.missing)
     with _located(chunk, name):
         if not classify:
             values = given.numbers().astype(np.float64)
@@ -86,7 +86,7 @@ def _target(chunk: Chunk, name: str, table: Table, classify: bool) -> tuple[Arra
 
 def _weights(chunk: Chunk, name: str, known: Array) -> Array:
     with _located(chunk, name):
-        weights = Given(name, chunk.columns[name], chunk.notation([name])).numbers()
+        weights = RawColumn(name, chunk.columns[name], chunk.notation([name])).numbers()
         if (wrong := np.flatnonzero(known & ~(weights >= 0))).size:
             raise InputError("A weight is a number, 0 or more.", int(wrong[0]))
     return weights.astype(np.float64)

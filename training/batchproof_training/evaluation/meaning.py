@@ -9,10 +9,10 @@ from batchproof.bundle.manifest import Manifest, TensorSpec
 from batchproof.errors import BatchproofError
 from batchproof.schema.values import PLAIN
 from batchproof.tensors import Array
-from batchproof_training.data.given import Given, listed
+from batchproof_training.data.raw_column import RawColumn, listed
 from batchproof_training.data.target import encode_target
 from batchproof_training.evaluation.labelled import Scored
-from batchproof_training.scores import Outcomes, rarer
+from batchproof_training.evaluation.scores import Outcomes, rarer
 
 _TRUTHS = {"false": "0", "true": "1", "0": "false", "1": "true"}
 _SUM_TOLERANCE = 1e-3
@@ -121,7 +121,7 @@ def _indices(targets: Array, classes: Sequence[str]) -> tuple[Array, list[str]]:
     """Each label's class, or -1, with a notice of those."""
     texts = sorted(set(targets))
     as_written, as_truths = (
-        encode_target(Given("", cells, PLAIN, missing=()), classes)
+        encode_target(RawColumn("", cells, PLAIN, missing=()), classes)
         for cells in (texts, [_TRUTHS.get(text.casefold(), text) for text in texts])
     )
     places = np.where(as_written >= 0, as_written, np.where(as_truths >= 0, as_truths, -1))

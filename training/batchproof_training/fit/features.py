@@ -12,7 +12,7 @@ from batchproof.compiler.ir.builder import Builder, Value, integers
 from batchproof.compiler.ir.evaluate import run_graph
 from batchproof.compiler.ir.graph import Graph
 from batchproof.compiler.ir.portable import deviation
-from batchproof.schema.codec import FEATURES
+from batchproof.schema.table_input import FEATURES
 from batchproof.tensors import Array
 
 # A scaled number is held within this many spreads of its median. Ramps take over from there.

@@ -2,15 +2,18 @@
 
 import copy
 import math
+import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 from batchproof.errors import BatchproofError
+from batchproof.runtime.session import usable_cores
 from batchproof.tensors import Array
 from batchproof_training.fit.ensemble import merge
-from batchproof_training.fit.losses import prior
 from batchproof_training.fit.network import (
     Network,
     backward,
@@ -19,9 +22,8 @@ from batchproof_training.fit.network import (
     starting_statistics,
 )
 from batchproof_training.fit.norms import MOMENTUM, Moments, blend, unbiased
-from batchproof_training.fit.optimiser import AdamW, schedule
+from batchproof_training.fit.optimisation import AdamW, prior, schedule
 from batchproof_training.fit.recipe import Recipe
-from batchproof_training.fit.threads import Threads
 
 _LEAST_SHARE = 0.15  # of the newest epoch in the averaged network
 _EVALUATION_ROWS = 4096
@@ -182,3 +184,24 @@ def _dropout_mask(shape: tuple[int, int], share: float, rng: np.random.Generator
     count = math.prod(shape)
     draws = rng.integers(2**64, size=-(-count // 4), dtype=np.uint64).view(np.uint16)[:count]
     return (draws.reshape(shape) >= round(share * 2**16)) * np.float32(1 / (1 - share))
+
+
+class Threads:
+    """Gives each epoch every core or one, whichever was quicker when it was last tried.
+
+    BLAS's threads wait for each other in every product, so on a busy machine they are far slower
+    than one thread alone.
+    """
+
+    def __init__(self) -> None:
+        self._blas = ThreadpoolController().select(user_api="blas")
+        allowed = max((pool["num_threads"] for pool in self._blas.info()), default=1)
+        # BLAS counts the host's cores, of which a container may have been given few.
+        self._seconds = dict.fromkeys([1, min(allowed, usable_cores())], 0.0)
+
+    @contextmanager
+    def epoch(self) -> Iterator[None]:
+        count, began = min(self._seconds, key=self._seconds.__getitem__), time.perf_counter()
+        with self._blas.limit(limits=count):
+            yield
+        self._seconds[count] = time.perf_counter() - began

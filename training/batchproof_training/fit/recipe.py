@@ -10,8 +10,8 @@ import numpy as np
 
 from batchproof.errors import BatchproofError
 from batchproof.tensors import Array
-from batchproof_training.fit.losses import Loss, cross_entropy, squared_error
 from batchproof_training.fit.network import Norm
+from batchproof_training.fit.optimisation import Loss, cross_entropy, squared_error
 
 Freeze = Literal["population", "running"]
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from batchproof.tensors import Array
-from batchproof_training.scores import Outcomes
+from batchproof_training.evaluation.scores import Outcomes
 
 _CUTOFFS = (0.001, 0.005, 0.01, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 _MOST_BANDS = 10
@@ -13,7 +13,7 @@ _BAND_ROWS = 30  # Fewer would show chance, and little of the model.
 
 
 @dataclass(frozen=True)
-class Finding:
+class Detection:
     """How well the rows that were chosen match those that were wanted."""
 
     rows: int  # that were wanted
@@ -32,14 +32,14 @@ class Band:
     observed: float
 
 
-def by_class(outcomes: Outcomes, classes: int) -> list[Finding]:
+def by_class(outcomes: Outcomes, classes: int) -> list[Detection]:
     return [
         _finding(outcomes.predicted == index, outcomes.actual == index, outcomes.weights)
         for index in range(classes)
     ]
 
 
-def by_cutoff(outcomes: Outcomes, in_use: float) -> dict[float, Finding]:
+def by_cutoff(outcomes: Outcomes, in_use: float) -> dict[float, Detection]:
     """What each threshold would find of the rarer of two classes."""
     assert outcomes.probabilities is not None
     stated, wanted = outcomes.probabilities[:, outcomes.rare], outcomes.actual == outcomes.rare
@@ -79,12 +79,12 @@ def confusion(outcomes: Outcomes, shown: Array) -> Array:
     return counts
 
 
-def _finding(chosen: Array, wanted: Array, weights: Array) -> Finding:
+def _finding(chosen: Array, wanted: Array, weights: Array) -> Detection:
     def share(part: Array, whole: Array) -> float | None:
         total = weights[whole].sum()
         return float(weights[part & whole].sum() / total) if total else None
 
-    return Finding(
+    return Detection(
         rows=int(wanted.sum()),
         chosen=share(chosen, np.ones_like(chosen)),
         precision=share(wanted, chosen),

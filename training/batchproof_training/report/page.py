@@ -7,22 +7,21 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from batchproof.bundle.manifest import PROMISES, Table
 from batchproof.bundle.summary import origin_lines
-from batchproof.compiler.draft import Draft
+from batchproof.compiler.stages import Compiled
 from batchproof.tensors import Array
-from batchproof_training.data.columns import Reading
+from batchproof_training.data.guesses import Reading
+from batchproof_training.evaluation.scores import Outcomes
 from batchproof_training.fit.loop import Epoch, Fitted
-from batchproof_training.report.charts import Axis, Chart, chart
+from batchproof_training.report.charts import Axis, Chart, chart, figure, percent
 from batchproof_training.report.classes import by_class, by_cutoff, calibration, confusion
-from batchproof_training.report.figures import figure, percent
 from batchproof_training.report.verdict import verdict
-from batchproof_training.scores import Outcomes
 
 _MOST_CLASSES = 20  # in the confusion matrix
 _MOST_POINTS = 1000
 
 
 def render_report(
-    draft: Draft,
+    compiled: Compiled,
     fitted: Fitted,
     readings: list[Reading],
     notices: list[str],
@@ -34,7 +33,7 @@ def render_report(
     version: str | int,
 ) -> str:
     """`outputs`, `actual` and `weights` are those of the validation rows, as `score` takes them."""
-    table, stats = draft.table, draft.stats
+    table, stats = compiled.table, compiled.stats
     assert table
     outcomes = Outcomes.of(outputs, actual, weights, actual, table)
     environment = Environment(
@@ -47,16 +46,16 @@ def render_report(
     return environment.get_template("report.html").render(
         name=name,
         version=version,
-        draft=draft,
+        compiled=compiled,
         table=table,
         stats=stats,
         verdict=verdict(stats.scores[0], outcomes, table),
         weighted=bool(np.ptp(weights)),
-        promise=PROMISES[draft.arithmetic],
+        promise=PROMISES[compiled.lowered.arithmetic],
         origin=origin_lines(stats),
         fitted=fitted,
         readings=readings,
-        notices=[*notices, *draft.notes],
+        notices=[*notices, *compiled.notes],
         curves=_curves(fitted.history),
         **(_of_classes(outcomes, table) if table.classes else _of_values(outcomes)),
     )

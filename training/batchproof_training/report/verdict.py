@@ -8,8 +8,8 @@ import numpy as np
 from batchproof.bundle.manifest import Table
 from batchproof.bundle.stats import Score
 from batchproof.tensors import Array
-from batchproof_training.report.figures import figure, percent
-from batchproof_training.scores import Outcomes
+from batchproof_training.evaluation.scores import Outcomes
+from batchproof_training.report.charts import figure, percent
 
 _STANDARD_ERRORS = 2  # A gain below this many may be chance.
 _UNPROVEN = "These rows do not show that the model is better than guessing."

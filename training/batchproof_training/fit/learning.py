@@ -14,7 +14,7 @@ from batchproof_training.data.dataset import Dataset
 from batchproof_training.fit.features import learn_features
 from batchproof_training.fit.loop import Epoch, Examples, Fitted, fit
 from batchproof_training.fit.recipe import choose_recipe, deal_folds
-from batchproof_training.fit.source import source_model
+from batchproof_training.fit.to_onnx import source_model
 
 
 @dataclass(frozen=True)

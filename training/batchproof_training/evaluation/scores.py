@@ -6,6 +6,7 @@ import numpy as np
 
 from batchproof.bundle.manifest import Table
 from batchproof.bundle.stats import Score
+from batchproof.schema.answers import predicted_classes
 from batchproof.tensors import Array
 
 _NEARLY_ALL = 0.95
@@ -30,11 +31,10 @@ class Outcomes:
         outputs, weights = outputs.astype(np.float64), weights.astype(np.float64)
         if not table.classes:
             return cls(outputs[:, 0], actual, weights)
-        predicted = outputs.argmax(axis=1)
+        predicted = predicted_classes(outputs, table.threshold)
         rare = rarer(trained_on) if len(table.classes) == 2 else None
         if table.threshold:
-            rare, cutoff = table.threshold
-            predicted = np.where(outputs[:, rare] >= cutoff, rare, 1 - rare)
+            rare, _ = table.threshold
         return cls(predicted, actual.astype(int), weights, outputs, rare)
 
     def rankings(self) -> list[tuple[Array, Array]]:

@@ -12,16 +12,10 @@ import numpy as np
 from batchproof.bundle.manifest import Column
 from batchproof.errors import InputError
 from batchproof.schema.categories import fingerprints, spelling_matters
-from batchproof.schema.values import TRUTHS, convert_each, is_missing, is_number, to_bit
+from batchproof.schema.values import TRUTHS, Cells, convert_each, is_missing, is_number, to_bit
 from batchproof.tables.chunk import Declared
 from batchproof.tensors import Array
-from batchproof_training.data.given import Given, listed
-from batchproof_training.data.identifiers import (
-    are_long_codes,
-    has_id_name,
-    have_leading_zeros,
-    is_id,
-)
+from batchproof_training.data.raw_column import RawColumn, listed
 
 Kind = Literal["category", "number"]
 
@@ -43,6 +37,13 @@ _DAYS = [
 ]
 _DATE = re.compile(rf"([a-z]+,? )?({'|'.join(_DAYS)})(,?[ t]{_TIME})?|{_TIME}", re.IGNORECASE)
 
+_ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uuid|key)$|^id[\W_]|^unnamed|^index$)|[a-z]I[Dd]$")
+# These also end the names of measurements, so the values must agree.
+_NUMBERED = re.compile(
+    r"(?i:(^|[\W_])(number|no|num|nr|nbr|code|ref|account|acct|index)\.?$|#$)|[a-z](Number|No|Num)$"
+)
+_PADDED = re.compile(r"0[0-9]+")
+
 
 @dataclass(frozen=True)
 class Reading:
@@ -54,7 +55,7 @@ class Reading:
 
 
 def read_column(
-    given: Given, asked: Kind | None, declared: Declared | None, *, first: bool
+    given: RawColumn, asked: Kind | None, declared: Declared | None, *, first: bool
 ) -> Reading:
     """The user's word comes first, then the file's, then a guess.
 
@@ -74,7 +75,7 @@ def read_column(
     return _guess_from_numbers(given, numbers, is_text=declared == "text", first=first)
 
 
-def _guess_from_numbers(given: Given, numbers: Array, *, is_text: bool, first: bool) -> Reading:
+def _guess_from_numbers(given: RawColumn, numbers: Array, *, is_text: bool, first: bool) -> Reading:
     name, present = given.name, numbers[~np.isnan(numbers)]
     if not len(present):
         return Reading(name, None, "empty")
@@ -92,7 +93,7 @@ def _guess_from_numbers(given: Given, numbers: Array, *, is_text: bool, first: b
     return _as_number(given, numbers)
 
 
-def _guess_from_words(given: Given, stray: InputError, *, is_text: bool) -> Reading:
+def _guess_from_words(given: RawColumn, stray: InputError, *, is_text: bool) -> Reading:
     name, cells = given.name, given.cells
     sample = list(islice((cell for cell in cells if not is_missing(cell)), 1000))
     if sum(map(_is_date, sample)) > _MOSTLY * len(sample):
@@ -123,7 +124,7 @@ def _guess_from_words(given: Given, stray: InputError, *, is_text: bool) -> Read
     return _as_category(given, counts)
 
 
-def _as_number(given: Given, numbers: Array) -> Reading:
+def _as_number(given: RawColumn, numbers: Array) -> Reading:
     present = numbers[~np.isnan(numbers)]
     if not len(present):
         return Reading(given.name, None, "empty")
@@ -134,7 +135,7 @@ def _as_number(given: Given, numbers: Array) -> Reading:
     return Reading(given.name, column, detail + _missing(given, len(present)))
 
 
-def _as_codes(given: Given, why: str) -> Reading:
+def _as_codes(given: RawColumn, why: str) -> Reading:
     counts = given.counts(verbatim=True)
     if counts.total() > _FEW_ROWS and len(counts) > counts.total() / 2:
         return Reading(given.name, None, _AN_ID)
@@ -142,7 +143,7 @@ def _as_codes(given: Given, why: str) -> Reading:
     return replace(reading, detail=f"{reading.detail}; codes {why} (or pass --number)")
 
 
-def _as_category(given: Given, counts: Counter[str]) -> Reading:
+def _as_category(given: RawColumn, counts: Counter[str]) -> Reading:
     if not counts:
         return Reading(given.name, None, "empty")
     ranked = sorted(counts, key=lambda text: (-counts[text], text.casefold()))
@@ -163,7 +164,7 @@ def _as_category(given: Given, counts: Counter[str]) -> Reading:
     return Reading(given.name, column, detail + _missing(given, counts.total()))
 
 
-def _bits_or_numbers(given: Given) -> Array:
+def _bits_or_numbers(given: RawColumn) -> Array:
     """A column's numbers. True and false count among them if the rest are 0 and 1."""
     try:
         return given.numbers()
@@ -214,8 +215,46 @@ def _wordy(counts: Counter[str]) -> bool:
     return sum(text.count(" ") + 1 for text in counts) > 4 * len(counts)
 
 
-def _missing(given: Given, present: int) -> str:
+def _missing(given: RawColumn, present: int) -> str:
     if not (count := len(given.cells) - present):
         return ""
     markers = given.guessed_markers()
     return f"; {count:,} missing" + f" ({markers})" * bool(markers)
+
+
+def has_id_name(name: str) -> bool:
+    return bool(_ID_NAME.search(name))
+
+
+def is_id(name: str, numbers: Array, rows: int, *, first: bool) -> bool:
+    """Whether whole numbers, from a column of this many rows, only tell the rows apart."""
+    distinct, low, high = len(np.unique(numbers)), numbers.min(), numbers.max()
+    named, numbered = has_id_name(name), bool(_NUMBERED.search(name))
+    if distinct == rows and high - low < rows * 1.01:  # They count the rows.
+        return first or named or numbered
+    if named:
+        return distinct > len(numbers) / 2
+    if distinct < len(numbers) * 0.99 or low < 0 or name.casefold().endswith("index"):
+        return False
+    if numbered:
+        return bool(np.median(numbers) >= 10_000)
+    # Amounts of eight digits or more seldom all have the same count of them.
+    return bool(low >= 1e7 and high < 1e20 and len(str(int(low))) == len(str(int(high))))
+
+
+def are_long_codes(numbers: Array) -> bool:
+    """Whether whole numbers have 15 to 20 digits, or float32 would merge a tenth of them."""
+    if numbers.max() < 2**24 or numbers.max() >= 1e20:
+        return False
+    distinct = np.unique(numbers)
+    return bool(distinct[0] >= 1e14) or len(np.unique(distinct.astype("f4"))) < len(distinct) * 0.9
+
+
+def have_leading_zeros(cells: Cells) -> bool:
+    """Whether some cell is written as 02860 is, and no number has a sign or a fraction."""
+    if isinstance(cells, np.ndarray) and cells.dtype.kind not in "OU":
+        return False
+    texts = {cell.strip() for cell in cells if isinstance(cell, str)}
+    return any(map(_PADDED.fullmatch, texts)) and all(
+        text.isdigit() or not is_number(text) for text in texts
+    )

@@ -20,7 +20,7 @@ from batchproof.tensors import Array
 
 
 @dataclass(frozen=True)
-class Given:
+class RawColumn:
     """A column as the table holds it, and how its cells are written."""
 
     name: str
