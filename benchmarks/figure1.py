@@ -75,7 +75,7 @@ def draw(curves: dict[Norm, Array], path: Path) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("mnist", type=Path, help="the folder of MNIST's four IDX files")
-    parser.add_argument("--out", type=Path, default=Path("docs/figure1.svg"))
+    parser.add_argument("--out", type=Path, default=Path("docs/explanation/figure1.svg"))
     args = parser.parse_args()
     parts = [read_idx(args.mnist, part) for part in ("train", "t10k")]
     training, test = (

@@ -1,4 +1,4 @@
-"""The commands of docs/audit.md, as they are typed there."""
+"""The commands of docs/tutorial/audit.md, as they are typed there."""
 
 import re
 import shlex
@@ -10,7 +10,7 @@ from tests.loans import loans
 
 
 def test_the_walk_from_training_to_the_auditor(root, cli, program, tmp_path, monkeypatch):
-    page = (root / "docs/audit.md").read_text(encoding="utf-8")
+    page = (root / "docs/tutorial/audit.md").read_text(encoding="utf-8")
     commands = [shlex.split(c) for c in re.findall(r"^ {4}(\w.*(?:\n {6}.*)*)", page, re.MULTILINE)]
     monkeypatch.chdir(tmp_path)
     loans().drop(columns="loss").to_csv("loans.csv", index=False)

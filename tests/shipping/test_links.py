@@ -22,7 +22,7 @@ def broken_links(page):
 
 
 def test_every_link_and_anchor_resolves(root):
-    pages = [root / "README.md", *root.glob("docs/*.md")]
+    pages = [root / "README.md", *root.glob("docs/**/*.md")]
     assert [(page.name, link) for page in pages for link in broken_links(page)] == []
 
 

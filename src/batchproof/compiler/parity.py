@@ -241,7 +241,7 @@ def _disturbed(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def _with_plain_trees(model: onnx.ModelProto) -> onnx.ModelProto:
-    """The same trees, spelled so that onnxruntime computes what docs/trees.md says they mean."""
+    """The same trees, spelled so that onnxruntime computes what docs/how-to/trees.md says."""
     for index, node in reversed(list(enumerate(model.graph.node))):
         attrs = {attribute.name: attribute for attribute in node.attribute}
         transform = attrs.get("post_transform", onnx.AttributeProto())
