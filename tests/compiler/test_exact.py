@@ -196,5 +196,5 @@ def test_the_error_says_when_its_reference_is_not_all_float64(cli, tmp_path):
 def test_the_docs_list_the_operators_that_the_code_has(root):
     lines = [f"| {name} | {', '.join(sorted(rules))} |" for name, rules in FAMILIES.items()]
     table = "\n".join(["| Family | Operators |", "| --- | --- |", *lines])
-    page = (root / "docs/how-to/export.md").read_text()
+    page = (root / "docs/reference/operators.md").read_text()
     assert f"{table}\n\n" in page, f"Put this there:\n{table}"
