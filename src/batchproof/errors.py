@@ -26,7 +26,13 @@ class InputError(BatchproofError, ValueError):
 
 
 class ParityError(BatchproofError):
-    """An exported model does not give its original's answers, or not the same bits each time."""
+    """An exported model does not give its original's answers, or not the same bits each time.
+
+    Its arguments are the lines of its message.
+    """
+
+    def __str__(self) -> str:
+        return "\n".join(self.args)
 
 
 class DeviceError(BatchproofError):

@@ -213,22 +213,19 @@ def check_destination(model: Path) -> None:
     read_history(model)
 
 
-def write_bundle(
-    model: Path,
-    manifest: Manifest,
-    files: Mapping[str, bytes],
-    check: Callable[[Bundle], object] = Bundle.check,
-) -> Bundle:
-    """Add the next version under `model`, unless `check` raises. Readers see all or none of it."""
+def with_hashes(manifest: Manifest, files: Mapping[str, bytes]) -> Manifest:
     hashes = {name: sha256(content) for name, content in sorted(files.items())}
-    manifest = msgspec.structs.replace(manifest, files=hashes)
-    draft = model / f".draft-{secrets.token_hex(6)}"
-    check(Bundle(draft, manifest, files))
+    return msgspec.structs.replace(manifest, files=hashes)
+
+
+def write_bundle(model: Path, manifest: Manifest, files: Mapping[str, bytes]) -> Bundle:
+    """Add the next version under `model`. Readers see all or none of it."""
+    manifest, draft = with_hashes(manifest, files), model / f".draft-{secrets.token_hex(6)}"
     draft.mkdir(parents=True)
     try:
         for name, content in {**files, MANIFEST: pretty_json(manifest)}.items():
             write_durably(draft / name, content)
-        return Bundle(_publish(draft, hashes[MODEL]).absolute(), manifest)
+        return Bundle(_publish(draft, manifest.files[MODEL]).absolute(), manifest)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from batchproof.tensors import Array, OpenAxes, Tensors, cut
 
-FORMAT = 2
+FORMAT = 3
 
 Arithmetic = Literal["exact", "float32"]
 Label = str | int
@@ -20,8 +20,9 @@ PROMISES: dict[Arithmetic, str] = {
     "float32": "the same bits in any batch, on one machine and runtime build",
 }
 
-# The ONNX metadata key under which a graph carries its `Table`.
-TABLE_KEY = "batchproof.table"
+# A graph carries these fields of its manifest in its metadata, so that its hash covers them.
+CARRIED = {name: f"batchproof.{name}" for name in ("table", "prediction", "text")}
+TABLE_KEY = CARRIED["table"]
 # The key under which it carries the SHA-256 of its tokenizer, so that the model's hash covers it.
 TOKENIZER_KEY = "batchproof.tokenizer"
 # The output that counts how many of the manifest's `checks` a row passed before it failed one.
@@ -31,9 +32,9 @@ PASSED = "batchproof.passed"
 class Column(msgspec.Struct, frozen=True, omit_defaults=True):
     """One input column. Its `kind` says what the input tensor holds for it.
 
-    number: the value. category: the index of a trained model's category, however it is spelled.
-    text: the index of an imported model's category, spelled exactly. code: the value, where an
-    imported model's categories are numbers.
+    number: the value. category: its index, or NaN if it is missing. A trained model knows one
+    however it is spelled, and an imported one only as it is. text: the index, in place of an ONNX
+    file's text input. code: the value, where an ONNX file's categories are numbers.
     """
 
     name: str
@@ -46,6 +47,7 @@ class Column(msgspec.Struct, frozen=True, omit_defaults=True):
     binary: bool = False  # whether a number was always 0 or 1, and so takes false and true
     verbatim: bool = False  # whether categories are codes, among which 250.1 is not 250.10
     rare: bytes = b""  # a CRC-32 of each category that was seen, but too seldom to be kept
+    whole: bool = False  # whether a number is a code, so that a fraction is an error
 
 
 class Table(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -66,6 +68,29 @@ class Table(msgspec.Struct, frozen=True, omit_defaults=True):
     threshold: tuple[int, float] | None = None
     # What marks a missing value besides an empty cell, if not the usual words.
     missing: tuple[str, ...] | None = None
+
+
+class Prediction(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What an imported model predicts: one of `classes` or, if there are none, a value."""
+
+    output: str  # the tensor with a score for each class, or with the value
+    # alone: answers have the form of a trained model's. first: the class is the `prediction`, and
+    # the outputs follow. beside: the first output stays the `prediction`.
+    form: Literal["alone", "first", "beside"]
+    classes: tuple[Label, ...] = ()
+    probabilities: bool = True  # whether the scores are
+    positive: int | None = None  # the index of the class that is decided on and explained
+    threshold: float | None = None  # the probability from which that class is predicted
+
+
+class Text(msgspec.Struct, frozen=True, omit_defaults=True):
+    """How a model with a tokenizer is to be asked."""
+
+    prompts: dict[str, str] = {}  # what is put before a text, by name
+    default_prompt: str | None = None
+    pairs: bool | None = None  # whether it takes only pairs, as a reranker does. None: not known.
+    normalized: bool = False  # whether its embeddings have a length of 1
+    dimensions: tuple[int, ...] = ()  # the shorter sizes that its embeddings were trained for
 
 
 class TensorSpec(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -152,6 +177,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     checks: tuple[str, ...] = ()
     length: Length | None = None
     tokenizer: bool = False  # whether the bundle has one, and so takes text
+    prediction: Prediction | None = None
+    text: Text | None = None
 
     @property
     def open_inputs(self) -> OpenAxes:

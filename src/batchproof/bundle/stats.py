@@ -68,6 +68,8 @@ class Parity(msgspec.Struct, frozen=True):
     mean: float
     worst: float
     labels_changed: int
+    # Against the original model only: the largest difference in any value, as it is.
+    largest: float | None = None
 
 
 class Input(msgspec.Struct, frozen=True):
@@ -77,6 +79,7 @@ class Input(msgspec.Struct, frozen=True):
     name: str | None  # without its folder
     sha256: str  # of a file's bytes, or of a table's names and cells
     rows: int | None = None
+    revision: str | None = None  # of a model from a hub
 
 
 class Origin(msgspec.Struct, frozen=True):

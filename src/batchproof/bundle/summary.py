@@ -1,13 +1,14 @@
 """A bundle, and its model's versions, in lines for people."""
 
 import json
+import textwrap
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from pathlib import Path
 
 from batchproof.bundle.folder import survey, version_hashes
 from batchproof.bundle.history import History, Written
-from batchproof.bundle.manifest import PROMISES, Column, Manifest, text_inputs
+from batchproof.bundle.manifest import PROMISES, Column, Manifest, Text, text_inputs
 from batchproof.bundle.stats import ColumnStats, Input, Origin, Parity, Stats
 from batchproof.terminal import aligned
 
@@ -20,6 +21,10 @@ METRICS = {
 }
 
 _MOST_COLUMNS = 40
+_NO_ORIGINAL = (
+    "Not compared with the model that this was converted from. To check that, export with "
+    "--calibrate DATA --expected COLUMN."
+)
 
 _HASH_DIGITS = 12
 
@@ -80,10 +85,21 @@ def export_lines(manifest: Manifest, stats: Stats) -> list[str]:
         *stats.fallback,
         f"Error against {against}: {manifest.error:.1e} of the outputs' RMS",
         *(map(_parity_line, stats.parity) if stats.parity else ["Not compared with its source."]),
+        *[_NO_ORIGINAL] * _lacks_original(stats),
     ]
 
 
+def _lacks_original(stats: Stats) -> bool:
+    imported = stats.origin and stats.origin.command == "export" and not stats.origin.earlier
+    return bool(imported) and all(parity.largest is None for parity in stats.parity)
+
+
 def _parity_line(parity: Parity) -> str:
+    if parity.largest is not None:
+        return (
+            f"Against {parity.against}: the largest difference in {parity.rows:,} rows is "
+            f"{parity.largest:.1e}, and {parity.labels_changed:,} labels changed"
+        )
     labels = f"; {parity.labels_changed:,} labels changed" * (parity.labels_changed > 0)
     return (
         f"Against {parity.against}: {parity.mean:.1e} on average and {parity.worst:.1e} in the "
@@ -99,8 +115,24 @@ def column_lines(manifest: Manifest) -> list[str]:
     if not table.named:
         return ["Columns: read by position. Name them with --columns or --calibrate."]
     names = [column.name for column in table.columns]
-    shown = ", ".join(names if len(names) <= 6 else [*names[:4], "...", names[-1]])
-    return [f"Columns: {len(names)}, matched by name. In the model's order: {shown}"]
+    shown = textwrap.wrap(", ".join(names), 96, break_long_words=False, break_on_hyphens=False)
+    return [
+        f"Columns: {len(names)}, matched by name. In the model's order:",
+        *(f"  {x}" for x in shown),
+    ]
+
+
+def meaning_lines(manifest: Manifest) -> list[str]:
+    """What an imported model's classes and prompts are."""
+    lines, given, text = [], manifest.prediction, manifest.text or Text()
+    if given and given.classes:
+        lines.append(f"Classes: {', '.join(map(str, given.classes))}")
+    if given and given.positive is not None:
+        cutoff = f", predicted from a probability of {given.threshold}" if given.threshold else ""
+        lines.append(f"Positive class: {given.classes[given.positive]}{cutoff}")
+    for name, prompt in text.prompts.items():
+        lines.append(f"Prompt {name}{' (the default)' * (name == text.default_prompt)}: {prompt!r}")
+    return lines + ["It takes pairs of texts."] * bool(text.pairs)
 
 
 def length_lines(manifest: Manifest) -> list[str]:
@@ -124,7 +156,7 @@ def signature_lines(manifest: Manifest, stats: Stats) -> list[str]:
         for role, specs in (("input", manifest.inputs), ("output", manifest.outputs))
         for spec in specs
     ]
-    lines = ["Tensors:", *aligned(tensors), *length_lines(manifest)]
+    lines = ["Tensors:", *aligned(tensors), *length_lines(manifest), *meaning_lines(manifest)]
     if (table := manifest.table) is None:
         return lines
     seen = {column.name: column for column in stats.columns}
@@ -155,6 +187,7 @@ def _column_detail(column: Column, seen: ColumnStats | None, *, imported: bool) 
 
 def _input_detail(given: Input) -> str:
     rows = "" if given.rows is None else f", {given.rows:,} row{'s' * (given.rows != 1)}"
+    rows += f" at revision {given.revision}" if given.revision else ""
     return f"{given.name or 'a table in memory'}{rows}, SHA-256 {given.sha256}"
 
 

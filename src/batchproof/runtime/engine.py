@@ -6,7 +6,7 @@ import msgspec
 import numpy as np
 
 from batchproof.bundle.folder import MODEL, TOKENIZER, Bundle
-from batchproof.bundle.manifest import TABLE_KEY, TOKENIZER_KEY, Table
+from batchproof.bundle.manifest import CARRIED, TOKENIZER_KEY, Manifest
 from batchproof.errors import BatchproofError, InputError, first_line
 from batchproof.runtime.binding import run_shapes
 from batchproof.runtime.devices import device_error, gist
@@ -134,7 +134,7 @@ class Engine:
         manifest = self.manifest
         try:
             runner = open_runner(model, manifest, sizes, self._card, threads=self._threads_in_a_run)
-            self._check_table(runner.metadata)
+            self._check_carried(runner.metadata)
             self._check_tokenizer(runner.metadata)
         except BatchproofError:
             raise
@@ -152,14 +152,16 @@ class Engine:
 
         return run
 
-    def _check_table(self, metadata: Mapping[str, str]) -> None:
-        """The model's hash vouches for its columns and classes, since the graph carries them."""
-        carried = metadata.get(TABLE_KEY, "null")
-        if msgspec.json.decode(carried, type=Table | None) != self.manifest.table:
-            raise BatchproofError(
-                f"The columns or classes in the manifest of {self.bundle.path} are not those of "
-                "its model. Restore the manifest, or export the model again."
-            )
+    def _check_carried(self, metadata: Mapping[str, str]) -> None:
+        """The model's hash vouches for its columns, classes and prompts: the graph has them."""
+        for name, key in CARRIED.items():
+            stated = getattr(self.manifest, name)
+            kind = Manifest.__annotations__[name]
+            if msgspec.json.decode(metadata.get(key, "null"), type=kind) != stated:
+                raise BatchproofError(
+                    f"The columns, classes or prompts in the manifest of {self.bundle.path} are "
+                    "not those of its model. Restore the manifest, or export the model again."
+                )
 
     def _check_tokenizer(self, metadata: Mapping[str, str]) -> None:
         manifest = self.manifest

@@ -34,7 +34,7 @@ def test_racing_writers_get_a_version_each(ready, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format": 3}, "Upgrade batchproof"),
+        ({"format": 99}, "Upgrade batchproof"),
         ({"arithmetic": 3}, "Cannot read"),
         ({"files": {"model.onnx": "", "stats.json": "", "../x": ""}}, "the files of a bundle"),
     ],
