@@ -41,13 +41,14 @@ class Model:
     def device(self) -> str:
         return self._scorer.engine.device
 
-    def predict(self, rows: Any) -> list[dict[str, Any]]:
+    def predict(self, rows: Any, *, prompt_name: str | None = None) -> list[dict[str, Any]]:
         """One answer for each row, as the `:predict` route gives them.
 
         `rows` is a DataFrame, a list of dicts, a dict of columns, or an array whose columns are in
-        the model's order. A model with a tokenizer also takes a list of texts, or of pairs.
+        the model's order. A model with a tokenizer also takes a list of texts, or of pairs,
+        and puts the prompt named `prompt_name` before each.
         """
-        inputs = self._scorer.schema.encode(rows)
+        inputs = self._scorer.schema.prompted(prompt_name).encode(rows)
         return self._scorer.answers(inputs, self._scorer.run(inputs))
 
     def explain(self, rows: Any) -> list[dict[str, Any]]:

@@ -39,6 +39,7 @@ class Extras:
 class FileCounts:
     rows: int = 0
     truncated: int = 0
+    unpaired: int = 0
     unseen: Counter[str] = field(default_factory=Counter)
     out_of_range: Counter[str] = field(default_factory=Counter)
     notices: list[str] = field(default_factory=list)
@@ -52,13 +53,15 @@ def score_file(
     progress: Callable[[int], object],
     *,
     encoding: str | None = None,
+    prompt_name: str | None = None,
 ) -> FileCounts:
     """Write one answer for each row of `data`, in order."""
     if out is not None and out.exists() and data.exists() and out.samefile(data):
         raise BatchproofError(f"Writing to {out} would replace the data. Choose another --out.")
     if out is not None and data.is_dir() and out.resolve().is_relative_to(data.resolve()):
         raise BatchproofError(f"Writing to {out} would add to the data. Choose another --out.")
-    tally, keep, bundle, schema = FileCounts(), extras.keep, scorer.bundle, scorer.schema
+    tally, keep, bundle = FileCounts(), extras.keep, scorer.bundle
+    schema = scorer.schema.prompted(prompt_name)
     explainer = Explainer(scorer) if extras.reasons else None
     stamp = {"model_version": bundle.version, "model_hash": bundle.model_hash}
 
@@ -71,6 +74,7 @@ def score_file(
             cut = inputs.truncated if isinstance(inputs, Tokens) else ()
             columns[TRUNCATED] = np.isin(np.arange(rows), list(cut))
             tally.truncated += len(cut)
+            tally.unpaired += len(inputs.unpaired) if isinstance(inputs, Tokens) else 0
         added = reason_columns(explainer.explain(inputs), extras.reasons) if explainer else {}
         if extras.stamp:
             added |= {name: ArrowCells(pa.repeat(value, rows)) for name, value in stamp.items()}
@@ -84,7 +88,7 @@ def score_file(
         return columns | added
 
     def scored() -> Iterator[CellsByName]:
-        for chunk, inputs in _ahead(read_inputs(data, scorer.schema, keep, encoding=encoding)):
+        for chunk, inputs in _ahead(read_inputs(data, schema, keep, encoding=encoding)):
             try:
                 columns = answer(scorer.schema.check(inputs))
             except InputError as error:

@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
 from batchproof.bundle.folder import TOKENIZER
-from batchproof.bundle.manifest import PASSED
+from batchproof.bundle.manifest import PASSED, Text
 from batchproof.errors import InputError
 from batchproof.runtime.engine import Engine
 from batchproof.schema import schema_for
@@ -19,12 +21,17 @@ class Scorer:
         self.manifest = manifest = engine.manifest
         tokenizer = bundle.read(TOKENIZER) if manifest.tokenizer else None
         stats = bundle.stats().columns
-        self.schema = schema_for(manifest.inputs, manifest.table, manifest.length, tokenizer, stats)
+        text = manifest.text or Text()
+        if text.pairs is None and [spec.shape for spec in manifest.outputs] not in ([()], [(1,)]):
+            text = replace(text, pairs=False)  # A reranker gives one score.
+        self.schema = schema_for(
+            manifest.inputs, manifest.table, manifest.length, tokenizer, stats, text
+        )
         self.output = output_for(manifest)
 
-    def encode(self, rows: Sequence[Any]) -> Tensors:
+    def encode(self, rows: Sequence[Any], prompt_name: str | None = None) -> Tensors:
         """Checked tensors from a sequence of rows."""
-        return self.schema.check(self.schema.encode_rows(rows))
+        return self.schema.check(self.schema.prompted(prompt_name).encode_rows(rows))
 
     def run(self, inputs: Tensors) -> Tensors:
         """Run checked rows. If the model fails on one, or turns one down, the error names it."""

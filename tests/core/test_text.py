@@ -10,7 +10,7 @@ import pytest
 
 from batchproof import InputError, load
 from batchproof.bundle.manifest import Length, TensorSpec
-from batchproof.compiler.export import export_file
+from batchproof.compiler.export import export_model
 from batchproof.schema import (
     schema_for,
 )
@@ -32,7 +32,7 @@ def signal(tmp_path_factory):
     folder = tmp_path_factory.mktemp("signal")
     source = graph("(float[N,L,2] x) => (float[N,L,3] y)", "y = MatMul(x, w)", w=(2, 3))
     onnx.save(source, folder / "in.onnx")
-    return export_file(folder / "in.onnx", folder / "m", max_length=6)[0].path
+    return export_model(folder / "in.onnx", folder / "m", max_length=6)[0].path
 
 
 def scored(cli, model, data, *flags):

@@ -26,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--keep", action="append", default=[], metavar="COLUMN", help="copy a column to the output")
     add("--reasons", type=positive, default=0, metavar="K", help="add each row's K main reasons")
+    add("--prompt-name", metavar="NAME", help="put this prompt of the model before each text")
     add("--stamp", action="store_true", help="add the model's version and hash as columns")
     add("--encoding", metavar="NAME", help="of a text file, such as cp1252 (default: UTF-8)")
     add("--device", default="auto", help=DEVICE_HELP)
@@ -48,13 +49,21 @@ def run(args: argparse.Namespace) -> None:
     bar = tqdm(desc="Scoring", unit=" rows", unit_scale=True, leave=False, disable=None)
     with _unwinding_when_stopped(), bar:
         tally = score_file(
-            Scorer(engine), args.data, args.out, extras, bar.update, encoding=args.encoding
+            Scorer(engine),
+            args.data,
+            args.out,
+            extras,
+            bar.update,
+            encoding=args.encoding,
+            prompt_name=args.prompt_name,
         )
     warn(*tally.notices, *engine.notes)
     for name, count in tally.unseen.items():
         warn(f"Column {name!r}: {count:,} of the rows had a category unseen in training.")
     for name, count in tally.out_of_range.items():
         warn(f"Column {name!r}: {count:,} of the rows had a number far outside training's range.")
+    if tally.unpaired:
+        warn(f"{tally.unpaired:,} rows were lone texts. If the model is a reranker, give it pairs.")
     if tally.truncated:
         warn(f"{tally.truncated:,} of the texts were cut to the model's longest length.")
     warn(

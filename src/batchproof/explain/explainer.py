@@ -15,7 +15,7 @@ from batchproof.schema import (
     SequenceInput,
     TableInput,
 )
-from batchproof.schema.answers import Answer
+from batchproof.schema.answers import Answer, class_output, predicted_classes
 from batchproof.schema.cells import UNSEEN
 from batchproof.scorer import Scorer
 from batchproof.tensors import Array, Tensors, count_rows, take
@@ -34,8 +34,7 @@ class Explainer:
         self._scorer = scorer
         manifest, stats = scorer.manifest, scorer.bundle.stats()
         self._schema = _named_table(scorer.schema, stats)
-        self._output = _score_output(manifest)
-        self._classes = self._schema.table.classes
+        self._output, self._named = _score_output(manifest), class_output(scorer.output)
         self._plan = plan_for(self._schema.width)
         self._reference = reference_row(self._schema, stats.columns)
         (self._usual,) = self._schema.decode(self._reference)
@@ -95,8 +94,10 @@ class Explainer:
 
     def _entries(self, answers: list[Answer], outputs: Tensors) -> list[int]:
         """Which entry of the output each row's score is: its class's, or else the largest."""
-        if self._classes:
-            return [self._classes.index(answer["prediction"]) for answer in answers]
+        if self._named:
+            return list(
+                predicted_classes(outputs[self._output.name], self._named.threshold).tolist()
+            )
         return list(outputs[self._output.name].reshape(len(answers), -1).argmax(axis=1).tolist())
 
     def _scores(self, outputs: Tensors, entries: list[int]) -> Array:
@@ -129,8 +130,8 @@ class Explainer:
         ]
 
     def _score_name(self, entry: int) -> str:
-        if self._classes:
-            return f"probability of {self._classes[entry]}"
+        if self._named:
+            return f"{self._named.prefix} of {self._named.classes[entry]}"
         return self._output.name + f"[{entry}]" * (self._output.size > 1)
 
 
@@ -160,7 +161,8 @@ def _score_output(manifest: Manifest) -> TensorSpec:
                 f"{spec.name!r}. Rename that output, and export the model again."
             )
     for spec in manifest.outputs:
-        if np.dtype(spec.dtype).kind == "f" and spec.size:
+        chosen = manifest.prediction is None or manifest.prediction.output == spec.name
+        if chosen and np.dtype(spec.dtype).kind == "f" and spec.size:
             return spec
     raise BatchproofError(
         "This model cannot give reasons, since it has no output of floats to explain. Convert it "
@@ -196,7 +198,7 @@ def _usual(column: Column, seen: ColumnStats, dtype: np.dtype[Any]) -> float:
     if seen.missing == 1 and column.missing and floating:
         return math.nan
     if column.kind == "number":
-        if floating and not column.index_into:
+        if floating and not (column.index_into or column.whole):
             return seen.mean
         # The largest int64 rounds up in float64, to a number that does not fit.
         return min(round(seen.mean), np.iinfo(dtype).max if dtype.kind in "iu" else math.inf)

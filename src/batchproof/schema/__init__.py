@@ -6,7 +6,7 @@ the `Schema` that it gives.
 
 from collections.abc import Sequence
 
-from batchproof.bundle.manifest import Length, Table, TensorSpec
+from batchproof.bundle.manifest import Length, Table, TensorSpec, Text
 from batchproof.bundle.stats import ColumnStats
 from batchproof.schema.base import Schema
 from batchproof.schema.table_input import ImportedTableInput, TableInput
@@ -25,9 +25,12 @@ def schema_for(
     length: Length | None = None,
     tokenizer: bytes | None = None,
     stats: Sequence[ColumnStats] = (),
+    text: Text | None = None,
 ) -> Schema:
+    if length and tokenizer:
+        return TextInput(inputs, length, tokenizer, text or Text())
     if length:
-        return TextInput(inputs, length, tokenizer) if tokenizer else SequenceInput(inputs, length)
+        return SequenceInput(inputs, length)
     if table:
         return (ImportedTableInput if table.imported else TableInput)(inputs, table, stats)
     return TensorInput(inputs)

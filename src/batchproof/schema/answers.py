@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from batchproof.bundle.manifest import Label, Manifest, TensorSpec
+from batchproof.errors import InputError, brief
+from batchproof.schema.values import name_key
 from batchproof.tensors import Array, Tensors
 
 Answer = dict[str, Any]
@@ -14,8 +16,12 @@ Answer = dict[str, Any]
 # A trained model's only output is one of these.
 PROBABILITIES = "probabilities"
 VALUE = "value"
+# What pooling gives.
+EMBEDDING = "embedding"
 # The key of an answer whose text was cut.
 TRUNCATED = "truncated"
+# The key of an answer to a lone text, from a model that may be meant for pairs.
+UNPAIRED = "unpaired"
 # The key that lists the columns whose numbers are far from training's.
 OUT_OF_RANGE = "out_of_range"
 
@@ -43,28 +49,34 @@ def predicted_classes(probabilities: Array, threshold: tuple[int, float] | None)
 class ClassOutput:
     classes: Sequence[Label]
     threshold: tuple[int, float] | None
+    output: str = PROBABILITIES
+    key: str = PROBABILITIES  # of the scores in an answer
+    prefix: str = "probability"  # of their columns
 
     def answers(self, outputs: Tensors) -> list[Answer]:
-        names, probabilities = list(map(str, self.classes)), outputs[PROBABILITIES]
-        chosen = predicted_classes(probabilities, self.threshold).tolist()
+        names, scores = list(map(str, self.classes)), outputs[self.output]
+        chosen = predicted_classes(scores, self.threshold).tolist()
         return [
-            {"prediction": self.classes[index], PROBABILITIES: dict(zip(names, row, strict=True))}
-            for index, row in zip(chosen, probabilities.tolist(), strict=True)
+            {"prediction": self.classes[index], self.key: dict(zip(names, row, strict=True))}
+            for index, row in zip(chosen, scores.tolist(), strict=True)
         ]
 
     def columns(self, outputs: Tensors) -> AnswerColumns:
-        probabilities = outputs[PROBABILITIES]
-        chosen = Coded(predicted_classes(probabilities, self.threshold), self.classes)
-        each = zip(self.classes, probabilities.T, strict=True)
-        return {"prediction": chosen, **{f"probability_{label}": x for label, x in each}}
+        scores = outputs[self.output]
+        chosen = Coded(predicted_classes(scores, self.threshold), self.classes)
+        each = zip(self.classes, scores.T, strict=True)
+        return {"prediction": chosen, **{f"{self.prefix}_{label}": x for label, x in each}}
 
 
+@dataclass(frozen=True)
 class ValueOutput:
+    output: str = VALUE
+
     def answers(self, outputs: Tensors) -> list[Answer]:
-        return [{"prediction": value} for (value,) in outputs[VALUE].tolist()]
+        return [{"prediction": value} for value in outputs[self.output].ravel().tolist()]
 
     def columns(self, outputs: Tensors) -> AnswerColumns:
-        return {"prediction": outputs[VALUE][:, 0]}
+        return {"prediction": outputs[self.output].ravel()}
 
 
 @dataclass(frozen=True)
@@ -78,21 +90,62 @@ class TensorOutput:
         columns = {"prediction": columns[self.specs[0].name], **columns}
         return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
-    def columns(self, outputs: Tensors) -> AnswerColumns:
+    def columns(self, outputs: Tensors, first: str = "prediction") -> AnswerColumns:
         columns: AnswerColumns = {}
         for spec in self.specs:
-            columns |= _spread(spec.name if columns else "prediction", outputs[spec.name], spec)
+            columns |= _spread(
+                spec.name if columns else first or spec.name, outputs[spec.name], spec
+            )
         return columns
 
 
-Output = ClassOutput | ValueOutput | TensorOutput
+@dataclass(frozen=True)
+class NamedOutput:
+    """An imported model's outputs, and its scores once more by the names of their classes."""
+
+    tensors: TensorOutput
+    classes: ClassOutput
+    decides: bool  # whether the class is the `prediction`
+
+    def answers(self, outputs: Tensors) -> list[Answer]:
+        both = zip(self.tensors.answers(outputs), self.classes.answers(outputs), strict=True)
+        return [self._merged(*pair) for pair in both]
+
+    def columns(self, outputs: Tensors) -> AnswerColumns:
+        own = self.tensors.columns(outputs, first="" if self.decides else "prediction")
+        return self._merged(own, self.classes.columns(outputs))
+
+    def _merged(self, own: dict[str, Any], named: dict[str, Any]) -> dict[str, Any]:
+        if self.decides:
+            return {"prediction": None} | own | named
+        return own | {key: value for key, value in named.items() if key != "prediction"}
+
+
+Output = ClassOutput | ValueOutput | TensorOutput | NamedOutput
 
 
 def output_for(manifest: Manifest) -> Output:
-    table = manifest.table
-    if table is None or table.imported:
+    table, given = manifest.table, manifest.prediction
+    if table and not table.imported:
+        return ClassOutput(table.classes, table.threshold) if table.classes else ValueOutput()
+    if given is None:
         return TensorOutput(manifest.outputs)
-    return ClassOutput(table.classes, table.threshold) if table.classes else ValueOutput()
+    if not given.classes:
+        return ValueOutput(given.output)
+    threshold = (given.positive or 0, given.threshold) if given.threshold else None
+    if given.form == "alone":
+        return ClassOutput(given.classes, threshold, given.output)
+    words = (
+        ("class_probabilities", "probability") if given.probabilities else ("class_scores", "score")
+    )
+    classes = ClassOutput(given.classes, threshold, given.output, *words)
+    return NamedOutput(TensorOutput(manifest.outputs), classes, given.form == "first")
+
+
+def class_output(output: Output) -> ClassOutput | None:
+    """Where a model's classes and their scores are, if it has any."""
+    found = output.classes if isinstance(output, NamedOutput) else output
+    return found if isinstance(found, ClassOutput) else None
 
 
 def _as_lists(array: Array, spec: TensorSpec) -> Any:
@@ -110,3 +163,13 @@ def _spread(name: str, array: Array, spec: TensorSpec) -> AnswerColumns:
         f"{name}_{i}" if len(values) > 1 else name: Coded(x, spec.labels) if spec.labels else x
         for i, x in enumerate(values)
     }
+
+
+def class_index(classes: Sequence[Label], wanted: Label) -> int:
+    """As it is written or, failing that, in any letter case."""
+    for key in (str, name_key):
+        if (keys := list(map(key, classes))).count(key(wanted)) == 1:
+            return keys.index(key(wanted))
+    raise InputError(
+        f"There is no class {brief(wanted)}. The model has {brief(list(classes), 200)}."
+    )

@@ -45,6 +45,12 @@ class Schema(ABC):
             raise InputError("Expected an array with rows on its first axis.")
         return self.check(self.encode_array(rows))
 
+    def prompted(self, name: str | None) -> "Schema":
+        """The schema that puts the prompt of this name before each text."""
+        if name is not None:
+            raise InputError("A prompt goes before a text, and this model does not take texts.")
+        return self
+
     @abstractmethod
     def encode_rows(self, rows: Sequence[Any]) -> Tensors: ...
 

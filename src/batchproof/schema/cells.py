@@ -20,7 +20,9 @@ from batchproof.schema.values import (
     check_length,
     convert_each,
     is_missing,
+    is_number,
     to_bit,
+    to_category,
     to_integer,
     to_number,
     to_numbers,
@@ -38,7 +40,7 @@ _BLANKS = ("", "nan", "None")
 def reader(column: Column, dtype: str, *, imported: bool, trimmed: bool = False) -> Reader:
     """`trimmed` is for cells that have lost their leading spaces, as those of a CSV file have."""
     if column.kind == "category":
-        return Categories(column).index
+        return _exact_category_reader(column, trimmed) if imported else Categories(column).index
     if column.kind == "text":
         return _text_reader(column, trimmed)
     return partial(_typed_number, np.dtype(dtype)) if imported else _number_reader(column)
@@ -69,6 +71,24 @@ def _number_reader(column: Column) -> Reader:
 
     def read(value: object, notation: Notation = PLAIN) -> float:
         return to_number(to_bit(value) if column.binary else value, notation, markers=markers)
+
+    return read
+
+
+def _exact_category_reader(column: Column, trimmed: bool) -> Reader:
+    """As pandas matches them: text letter for letter, and numbers by their value."""
+    indices = {text: index for index, text in enumerate(column.categories)}
+    if trimmed:
+        indices = {text.lstrip(" "): index for text, index in indices.items()} | indices
+    numeric = all(map(is_number, indices))
+    by_value = {to_category(text): index for text, index in indices.items() if numeric}
+
+    def read(value: object, notation: Notation = PLAIN) -> float:
+        check_length(value)
+        name = to_category(value, notation)  # It refuses what is not a single value.
+        if name is None and not isinstance(value, str):
+            return math.nan
+        return indices.get(str(value), math.nan if name is None else by_value.get(name, UNSEEN))
 
     return read
 

@@ -30,6 +30,7 @@ class Columns:
         self._categorical = [i for i, column in columns if column.categories]
         self._limited = [i for i, c in columns if c.index_into or (c.closed and c.kind == "code")]
         self._codes = {i: _codes(c, self.positions[i][0]) for i, c in columns if c.kind == "code"}
+        self._whole = [i for i, column in columns if _holds_codes(column, self.positions[i][0])]
         self._bounds = [
             (spec, spec.size, *_usual_bounds(self.of(spec), stats, spec.dtype))
             for spec in (inputs if stats else ())
@@ -52,7 +53,7 @@ class Columns:
 
     @property
     def take_any_finite(self) -> bool:
-        return not (self._limited or self._markers.numbers)
+        return not (self._limited or self._whole or self._markers.numbers)
 
     def check(self, inputs: Tensors) -> Tensors:
         """Refuse values that the graph has no meaning for. NaN is a missing value."""
@@ -60,6 +61,8 @@ class Columns:
             finite = np.isfinite(inputs[spec.name])
             if np.count_nonzero(finite) < finite.size:
                 self._check_missing(inputs[spec.name].reshape(-1, spec.size), spec)
+        if self._whole:
+            self._check_codes(inputs)
         for index in self._limited:
             column, values = self._columns[index], self.values(inputs, index)
             size = column.index_into
@@ -104,10 +107,7 @@ class Columns:
 
     def features(self, inputs: Tensors) -> Array:
         """The table as one matrix: numbers as they are, and every kind of category as its index."""
-        parts = [inputs[spec.name].reshape(-1, spec.size) for spec in self.inputs]
-        if len(parts) == 1 and not self._codes:
-            return parts[0]
-        features = np.concatenate(parts, axis=1, dtype=np.float64)
+        features = self._matrix(inputs).astype(np.float64) if self._codes else self._matrix(inputs)
         for index in self._codes:
             features[:, index] = self._feature(inputs, index)
         return features
@@ -120,6 +120,17 @@ class Columns:
         found = np.where(codes[place] == values, order[place], UNSEEN)
         return np.where(np.isnan(values), np.nan, found)
 
+    def _check_codes(self, inputs: Tensors) -> None:
+        codes = self._matrix(inputs)[:, self._whole]
+        if (fractions := np.floor(codes) < codes).any():
+            row, at = np.argwhere(fractions)[0].tolist()
+            problem = f"{codes[row, at]:g} is not a whole number, and so not a category's code."
+            raise InputError(problem, row, self.names[self._whole[at]])
+
+    def _matrix(self, inputs: Tensors) -> Array:
+        parts = [inputs[spec.name].reshape(-1, spec.size) for spec in self.inputs]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1, dtype=np.float64)
+
     def _check_missing(self, rows: Array, spec: TensorSpec) -> None:
         takes_missing = np.array([column.missing for column in self.of(spec)])
         if (bad := np.isinf(rows) | (np.isnan(rows) & ~takes_missing)).any():
@@ -127,6 +138,13 @@ class Columns:
             value = rows[row, position]
             problem = NO_VALUE if np.isnan(value) else f"{value} is not a finite number."
             raise InputError(problem, row, self.of(spec)[position].name)
+
+
+def _holds_codes(column: Column, spec: TensorSpec) -> bool:
+    """Whether a tensor of floats holds whole numbers for it."""
+    whole = column.kind == "code" and all(x.lstrip("-").isdigit() for x in column.categories)
+    codes = whole or column.whole or column.index_into or column.kind == "category"
+    return bool(codes) and np.dtype(spec.dtype).kind == "f"
 
 
 def _codes(column: Column, spec: TensorSpec) -> tuple[Array, Array]:

@@ -65,6 +65,8 @@ def _draw(
         return rng.integers(0 if known else UNSEEN, len(column.categories), count)
     if column.index_into:
         return rng.integers(0, column.index_into, count)
+    if column.whole:
+        return rng.integers(0, 2 + int(seen.high if seen else 8), count)
     if seen is None:
         return plain
     values = rng.normal(seen.mean, seen.std, count).clip(seen.low, seen.high)

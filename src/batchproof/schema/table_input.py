@@ -149,7 +149,7 @@ class TableInput(Schema):
         for position, (key, cells) in enumerate(columns.items()):
             index = self.columns.span(spec).start + position
             column, read = self.table.columns[index], self._readers[index]
-            if trimmed and column.kind == "text":
+            if trimmed and column.categories and self.table.imported:
                 read = reader(column, spec.dtype, imported=True, trimmed=True)
             try:
                 tensor[:, position] = _convert(cells, column, spec.dtype, read, notation)

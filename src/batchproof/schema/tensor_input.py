@@ -1,5 +1,6 @@
 """Models that take whole tensors: of one shape, as images are, or of any length, as signals are."""
 
+import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -16,10 +17,16 @@ from batchproof.schema.table_input import ImportedTableInput
 from batchproof.schema.values import PLAIN, Cells, Notation
 from batchproof.tensors import Array, Tensors
 
+_TOKEN_IDS = re.compile(r"input_ids|token|word_ids", re.IGNORECASE)
 _NOT_FINITE = "The value is missing or not a finite number, and the model has no rule for that."
 
 
 class TensorInput(Schema):
+    def __init__(self, inputs: Sequence[TensorSpec]) -> None:
+        super().__init__(inputs)
+        whole = (spec for spec in inputs if np.dtype(spec.dtype).kind == "i")
+        self.token_inputs = {spec.name for spec in whole if _TOKEN_IDS.search(spec.name)}
+
     def encode_rows(self, rows: Sequence[Any]) -> Tensors:
         return {
             spec.name: to_tensor([self._part(row, spec, i) for i, row in enumerate(rows)], spec)
@@ -46,11 +53,15 @@ class TensorInput(Schema):
         check_row_counts(inputs)
         for spec in self.inputs:
             _check_finite(inputs[spec.name], spec)
+        for name in self.token_inputs:
+            for index, row in enumerate(inputs[name]):
+                if (row < 0).any():  # ONNX would count it from the end of the vocabulary.
+                    raise InputError(f"{row.min()} is not a token id.", index, name)
         return inputs
 
     @property
     def takes_any_finite(self) -> bool:
-        return True
+        return not self.token_inputs
 
     def generate(self, count: int, seed: int = 0) -> Tensors:
         return tensor_rows(self.inputs, count, seed)

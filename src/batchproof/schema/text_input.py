@@ -1,14 +1,16 @@
 """Models that take texts, pairs of texts, or lists of token ids."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from copy import copy
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
 import tokenizers
 
-from batchproof.bundle.manifest import Length, TensorSpec
+from batchproof.bundle.manifest import Length, TensorSpec, Text
 from batchproof.errors import BatchproofError, InputError, brief, first_line
-from batchproof.schema.answers import TRUNCATED, Answer
+from batchproof.schema.answers import TRUNCATED, UNPAIRED, Answer
 from batchproof.schema.base import check_column_lengths
 from batchproof.schema.nested import LISTS, to_tensor
 from batchproof.schema.tensor_input import SequenceInput
@@ -22,11 +24,13 @@ Role = Literal["ids", "mask", "types"]
 
 
 class Tokens(dict[str, Array]):
-    """Inputs that were made from texts. `truncated` has the rows whose text was cut."""
+    """Inputs that were made from texts, with the rows that were cut and those that were no pair."""
 
-    def __init__(self, inputs: Mapping[str, Array], truncated: Sequence[int]) -> None:
+    def __init__(
+        self, inputs: Mapping[str, Array], truncated: Sequence[int], unpaired: Sequence[int] = ()
+    ) -> None:
         super().__init__(inputs)
-        self.truncated = truncated
+        self.truncated, self.unpaired = truncated, unpaired
 
 
 class TextInput(SequenceInput):
@@ -34,26 +38,64 @@ class TextInput(SequenceInput):
 
     forms = "a list of texts"
 
-    def __init__(self, inputs: Sequence[TensorSpec], length: Length, content: bytes) -> None:
+    def __init__(
+        self, inputs: Sequence[TensorSpec], length: Length, content: bytes, text: Text
+    ) -> None:
         super().__init__(inputs, length)
-        self.roles, self._longest = _by_role(inputs), length.longest
+        self.roles, self.text = _by_role(inputs), text
+        self.token_inputs.add(self.roles["ids"].name)
+        self._prompt = text.prompts.get(text.default_prompt or "", "")
         try:
-            self._compiled = tokenizers.Tokenizer.from_str(content.decode()).compile()
-        except ValueError as error:
+            self._encode, self._vocabulary = _open_tokenizer(content.decode(), length.longest)
+        except Exception as error:  # Older versions of the library raise the bare class.
             raise BatchproofError(
                 f"The tokenizer is not a tokenizer.json that can be read: {first_line(error)}."
             ) from None
         self._ones = np.ones(length.longest, self.roles.get("mask", inputs[0]).dtype)
 
-    @property
+    @cached_property
     def largest_id(self) -> int:
-        return max(self._compiled.get_vocab().values(), default=0)
+        return max(self._vocabulary().values(), default=0)
+
+    @cached_property
+    def special_ids(self) -> tuple[list[int], list[int]]:
+        """The ids that every text's encoding starts with, and those that it ends with."""
+        bare, word = (list(self._encode(text)[0].ids) for text in ("", "a"))
+        start = next(
+            (i for i, (a, b) in enumerate(zip(bare, word, strict=False)) if a != b), len(bare)
+        )
+        return bare[:start], bare[start:]
+
+    def prompted(self, name: str | None) -> "TextInput":
+        if name is None:
+            return self
+        if name not in self.text.prompts:
+            known = ", ".join(map(repr, self.text.prompts))
+            raise InputError(
+                f"The model has no prompt named {brief(name)}. "
+                + (f"It has {known}." if known else "Export it with --prompt NAME=TEXT.")
+            )
+        _ = self.largest_id, self.special_ids  # so that each copy need not work them out
+        other = copy(self)
+        other._prompt = self.text.prompts[name]
+        return other
 
     def encode_rows(self, rows: Sequence[Any]) -> Tensors:
         """Each row is a text, a pair of texts, token ids, or the model's own inputs by name."""
-        if rows and isinstance(rows[0], Mapping) and self.has_every_input(rows[0]):
+        whole = bool(rows) and isinstance(rows[0], Mapping) and self.has_every_input(rows[0])
+        texts = [None if whole else _texts_in(row, index) for index, row in enumerate(rows)]
+        if (
+            self._prompt != self.text.prompts.get(self.text.default_prompt or "", "")
+            and None in texts
+        ):
+            raise InputError("A prompt goes before a text, not before ids.", texts.index(None))
+        if whole:
             return super().encode_rows(rows)
-        texts = [_texts_in(row, index) for index, row in enumerate(rows)]
+        lone = [index for index, text in enumerate(texts) if text and len(text) == 1]
+        if lone and self.text.pairs:
+            raise InputError(
+                'The model is a reranker, so each row is a pair: [["query", "document"]].', lone[0]
+            )
         ids, types, truncated = [], [], []
         for index, (row, text) in enumerate(zip(rows, texts, strict=True)):
             try:
@@ -61,13 +103,13 @@ class TextInput(SequenceInput):
                     ids.append(to_tensor([row], self.roles["ids"])[0])
                     types.append(np.zeros(len(row), np.int8))
                     continue
-                # One token more than fits shows whether any had to go.
-                encoding = self._encode(text, self._longest + 1)
-                if len(encoding) > self._longest:
-                    encoding = self._encode(text, self._longest)
-                    truncated.append(index)
+                encoding, cut = self._encode(self._prompt + text[0], *text[1:])
             except InputError as error:
                 raise InputError(error.problem, index, error.column) from None
+            except Exception as error:
+                problem = f"The tokenizer failed on this text: {first_line(error)}."
+                raise InputError(problem, index) from None
+            truncated += [index] * cut
             ids.append(np.array(encoding.ids, self.roles["ids"].dtype))
             types.append(np.array(encoding.type_ids, np.int8))
         rows_of = {"ids": ids, "types": types, "mask": [self._ones[: len(row)] for row in ids]}
@@ -75,7 +117,7 @@ class TextInput(SequenceInput):
             spec.name: ragged(row.astype(spec.dtype, copy=False) for row in rows_of[role])
             for role, spec in self.roles.items()
         }
-        return Tokens(inputs, truncated)
+        return Tokens(inputs, truncated, lone if self.text.pairs is None else ())
 
     def encode_columns(
         self, columns: Mapping[Any, Cells], notation: Notation = PLAIN, *, trimmed: bool = False
@@ -99,29 +141,51 @@ class TextInput(SequenceInput):
         return self.encode_rows(list(zip(*columns.values(), strict=True)))
 
     def mark_doubts(self, inputs: Tensors, answers: list[Answer]) -> None:
-        for row in inputs.truncated if isinstance(inputs, Tokens) else ():
-            answers[row][TRUNCATED] = True
-
-    def _encode(self, text: str | list[str], most: int) -> tokenizers.Encoding:
-        cut = tokenizers.Truncation(max_length=most)
-        try:
-            return self._compiled.encode(text, padding=None, truncation=cut)
-        except ValueError as error:
-            raise InputError(f"The tokenizer failed on this text: {first_line(error)}.") from None
+        if isinstance(inputs, Tokens):
+            for key, rows in ((TRUNCATED, inputs.truncated), (UNPAIRED, inputs.unpaired)):
+                for row in rows:
+                    answers[row][key] = True
 
 
-def _texts_in(row: Any, index: int) -> str | list[str] | None:
+def _open_tokenizer(
+    content: str, longest: int
+) -> tuple[Callable[..., tuple[Any, bool]], Callable[[], dict[str, int]]]:
+    """A function from a text or two to their encoding and whether it was cut; and the vocabulary.
+
+    transformers and Cohere's client keep the library below version 1, which has another interface.
+    """
+    tokenizer: Any = tokenizers.Tokenizer.from_str(content)
+    if tokenizers.__version__.startswith("0."):
+        tokenizer.no_padding()
+        tokenizer.enable_truncation(longest)
+        return lambda *x: (
+            found := tokenizer.encode(*x),
+            bool(found.overflowing),
+        ), tokenizer.get_vocab
+    compiled = tokenizer.compile()
+
+    def encode(*texts: str) -> tuple[Any, bool]:
+        given = list(texts) if len(texts) > 1 else texts[0]
+        for most in (longest + 1, longest):  # One token more than fits shows whether any must go.
+            cut = tokenizers.Truncation(max_length=most)
+            if len(encoding := compiled.encode(given, padding=None, truncation=cut)) <= longest:
+                break
+        return encoding, most == longest
+
+    return encode, compiled.get_vocab
+
+
+def _texts_in(row: Any, index: int) -> list[str] | None:
     """A row's text or pair, checked, or None if it is a list of token ids."""
     if isinstance(row, Mapping) and len(row) == 1:
         (row,) = row.values()
     if isinstance(row, str):
-        return _checked(row, index)
+        return [_checked(row, index)]
     if isinstance(row, LISTS) and getattr(row, "ndim", 1) == 1:
         if not any(isinstance(part, str) for part in row[:2]):
             return None
         if len(row) <= 2 and all(isinstance(part, str) for part in row):
-            texts = [_checked(part, index) for part in row]
-            return texts if len(texts) == 2 else texts[0]
+            return [_checked(part, index) for part in row]
     raise InputError(
         f"Expected a text, a list of two texts or a list of token ids, not {brief(row)}.", index
     )

@@ -46,7 +46,14 @@ def write_table(
                 shutil.copyfileobj(text, sys.stdout)
         return
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    if suffix not in (".csv", ".tsv", ".txt", "", ".jsonl", ".parquet"):
+    if suffix not in (
+        ".csv",
+        ".tsv",
+        ".txt",
+        "",
+        ".jsonl",
+        ".parquet",
+    ) or path.name.lower().endswith(".parquet.gz"):
         raise BatchproofError(f"Cannot write {path}: use .csv, .tsv, .jsonl or .parquet.")
     if path.exists() and not path.is_file():
         raise BatchproofError(f"Cannot write {path}: it is not a regular file.")

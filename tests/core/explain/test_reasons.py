@@ -14,7 +14,7 @@ from sklearn.ensemble import RandomForestClassifier
 from sklearn.preprocessing import OneHotEncoder
 
 from batchproof import BatchproofError, InputError, load
-from batchproof.compiler.export import export_file
+from batchproof.compiler.export import export_model
 from batchproof.explain import explainer, shapley
 from tests.graphs import simple
 from tests.loans import loans, records
@@ -38,7 +38,7 @@ def stored(root, ready):
 def imported(folder, model, frame):
     onnx.save(model, folder / "in.onnx")
     frame.to_csv(folder / "rows.csv", index=False)
-    export_file(folder / "in.onnx", folder / "m", calibrate=folder / "rows.csv")
+    export_model(folder / "in.onnx", folder / "m", calibrate=folder / "rows.csv")
     return load(folder / "m")
 
 
@@ -119,7 +119,7 @@ def test_a_pipeline_with_texts_codes_and_gaps_is_explained(tmp_path):
     reference = {r["column"]: r["reference"] for r in answer["reasons"]}
     assert reference["zone"] == people().zone.mode()[0]
     assert reference["job"] == people().job.mode()[0]
-    assert answer["explained"]["score"] == f"output_probability[{answer['prediction']}]"
+    assert answer["explained"]["score"] == f"probability of {answer['prediction']}"
 
 
 def test_a_forest_is_explained(tmp_path):

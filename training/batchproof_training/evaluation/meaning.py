@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from batchproof.bundle.manifest import Manifest, TensorSpec
+from batchproof.bundle.manifest import Manifest, Table, TensorSpec
 from batchproof.errors import BatchproofError
+from batchproof.schema.answers import TensorOutput, class_output, output_for
 from batchproof.schema.values import PLAIN
 from batchproof.tensors import Array
 from batchproof_training.data.raw_column import RawColumn, listed
@@ -27,22 +28,26 @@ class Meaning:
 
 
 def gives_classes(manifest: Manifest) -> bool:
-    assert manifest.table
-    if not manifest.table.imported:
-        return bool(manifest.table.classes)
+    if not isinstance(output := output_for(manifest), TensorOutput):
+        return class_output(output) is not None
     label, scores = _roles(manifest)
     return label is not None or (scores is not None and scores.size > 1)
 
 
 def interpret(manifest: Manifest, scored: Scored) -> Meaning:
-    table = manifest.table
-    assert table
-    if table.imported:
+    output = output_for(manifest)
+    if (named := class_output(output)) is None or named.prefix != "probability":
+        if manifest.table and not manifest.table.imported:
+            (values,) = scored.outputs.values()
+            return Meaning(Outcomes(values[:, 0], scored.targets, scored.weights))
         return _imported_classes(manifest, scored) if gives_classes(manifest) else _lone(scored)
-    (outputs,) = scored.outputs.values()
-    classes = list(map(str, table.classes))
-    actual, notices = _indices(scored.targets, classes) if classes else (scored.targets, [])
-    return Meaning(Outcomes.of(outputs, actual, scored.weights, actual, table), classes, notices)
+    classes, probabilities = list(map(str, named.classes)), scored.outputs[named.output]
+    actual, notices = _indices(scored.targets, classes)
+    table = Table((), "", tuple(named.classes), (), threshold=named.threshold)
+    outcomes = Outcomes.of(probabilities, actual, scored.weights, actual, table)
+    if manifest.prediction and manifest.prediction.positive is not None and len(classes) == 2:
+        outcomes = replace(outcomes, rare=manifest.prediction.positive)
+    return Meaning(outcomes, classes, notices)
 
 
 def _roles(manifest: Manifest) -> tuple[TensorSpec | None, TensorSpec | None]:

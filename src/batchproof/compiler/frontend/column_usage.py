@@ -41,6 +41,7 @@ class _Use:
     own_embedding: bool = False
     handles_nan: bool = False
     spreads_nan: bool = False
+    tests: set[bytes] = field(default_factory=set)  # how trees branch on it
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,7 @@ def _column(name: str, use: _Use, dtype: np.dtype[Any]) -> Column:
         missing=dtype.kind == "f" and not use.spreads_nan,
         closed=use.closed and bool(codes),
         index_into=use.index_into,
+        whole=use.tests == {b"BRANCH_EQ"},
     )
 
 
@@ -150,6 +152,7 @@ class _Trace:
         elif (op == "IsNaN" or op.startswith("TreeEnsemble")) and x:
             self._handle_nan(x)
             self._nan_tests[output] = first
+            self._note_branches(attrs, x)
         elif x and self._rescales(node):  # NaN stays NaN, in its own column.
             shapes = [self._constants[n].dims for n in node.inputs[1:] if n in self._constants]
             same = len(shapes) == len(node.inputs) - 1 and _fits(shapes, x.tags.shape)
@@ -157,6 +160,15 @@ class _Trace:
         else:
             for name in node.reads():
                 self._compute_with(name)
+
+    def _note_branches(self, attrs: dict[str, Any], x: _Tags) -> None:
+        """A column that trees only test for being one whole number or another holds codes."""
+        tags, keys = x.tags[0].ravel(), ("nodes_featureids", "nodes_modes", "nodes_values")
+        if x.placed and all(key in attrs for key in keys):
+            for feature, mode, value in set(zip(*(attrs[key] for key in keys), strict=False)):
+                if mode != b"LEAF" and 0 <= feature < len(tags):
+                    plain = float(value).is_integer() and not tags[feature] & _CHANGED
+                    self.uses[tags[feature] // _STEP].tests.add(mode if plain else b"")
 
     def _rescales(self, node: Node) -> bool:
         simple = node.op in ("Add", "Div", "Mul", "Scaler", "Sub")
