@@ -1,0 +1,88 @@
+"""A PyTorch module as ONNX."""
+
+import logging
+import warnings
+from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+import onnx
+
+from batchproof.compiler.frontend.imported import Imported, Library, RawColumns
+from batchproof.errors import BatchproofError, first_line
+from batchproof.tensors import Array
+
+INSTALL = "Install it with: pip install 'batchproof[hub]'"
+
+
+def import_module(module: Any, rows: Any) -> Imported:
+    """`rows` is an array for its only input, or a dict of arrays by the names of its arguments."""
+    import torch
+
+    if any(part.training for part in module.modules()):
+        raise BatchproofError("The module is in training mode. Call its eval() first.")
+    given = rows if isinstance(rows, Mapping) else {"input": rows}
+    if not all(hasattr(x, "shape") and len(x) for x in given.values()):
+        raise BatchproofError(
+            "A module does not say what it takes. Pass some of its rows as `calibrate`: an array, "
+            "or a dict of arrays by the names of its arguments."
+        )
+    dtype = next((x.dtype for x in module.parameters()), torch.float32)
+
+    def tensors(arrays: Sequence[Any]) -> list[Any]:
+        made = (torch.as_tensor(np.array(array)) for array in arrays)
+        return [x.to(dtype) if x.is_floating_point() else x for x in made]
+
+    def call(*inputs: Any) -> Any:
+        named = isinstance(rows, Mapping)
+        return module(**dict(zip(given, inputs, strict=True))) if named else module(*inputs)
+
+    def scores(columns: RawColumns) -> Array:
+        arrays = [*columns.values()]
+        if len(arrays) > len(given):  # They are a table's columns.
+            arrays = [np.array(arrays, float).T]
+        with torch.no_grad():
+            outputs = torch.utils._pytree.tree_leaves(call(*tensors(arrays)))
+        return np.asarray(next(x for x in outputs if x.is_floating_point()))
+
+    example = tensors([np.asarray(x)[[0, -1]] for x in given.values()])
+    file = to_onnx(module, call, dict(zip(given, example, strict=True)), open_axes=[0])
+    return Imported(file=file, inputs=[], library=Library(f"torch {torch.__version__}", scores))
+
+
+def to_onnx(
+    module: Any, call: Any, example: Mapping[str, Any], open_axes: Sequence[int]
+) -> onnx.ModelProto:
+    """The graph of `call`, a function of the example's tensors that uses the module's weights."""
+    import torch
+
+    if find_spec("onnxscript") is None:
+        raise BatchproofError(f"PyTorch needs onnxscript to write ONNX. {INSTALL}")
+
+    class Called(torch.nn.Module):  # type: ignore[misc]
+        def __init__(self) -> None:
+            super().__init__()
+            self.module = module
+
+        def forward(self, *inputs: Any) -> Any:
+            return call(*inputs)
+
+    axes = dict.fromkeys(open_axes, torch.export.Dim.DYNAMIC)
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # It warns of packages that it lacks.
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            program = torch.onnx.export(
+                Called().eval(),
+                tuple(example.values()),
+                input_names=list(example),
+                output_names=["output"],
+                dynamic_shapes=((axes,) * len(example),),
+                dynamo=True,
+                verbose=False,
+            )
+    except Exception as error:  # The exporter wraps whatever the module raised.
+        reason = first_line(error.__cause__ or error)
+        raise BatchproofError(f"PyTorch cannot write the model as ONNX: {reason}.") from error
+    model: onnx.ModelProto = program.model_proto
+    return model
