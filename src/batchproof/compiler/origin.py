@@ -39,20 +39,21 @@ def record_origin(
 
 
 def file_input(role: str, path: Path, rows: int | None = None) -> Input:
-    """A folder of Parquet files has the hash of its files' places and hashes."""
     if path.is_dir():
-        parts = (
-            f"{p.relative_to(path).as_posix()} {file_input(role, p).sha256}\n"
-            for p in parquet_files(path)
-        )
-        digest = hashlib.sha256("".join(parts).encode(errors="replace")).hexdigest()
-        return Input(role, printable(path.absolute().name), digest, rows)
+        return folder_input(role, path, parquet_files(path), rows)
     try:
         with path.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()
     except OSError as error:
         raise BatchproofError(f"Cannot read {path}: {error.strerror}.") from error
     return Input(role, printable(path.name), digest, rows)
+
+
+def folder_input(role: str, folder: Path, files: Sequence[Path], rows: int | None = None) -> Input:
+    """A folder has the hash of its files' places and hashes."""
+    parts = (f"{p.relative_to(folder).as_posix()} {file_input(role, p).sha256}\n" for p in files)
+    digest = hashlib.sha256("".join(parts).encode(errors="replace")).hexdigest()
+    return Input(role, printable(folder.absolute().name), digest, rows)
 
 
 def source_inputs(path: Path) -> list[Input]:

@@ -1,0 +1,94 @@
+"""Telling what kind of model the user has brought."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from batchproof.compiler.frontend.imported import Imported
+from batchproof.compiler.origin import file_input
+from batchproof.errors import BatchproofError
+
+_IN_PYTHON = "load it in Python and pass the object to batchproof.export(model, out=...)."
+_PICKLE = (
+    f"a pickle, which is never opened, since that can run any code. If you trust it, {_IN_PYTHON}"
+)
+# By a file's first bytes, or else by its ending.
+_OTHER_KINDS = [
+    (rb"\x80[\x02-\x05]", (".pkl", ".pickle", ".joblib", ".sav", ".dill"), _PICKLE),
+    (rb"(?s)PK\x03\x04.*?data\.pkl", (".pt", ".pth", ".ckpt"), f"PyTorch's: {_PICKLE}"),
+    (rb"CBM1", (".cbm",), f"a CatBoost model. To bring it, {_IN_PYTHON}"),
+    (rb"\x89HDF", (".h5", ".keras"), 'a Keras model. Use model.export(path, format="onnx").'),
+    (rb"(?s).{4}TFL3", (".tflite", ".pb"), "a TensorFlow model. Convert it with tf2onnx."),
+    (rb'(?s).{8}\{"', (".safetensors",), "only a model's weights. Give its whole folder."),
+    (rb"GGUF", (".gguf",), "a GGUF model. Give the Hugging Face model that it was made from."),
+    (rb"(?s).*<PMML", (".pmml",), f"PMML. Fit or {_IN_PYTHON}"),
+    (rb"binf", (".model", ".bst"), "in XGBoost's old format. Save it again as .json or .ubj."),
+    (rb"\x1f\x8b|BZh|\xfd7zXZ|PK\x03\x04|\x78[\x01\x5e\x9c\xda]", (), "compressed. Extract it."),
+]  # fmt: skip
+
+
+def import_source(source: Any, rows: Any, longest: int | None) -> Imported:
+    """`rows` are those to calibrate with, and `longest` is the length that was asked for."""
+    if not isinstance(source, str | os.PathLike):
+        from batchproof.compiler.frontend.fitted import import_fitted
+
+        return import_fitted(source, rows)
+    path = Path(source)
+    if path.is_dir() or (not path.exists() and _is_hub_name(path)):
+        return _from_hub(path, longest)
+    try:
+        with path.open("rb") as file:
+            head = file.read(512).removeprefix(b"\xef\xbb\xbf")
+    except OSError as error:
+        raise BatchproofError(f"Cannot read {path}: {error.strerror}.") from error
+    if re.match(rb"tree\r?\n|\s*\{\s*[\"Li]", head):
+        return _from_booster(path, is_lightgbm=head.startswith(b"tree"))
+    if not head.startswith(b"\x08"):  # ONNX starts with its version.
+        _name_other_kinds(path, head)
+    return Imported(file=path, inputs=())
+
+
+def _is_hub_name(path: Path) -> bool:
+    is_file = re.search(r"\.(onnx|txt|json|ubj|pkl|pt|joblib)$", path.name, re.IGNORECASE)
+    return (
+        not is_file
+        and bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path.as_posix(), re.ASCII))
+        and not path.parent.exists()
+    )
+
+
+def _from_hub(path: Path, longest: int | None) -> Imported:
+    from batchproof.compiler.frontend import hub
+
+    if not path.is_dir():
+        folder, revision = hub.download(path.as_posix())
+        return hub.import_folder(folder, path.as_posix(), revision, longest)
+    if not (path / hub.CONFIG).exists():
+        raise BatchproofError(
+            f"{path} is a folder with no {hub.CONFIG}. Give a Hugging Face model's folder, or the "
+            "model's own file."
+        )
+    return hub.import_folder(path, path.absolute().name, None, longest)
+
+
+def _from_booster(path: Path, *, is_lightgbm: bool) -> Imported:
+    from batchproof.compiler.frontend.boosters import read_lightgbm, read_xgboost
+    from batchproof.compiler.frontend.treelite_model import import_trees
+
+    content = path.read_bytes().removeprefix(b"\xef\xbb\xbf")
+    if b'"tree_info"' in content and b'"tree_structure"' in content:
+        raise BatchproofError(f"{path} is LightGBM's dump_model(). Write it with save_model().")
+    if b'"oblivious_trees"' in content:
+        raise BatchproofError(f"{path} is a CatBoost model. To bring it, {_IN_PYTHON}")
+    trees = (
+        read_lightgbm(content.decode(errors="replace")) if is_lightgbm else read_xgboost(content)
+    )
+    return import_trees(trees, [file_input("source", path)])
+
+
+def _name_other_kinds(path: Path, head: bytes) -> None:
+    by_ending = (what for _, endings, what in _OTHER_KINDS if path.suffix.lower() in endings)
+    by_content = (what for start, _, what in _OTHER_KINDS if re.match(start, head))
+    if what := next(by_ending, None) or next(by_content, None):
+        raise BatchproofError(f"{path} is {what}")
