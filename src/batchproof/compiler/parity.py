@@ -24,6 +24,7 @@ from onnx.reference import ReferenceEvaluator
 
 from batchproof.bundle.stats import Parity
 from batchproof.compiler.onnx_file import read_onnx
+from batchproof.compiler.options import Options
 from batchproof.tensors import Array, Tensors
 
 Run = Callable[[Tensors], dict[str, Any]]
@@ -34,6 +35,18 @@ _DRAWS, _NOISE_MARGIN, _LAST_BIT = 8, 8, 2.0**-22
 _SUMS = ("Conv", "Gemm", "Linear", "MatMul", "Normaliz", "Pool", "Reduce", "Softmax", "GRU", "LSTM")
 _STEPS = {"Add", "Div", "Erf", "Exp", "Log", "Mul", "Pow", "Sigmoid", "Sqrt", "Sub", "Tanh"}
 _DECISIONS = ("Arg", "Ceil", "Equal", "Floor", "Greater", "Less", "Round", "Sign", "TopK", "Tree")
+_POOLINGS: dict[str, Callable[[Array], Array]] = {
+    "cls": lambda x: x[0],
+    "last": lambda x: x[-1],
+    "max": lambda x: x.max(axis=0),
+    "mean": lambda x: x.sum(axis=0) / max(1, len(x)),
+}
+_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "identity": lambda x: x,
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "softmax": lambda x: np.exp(x - np.logaddexp.reduce(x)),
+    "tanh": np.tanh,
+}
 
 
 @dataclass(frozen=True)
@@ -44,6 +57,8 @@ class Original:
     batch: int = 1  # the size that the file fixes
     # The mean and variance that calibration gave to a batch norm, by its output.
     frozen: Mapping[str, tuple[Array, Array]] = field(default_factory=dict)
+    # The axis that counts rows, in the outputs where it is not the first.
+    row_axes: Mapping[str, int] = field(default_factory=dict)
     # Turns the file's outputs for a row into those that export was asked for.
     head: Callable[[Tensors, Tensors], Tensors] = lambda row, outputs: outputs
 
@@ -125,20 +140,21 @@ def first_departure(
     return None
 
 
-def pooled(pooling: str | None, normalize: bool, row: Tensors, outputs: Tensors) -> Tensors:
-    """What `--pooling` and `--normalize` ask for, in numpy."""
-    if not (pooling or normalize):
+def with_head(options: Options, row: Tensors, outputs: Tensors) -> Tensors:
+    """What export was asked to add after the model, in numpy. It has one output, of any name."""
+    if not (options.pooling or options.normalize or options.activation):
         return outputs
-    rank = 3 if pooling else 2
+    rank = 3 if options.pooling else 2
     fitting = (x for x in outputs.values() if x.ndim == rank and x.dtype == np.float32)
     x = next(fitting)[0].astype(float)
     masks = [value[0] != 0 for name, value in row.items() if "mask" in name.lower()]
-    if pooling == "cls":
-        x = x[0]
-    elif pooling:
-        tokens = x[masks[0]] if masks else x
-        x = tokens.sum(axis=0) / max(1, len(tokens))
-    return {"embedding": x[None] / ((normalize and np.linalg.norm(x)) or 1.0)}
+    if options.pooling:
+        x = _POOLINGS[options.pooling](x[masks[0]] if masks and options.pooling != "cls" else x)
+    for layer in options.dense:
+        x = _ACTIVATIONS[layer.activation](x @ layer.weights + layer.bias)
+    x = (x / ((options.normalize and np.linalg.norm(x)) or 1.0))[: options.keep_dimensions]
+    x = _ACTIVATIONS[options.activation or "identity"](x)
+    return dict.fromkeys(("embedding", "probabilities", "value"), x[None])
 
 
 def _answerer(source: Original, opener: Callable[[], Run]) -> Callable[[Tensors], Tensors | None]:
@@ -160,8 +176,14 @@ def _answerer(source: Original, opener: Callable[[], Run]) -> Callable[[Tensors]
                 outputs = run(_repeated(row, source.batch))
         except Exception:
             return None
-        arrays = {name: _as_array(value, model)[:1] for name, value in outputs.items()}
-        arrays = source.head(row, arrays)
+        arrays = {
+            name: np.moveaxis(_as_array(value, model), source.row_axes.get(name, 0), 0)[:1]
+            for name, value in outputs.items()
+        }
+        try:
+            arrays = source.head(row, arrays)
+        except (IndexError, ValueError):  # The row is all padding.
+            return None
         finite = all(np.isfinite(x).all() for x in arrays.values() if x.dtype.kind == "f")
         return arrays if finite else None
 

@@ -1,6 +1,6 @@
 """A compiled model as the files of a bundle."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,7 +8,8 @@ import msgspec
 import numpy as np
 
 from batchproof.bundle import folder
-from batchproof.bundle.manifest import TABLE_KEY, TOKENIZER_KEY, Manifest, Probe
+from batchproof.bundle.manifest import CARRIED, TOKENIZER_KEY, Manifest, Probe
+from batchproof.bundle.stats import Parity, Stats
 from batchproof.compiler.analysis.sample_rows import probe_rows
 from batchproof.compiler.fold.batch_norms import norms_in
 from batchproof.compiler.ir.evaluate import runtime_errors
@@ -19,6 +20,7 @@ from batchproof.errors import BatchproofError, ParityError
 from batchproof.runtime.engine import Engine
 from batchproof.runtime.padding import run_ragged
 from batchproof.runtime.runners import open_runner
+from batchproof.scorer import Scorer
 from batchproof.tensors import Tensors, join, split
 from batchproof.trials import quick_trials
 
@@ -31,6 +33,7 @@ class Packed:
     """A bundle's content, with no graph left in memory beside it."""
 
     manifest: Manifest  # still without its probe
+    stats: Stats
     files: dict[str, bytes]
     probe_rows: Tensors
 
@@ -51,24 +54,33 @@ def pack(compiled: Compiled, extra: Mapping[str, bytes]) -> Packed:
         checks=tuple(lowered.graph.checks.values()),
         length=compiled.length,
         tokenizer=folder.TOKENIZER in extra,
+        prediction=compiled.prediction,
+        text=compiled.text,
     )
-    metadata = {TABLE_KEY: msgspec.json.encode(compiled.table).decode()} if compiled.table else {}
+    carried = {key: getattr(manifest, name) for name, key in CARRIED.items()}
+    metadata = {key: msgspec.json.encode(value).decode() for key, value in carried.items() if value}
     if manifest.tokenizer:
         metadata[TOKENIZER_KEY] = folder.sha256(extra[folder.TOKENIZER])
     files = {
         folder.MODEL: lowered.graph.to_bytes(manifest.graph_outputs, metadata),
-        folder.STATS: folder.pretty_json(compiled.stats),
         **extra,
     }
     if taps := norms_graph(traced.graph):
         files[folder.NORMS] = taps.to_model().SerializeToString()
-    return Packed(manifest, files, probe_rows(traced.graph, traced.rows))
+    return Packed(manifest, compiled.stats, files, probe_rows(traced.graph, traced.rows))
 
 
-def publish(packed: Packed, out: Path) -> folder.Bundle:
+def publish(
+    packed: Packed, out: Path, compare: Callable[[Scorer], list[Parity]] | None = None
+) -> folder.Bundle:
+    """Load the bundle, try it, and write it. `compare` may raise, or give figures to record."""
     probe = _probe(packed.files[folder.MODEL], packed.manifest, packed.probe_rows)
-    manifest = msgspec.structs.replace(packed.manifest, probe=probe)
-    return folder.write_bundle(out, manifest, packed.files, _verify)
+    manifest, stats = msgspec.structs.replace(packed.manifest, probe=probe), packed.stats
+    files = packed.files | {folder.STATS: folder.pretty_json(stats)}
+    engine = _verified(folder.Bundle(out / "new", folder.with_hashes(manifest, files), files))
+    if compare:
+        stats = msgspec.structs.replace(stats, parity=(*stats.parity, *compare(Scorer(engine))))
+    return folder.write_bundle(out, manifest, files | {folder.STATS: folder.pretty_json(stats)})
 
 
 def _probe(model: bytes, manifest: Manifest, rows: Tensors) -> Probe:
@@ -89,7 +101,7 @@ def _probe(model: bytes, manifest: Manifest, rows: Tensors) -> Probe:
     )
 
 
-def _verify(bundle: folder.Bundle) -> None:
+def _verified(bundle: folder.Bundle) -> Engine:
     """Loading replays the probe, which was recorded on one thread, on all of them."""
     try:
         engine = Engine(bundle, device="cpu")
@@ -103,6 +115,7 @@ def _verify(bundle: folder.Bundle) -> None:
                 f"rows changed their bits ({trial.varied}: {trial.detail}). This is a fault in "
                 "batchproof. Try the other --arithmetic."
             )
+    return engine
 
 
 def norms_graph(source: Graph) -> Graph | None:

@@ -1,0 +1,209 @@
+"""Comparing a finished bundle with the original model: its own library, or answers that it gave."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import combinations
+
+import numpy as np
+
+from batchproof.bundle.stats import Parity
+from batchproof.compiler.frontend.calibration import (
+    LOST_CATEGORIES,
+    Calibration,
+)
+from batchproof.compiler.frontend.imported import Library, RawColumns
+from batchproof.errors import BatchproofError, InputError, ParityError, brief, first_line
+from batchproof.schema import (
+    Schema,
+    TableInput,
+)
+from batchproof.schema.answers import class_output, predicted_classes
+from batchproof.scorer import Scorer
+from batchproof.tensors import Array, Tensors, take
+from batchproof.terminal import aligned
+
+_COMPARED_ROWS, _WORST_SHOWN = 10_000, 5
+_MOST_SWAPPED, _SWAPPED_ROWS = 24, 16
+
+
+@dataclass(frozen=True)
+class Expected:
+    """The original's answers for some rows: scores, or else labels as text."""
+
+    origin: str
+    inputs: Tensors
+    values: Array  # [rows, ...]
+    rounding: float = 0.0  # how far the digits that a file kept may be from the answer
+
+
+def from_columns(names: Sequence[str], columns: Sequence[Array], inputs: Tensors) -> Expected:
+    values, origin = np.stack(columns, axis=1), f"the column {', '.join(map(repr, names))}"
+    if values.dtype.kind == "O":
+        return Expected(origin, inputs, values)
+    if not np.isfinite(values).all():
+        raise BatchproofError(
+            f"Row {np.argwhere(~np.isfinite(values))[0, 0] + 1} has no value in {origin}."
+        )
+    digits = next((n for n in range(16) if (values.round(n) == values).all()), 16)
+    return Expected(origin, inputs, values, 0.5 * 10.0**-digits if digits > 2 else 0.0)
+
+
+def compare(scorer: Scorer, expected: Expected, limit: float) -> Parity:
+    """Raises `ParityError` if any row is off by over `limit` of the answers' RMS."""
+    ours, theirs = _paired(scorer, expected, _scores(scorer, expected.inputs))
+    labels = _labels_changed(scorer, ours, theirs)
+    off = _distances(ours, theirs, expected.rounding)
+    if (off <= limit).all():
+        largest = 0.0 if ours.dtype.kind == "O" else float(np.abs(ours - theirs).max())
+        return Parity(
+            expected.origin, len(off), float(off.mean()), float(off.max()), labels, largest
+        )
+
+    worst = np.argsort(-off, kind="stable")[: min(_WORST_SHOWN, int((off > limit).sum()))]
+    shown = [(str(row + 1), _shown(theirs[row]), _shown(ours[row])) for row in worst]
+    raise ParityError(
+        f"The model differs from {expected.origin} on {(off > limit).sum():,} of {len(off):,} "
+        f"rows, and changes {labels:,} labels. Nothing was written.",
+        *aligned([("Row", "Expected", "Exported"), *shown]),
+        *[*_likely_causes(scorer, expected, limit, off > limit), ""][:1],
+    )
+
+
+def _scores(scorer: Scorer, inputs: Tensors) -> Array:
+    try:
+        outputs = scorer.run(inputs)
+    except InputError as error:
+        raise BatchproofError(f"The exported model refuses a row to compare on. {error}") from None
+    prediction, specs = scorer.manifest.prediction, scorer.manifest.outputs
+    floats = [spec for spec in specs if np.dtype(spec.dtype).kind == "f"] or specs
+    if floats[0].is_open:
+        raise BatchproofError("An output with an open length cannot be compared. Add --pooling.")
+    return outputs[prediction.output if prediction else floats[0].name].astype(np.float64)
+
+
+def _paired(scorer: Scorer, expected: Expected, scores: Array) -> tuple[Array, Array]:
+    """Both sides as [rows, values]. One value for several classes is that of the positive one."""
+    theirs, classes = expected.values.reshape(len(scores), -1), class_output(scorer.output)
+    names = [str(label) for label in classes.classes] if classes else []
+    as_text = np.array(
+        [[f"{x:g}" if isinstance(x, float) else x] for x in theirs[:, 0].tolist()], object
+    )
+    if (
+        classes
+        and theirs.shape[1] == 1
+        and (theirs.dtype.kind == "O" or set(as_text.flat) <= set(names))
+    ):
+        return np.array(names, object)[predicted_classes(scores, classes.threshold)][
+            :, None
+        ], as_text
+    if theirs.dtype.kind == "O":
+        raise BatchproofError(f"There is text in {expected.origin}, and the model has no classes.")
+    prediction = scorer.manifest.prediction
+    positive = prediction.positive if prediction and prediction.positive is not None else -1
+    for ours in (scores, scores[..., positive]):
+        if ours.size == theirs.size:
+            return ours.reshape(theirs.shape), theirs.astype(np.float64)
+    raise BatchproofError(
+        f"The model gives {scores[0].size} values a row, and {expected.origin} {theirs.shape[1]}. "
+        "Repeat --expected for each."
+    )
+
+
+def _distances(ours: Array, theirs: Array, rounding: float) -> Array:
+    """Each row's RMS difference, relative to the answers' RMS or, if it is larger, to its own."""
+    if ours.dtype.kind == "O":
+        return np.asarray(ours != theirs, float)[:, 0]
+    excess = np.maximum(np.abs(ours - theirs) - rounding, 0)
+    scale = np.sqrt(np.maximum(np.mean(theirs**2, axis=1), np.mean(theirs**2) or 1.0))
+    return np.asarray(np.sqrt(np.mean(excess**2, axis=1)) / scale)
+
+
+def _labels_changed(scorer: Scorer, ours: Array, theirs: Array) -> int:
+    if (classes := class_output(scorer.output)) is None:
+        return 0
+    if ours.dtype.kind == "O":
+        return int((ours != theirs).sum())
+    if ours.shape[1] > 1:
+        a, b = (predicted_classes(x, classes.threshold) for x in (ours, theirs))
+    else:
+        cutoff = classes.threshold[1] if classes.threshold else 0.5 * (classes.prefix != "score")
+        a, b = ours >= cutoff, theirs >= cutoff
+    return int((a != b).sum())
+
+
+def _likely_causes(scorer: Scorer, expected: Expected, limit: float, wrong: Array) -> Iterator[str]:
+    def matches(ours: Array, rows: Array | slice = slice(None)) -> bool:
+        theirs = expected.values[rows].reshape(len(ours), -1)
+        return bool(
+            (_distances(ours.reshape(len(ours), -1), theirs, expected.rounding) <= limit).all()
+        )
+
+    inputs, schema, classes = expected.inputs, scorer.schema, class_output(scorer.output)
+    numeric = expected.values.dtype.kind != "O"
+    if classes and numeric and expected.values[0].size == 1:
+        for label, scores in zip(classes.classes, _scores(scorer, inputs).T, strict=True):
+            if matches(scores):
+                yield f"Those are the scores of the class {label!r}. Pass --positive {label}."
+    if not isinstance(schema, TableInput):
+        yield "Check that the answers come from this model, with the same length limit and pooling."
+        return
+    if numeric and len(inputs) == 1 and schema.width <= _MOST_SWAPPED:
+        rows = np.flatnonzero(wrong)[:_SWAPPED_ROWS]
+        some = Expected(expected.origin, take(inputs, rows), expected.values[rows])
+        for a, b in combinations(range(schema.width), 2):
+            if (scores := _swapped(scorer, some.inputs, a, b)) is not None and matches(
+                _paired(scorer, some, scores)[0], rows
+            ):
+                names = " and ".join(repr(schema.columns.names[i]) for i in (a, b))
+                yield f"It matches with {names} swapped. Give the model's order with --columns."
+    if coded := [repr(column.name) for column in schema.table.columns if column.whole]:
+        yield f"The model tests {', '.join(coded)} by code. {LOST_CATEGORIES}"
+    if np.isnan(schema.columns.features(inputs)[wrong]).any(axis=1).all():
+        yield "Each of those rows has a missing value, so the library's rule for one was lost."
+    if any(spec.dtype == "float32" for spec in schema.inputs) and not wrong.all():
+        yield (
+            "The model takes float32. If it was fitted on float64, its converter has narrowed the "
+            "thresholds. Export its own file, or pass the fitted object to batchproof.export."
+        )
+    yield "Check that the answers come from this model, and that its columns are in this order."
+
+
+def _swapped(scorer: Scorer, inputs: Tensors, a: int, b: int) -> Array | None:
+    ((name, values),) = inputs.items()
+    flat = values.reshape(len(values), -1).copy()
+    flat[:, [a, b]] = flat[:, [b, a]]
+    try:
+        return _scores(scorer, {name: flat.reshape(values.shape)})
+    except BatchproofError:
+        return None
+
+
+def _shown(values: Array) -> str:
+    first = ", ".join(f"{x:.7g}" if isinstance(x, float) else brief(x) for x in values[:3].tolist())
+    return first + ", ..." * (len(values) > 3)
+
+
+def expectations(
+    schema: Schema, library: Library | None, real: Calibration | None
+) -> Iterator[Expected]:
+    if real and real.expected:
+        yield from_columns(list(real.expected), list(real.expected.values()), real.inputs)
+    if library and library.rows:
+        rows = dict(zip(schema.names or library.rows, library.rows.values(), strict=True))
+        with warnings.catch_warnings(action="ignore"):
+            inputs = schema.encode(rows)
+        yield Expected(f"{library.name} on made-up rows", inputs, _ask(library, rows))
+    if library and real:
+        rows = {name: cells[:_COMPARED_ROWS] for name, cells in real.raw.items()}
+        yield Expected(library.name, take(real.inputs, slice(_COMPARED_ROWS)), _ask(library, rows))
+
+
+def _ask(library: Library, rows: RawColumns) -> Array:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return library.scores(rows)
+    except Exception as error:  # It is the user's library, and may raise anything.
+        raise BatchproofError(
+            f"{library.name} fails on the rows to compare on: {first_line(error)}."
+        ) from error
