@@ -9,7 +9,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from batchproof.bundle.folder import SOURCE, Bundle
-from batchproof.compiler.export import export_file
+from batchproof.compiler.export import export_model
 from batchproof.runtime.session import open_session
 from batchproof.tensors import Array
 from batchproof_training.demo import breast_cancer
@@ -28,7 +28,7 @@ class Network:
 
     def export(self, arithmetic: str) -> Bundle:
         out = self.source.parent / arithmetic / "model"
-        return export_file(self.source, out, arithmetic=arithmetic)[0]
+        return export_model(self.source, out, arithmetic=arithmetic)[0]
 
     def answers(self) -> Array:
         return open_session(self.source.read_bytes()).run(None, {"features": self.rows})[0]

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import settings
 
 from batchproof.cli import main
-from batchproof.compiler.export import export_file
+from batchproof.compiler.export import export_model
 from batchproof.runtime.devices import cuda_problem
 from batchproof.serving import launch
 from batchproof_training import train
@@ -108,7 +108,7 @@ def text_models(tmp_path_factory, ready):
     source, tokenizer = write_bert(folder)
     (folder / "texts.txt").write_text("\n".join(texts(32)))
     options = {"pooling": "mean", "normalize": True, "calibrate": folder / "texts.txt"}
-    export_file(
+    export_model(
         source, folder / "models/bert", tokenizer=tokenizer, max_length=POSITIONS, **options
     )
     shutil.copytree(ready.parent, folder / "models/breast-cancer")

@@ -6,8 +6,8 @@ import numpy as np
 
 from batchproof.compiler.analysis.file_trials import open_traced
 from batchproof.compiler.exact.lower import make_exact
+from batchproof.compiler.options import Options
 from batchproof.compiler.pipeline import fold, read, trace
-from batchproof.compiler.stages import Options
 from batchproof.runtime.session import run_session
 
 fractions = np.frompyfunc(Fraction, 1, 1)

@@ -23,7 +23,14 @@ def model(models):
 
 
 def test_the_public_names():
-    assert batchproof.__all__ == ["BatchproofError", "InputError", "Model", "load"]
+    assert batchproof.__all__ == [
+        "BatchproofError",
+        "InputError",
+        "Model",
+        "ParityError",
+        "export",
+        "load",
+    ]
     assert batchproof_training.__all__ == ["Trained", "train"]
     assert batchproof_service.__all__ == ["create_app"]
 

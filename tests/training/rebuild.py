@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from batchproof.bundle.folder import open_bundle
-from batchproof.compiler.export import export_file
+from batchproof.compiler.export import export_model
 from batchproof_training import train
 from batchproof_training.fit import network
 
@@ -30,7 +30,7 @@ def hashes(folder, out):
     }
     for path in sorted(folder.glob("*.onnx")):
         rows = path.with_suffix(".npy")
-        bundle, _ = export_file(path, out, arithmetic="exact", calibrate=rows)
+        bundle, _ = export_model(path, out, arithmetic="exact", calibrate=rows)
         found[path.stem] = bundle.model_hash
     network.product = np.matmul
     return found | {"control": trained(target="outcome", ignore=["loss"])}

@@ -8,7 +8,7 @@ from sklearn import metrics
 from sklearn.linear_model import LinearRegression, LogisticRegression
 
 import batchproof
-from batchproof.compiler.export import export_file
+from batchproof.compiler.export import export_model
 from tests.loans import loans
 
 NUMBERS = ["age", "rate"]
@@ -33,7 +33,7 @@ def imported(tmp_path):
     def export(model, frame):
         graph = to_onnx(model, frame[NUMBERS].to_numpy(np.float32)[:1])
         (tmp_path / "source.onnx").write_bytes(graph.SerializeToString())
-        return export_file(tmp_path / "source.onnx", tmp_path / "theirs", columns=NUMBERS)[0].path
+        return export_model(tmp_path / "source.onnx", tmp_path / "theirs", columns=NUMBERS)[0].path
 
     return export
 

@@ -6,7 +6,7 @@ import onnx
 from batchproof.bundle.folder import open_bundle
 from batchproof.bundle.stats import Input
 from batchproof.bundle.summary import origin_lines
-from batchproof.compiler.export import export_file
+from batchproof.compiler.export import export_model
 from batchproof.compiler.origin import file_input
 from batchproof_training import train
 from tests.graphs import simple
@@ -48,7 +48,7 @@ def test_export_records_every_file_that_it_read(tmp_path):
     model = simple(30, "y = Gemm(x, w)", w=(30, 20))
     onnx.save(model, files[0], save_as_external_data=True, location="net.data")
     np.save(files[2], np.ones((9, 30), np.float32))
-    bundle, _ = export_file(files[0], tmp_path / "m", calibrate=files[2], run_rows=8)
+    bundle, _ = export_model(files[0], tmp_path / "m", calibrate=files[2], run_rows=8)
     origin = bundle.stats().origin
     assert [(x.name, x.sha256) for x in origin.inputs] == [(f.name, sha256(f)) for f in files]
     assert (origin.inputs[-1].rows, origin.options["run_rows"]) == (9, 8)
@@ -56,7 +56,7 @@ def test_export_records_every_file_that_it_read(tmp_path):
 
 def test_exporting_a_trained_source_keeps_the_record_of_its_training(models, tmp_path):
     trained = open_bundle(models / "batch-exact")
-    bundle, _ = export_file(trained.path / "source.onnx", tmp_path)
+    bundle, _ = export_model(trained.path / "source.onnx", tmp_path)
     assert bundle.stats().origin.earlier == trained.stats().origin
     assert "Its source was made by train:" in origin_lines(bundle.stats())
 

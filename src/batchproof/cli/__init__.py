@@ -44,9 +44,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     try:
         return int(args.run(args) or 0)
+    except ParityError as error:
+        warn(f"error: {error.args[0]}", *error.args[1:])
+        return _DIFFERENT
     except BatchproofError as error:
         warn(f"error: {error}")
-        return _DIFFERENT if isinstance(error, ParityError) else _BAD_INPUT
     except BrokenPipeError:
         return _BROKEN_PIPE
     except OSError as error:

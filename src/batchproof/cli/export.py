@@ -2,16 +2,22 @@ import argparse
 import csv
 from pathlib import Path
 
-from batchproof.cli.arguments import add_shape, positive
+from batchproof.cli.arguments import add_shape, positive, sizes
 from batchproof.errors import BatchproofError
 from batchproof.terminal import say
 
-HELP = "Fold an ONNX file's batch norms, make it exact, and write it as a model."
+HELP = "Bring a model of your own: make it exact, check it against the original, and write it."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("file", type=Path, metavar="FILE.onnx")
+    add(
+        "file",
+        type=Path,
+        metavar="SOURCE",
+        help="FILE.onnx, LightGBM's .txt, XGBoost's .json or .ubj, or from Hugging Face an "
+        "OWNER/NAME or a folder",
+    )
     add("--out", type=Path, metavar="models/NAME", help="default for a source.onnx: its own model")
     add("--arithmetic", choices=["exact", "float32"], help="default: exact where it is possible")
     add("--calibrate", type=Path, metavar="DATA", help="real rows, as a table, .npy, .npz or .txt")
@@ -29,6 +35,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="COLUMN",
         help="a column of DATA that the model does not take, such as the target",
     )
+    add(
+        "--expected",
+        action="append",
+        default=[],
+        metavar="COLUMN",
+        help="a column of DATA with the original's answers: its value, or the probability of "
+        "--positive or else of the last class",
+    )
+    add("--classes", type=_names, default=[], metavar="a,b", help="in the model's order")
+    add("--positive", metavar="CLASS", help="the class that is decided on, such as a default")
+    add("--threshold", type=float, metavar="P", help="predict --positive from this probability on")
     add_shape(parser)
     add(
         "--max-length",
@@ -37,11 +54,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="leave one axis of the inputs open, up to N (default with --tokenizer: 512)",
     )
     add("--tokenizer", type=Path, metavar="tokenizer.json", help="let the model take texts")
-    add("--pooling", choices=["mean", "cls"], help="make one embedding of a row's tokens")
+    add("--pooling", choices=["mean", "cls", "last"], help="make one embedding of a row's tokens")
     add("--normalize", action="store_true", help="scale the embedding to a length of 1")
+    add(
+        "--prompt",
+        type=_prompt,
+        action="append",
+        default=[],
+        metavar="NAME=TEXT",
+        help="what a request's prompt_name puts before each text",
+    )
+    add(
+        "--dimensions",
+        type=sizes,
+        default=[],
+        metavar="N,N",
+        help="the shorter sizes that the embeddings were trained for",
+    )
     add(
         "--run-rows", type=positive, metavar="N", help="rows in a run; float32 pads every run to it"
     )
+
+
+def _prompt(text: str) -> tuple[str, str]:
+    name, equals, prompt = text.partition("=")
+    if not (name and equals):
+        raise argparse.ArgumentTypeError(f"expected NAME=TEXT, not {text!r}")
+    return name, prompt
 
 
 def _names(text: str) -> list[str]:
@@ -54,8 +93,7 @@ def run(args: argparse.Namespace) -> None:
     from tqdm import tqdm
 
     from batchproof.bundle.folder import MANIFEST
-    from batchproof.bundle.summary import column_lines, export_lines
-    from batchproof.compiler.export import export_file
+    from batchproof.compiler.export import export_model, report_lines
 
     out = args.out
     if out is None:
@@ -70,20 +108,7 @@ def run(args: argparse.Namespace) -> None:
             bar.update()
             bar.set_description_str(step)
 
-        bundle, notes = export_file(
-            args.file,
-            out,
-            arithmetic=args.arithmetic,
-            calibrate=args.calibrate,
-            columns=args.columns,
-            ignore=args.ignore,
-            shapes=dict(args.shape),
-            run_rows=args.run_rows,
-            max_length=args.max_length,
-            tokenizer=args.tokenizer,
-            pooling=args.pooling,
-            normalize=args.normalize,
-            progress=progress,
-        )
-    say(*column_lines(bundle.manifest))
-    say(*export_lines(bundle.manifest, bundle.stats()), *notes, f"Wrote {out / bundle.version}")
+        options = {k: v for k, v in vars(args).items() if k not in ("file", "out", "run")}
+        options |= {"shapes": dict(options.pop("shape")), "prompts": dict(options.pop("prompt"))}
+        bundle, notes = export_model(args.file, out, progress=progress, **options)
+    say(*report_lines(bundle, notes), f"Wrote {out / bundle.version}")

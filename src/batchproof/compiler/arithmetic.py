@@ -143,8 +143,10 @@ def _judge(graph: Graph, traced: Traced, limit: float) -> tuple[Parity | None, i
     source, (rows, ours) = traced.source, _answers(graph, traced)
     if any(layout.dtype == np.float16 for layout in traced.layouts.values()):
         limit = _HALF_PRECISION_LIMIT
-    head = partial(parity.pooled, source.options.pooling, source.options.normalize)
-    original = parity.Original(source.file, source.fixed_batch or 1, traced.frozen, head)
+    head = partial(parity.with_head, source.options)
+    original = parity.Original(
+        source.file, source.fixed_batch or 1, traced.frozen, traced.row_axes, head
+    )
     schema = schema_for(traced.graph.inputs, source.table)
     empty = {spec.name: np.empty((1, *spec.shape), spec.dtype) for spec in source.empty_inputs}
     given = [schema.with_text(row) | empty for row in rows]

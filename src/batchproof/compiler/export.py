@@ -1,128 +1,127 @@
-"""From an ONNX file, and the files that go with it, to a bundle."""
+"""From a model as the user has it to a bundle: import, calibrate, compile, compare, publish."""
 
+import os
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
+from typing import Any
 
 import msgspec
-import onnx
 
 from batchproof.bundle import folder
-from batchproof.bundle.manifest import Arithmetic, Length
-from batchproof.compiler.frontend.calibration import calibration_rows, name_columns
-from batchproof.compiler.onnx_file import Shapes, input_specs, read_onnx
-from batchproof.compiler.origin import file_input, record_origin, source_inputs
-from batchproof.compiler.pipeline import carried, compile_model
+from batchproof.bundle.stats import Parity
+from batchproof.bundle.summary import column_lines, export_lines, length_lines, meaning_lines
+from batchproof.compiler.arithmetic import SOURCE_LIMITS
+from batchproof.compiler.comparison import compare, expectations
+from batchproof.compiler.frontend.classes import find_prediction
+from batchproof.compiler.frontend.imported import Imported
+from batchproof.compiler.frontend.sources import import_source
+from batchproof.compiler.intake import Intake, take_in
+from batchproof.compiler.options import ExportOptions
+from batchproof.compiler.origin import record_origin
+from batchproof.compiler.pipeline import compile_model
 from batchproof.compiler.publish import pack, publish
-from batchproof.errors import BatchproofError, InputError
+from batchproof.compiler.stages import Compiled
+from batchproof.errors import BatchproofError
 from batchproof.memory import release_memory
 from batchproof.schema import (
-    schema_for,
+    TableInput,
 )
 from batchproof.schema.text_input import TextInput
+from batchproof.scorer import Scorer
 from batchproof.tensors import count_rows
+from batchproof.terminal import say
 
-# The positions that BERT and most of its descendants have.
-_TEXT_LENGTH = 512
 _WORTH_RELEASING = 2**26
 
 
-def export_file(
-    path: Path,
-    out: Path,
-    *,
-    arithmetic: Arithmetic | None = None,
-    calibrate: Path | None = None,
-    columns: Sequence[str] = (),
-    ignore: Sequence[str] = (),
-    shapes: Shapes | None = None,
-    run_rows: int | None = None,
-    max_length: int | None = None,
-    tokenizer: Path | None = None,
-    pooling: Literal["mean", "cls"] | None = None,
-    normalize: bool = False,
-    progress: Callable[[str], object] = str,
+def export(
+    source: Any, *, out: str | os.PathLike[str], verbose: bool = False, **options: Any
+) -> Path:
+    """Export a model as the next version under `out`, and return that version's folder.
+
+    `source` is a file, a folder or a Hugging Face name, or in memory a PyTorch module or a fitted
+    model of LightGBM, XGBoost, CatBoost or scikit-learn. The options are those of `batchproof
+    export`, with `shapes` and `prompts` as dicts. `calibrate` is a path, or rows as
+    `Model.predict` takes them. Raises `ParityError` if the result is not the original's answers.
+    """
+    bundle, notes = export_model(source, Path(out), **options)
+    if verbose:
+        say(*report_lines(bundle, notes))
+    elif doubts := [*bundle.stats().fallback, *(x for x in notes if x.startswith("Warning"))]:
+        warnings.warn("\n".join(doubts), stacklevel=2)
+    return bundle.path
+
+
+def report_lines(bundle: folder.Bundle, notes: Sequence[str]) -> list[str]:
+    manifest = bundle.manifest
+    about = [*column_lines(manifest), *length_lines(manifest), *meaning_lines(manifest)]
+    return [*about, *export_lines(manifest, bundle.stats()), *notes]
+
+
+def export_model(
+    source: Any, out: Path, *, progress: Callable[[str], object] = str, **given: Any
 ) -> tuple[folder.Bundle, list[str]]:
-    """Export an ONNX file as the next version under `out`. Also returns notes for the user."""
+    """Also returns notes for the user."""
+    options = ExportOptions(**given)
     folder.check_destination(out)
-    progress("Reading")
-    model = read_onnx(path)
-    inputs = source_inputs(path)
-    trained, before = carried(model)
-    if trained and (columns or ignore):
-        raise BatchproofError("A model that was trained here already has its columns' names.")
-    if ignore and not calibrate:
-        raise BatchproofError("--ignore names a column of the file that --calibrate gives.")
-    max_length = max_length or (_TEXT_LENGTH if tokenizer else None)
-    specs, fixed_batch = input_specs(model, shapes or {}, open_length=bool(max_length))
-    specs = [spec for spec in specs if spec.size]
-    extra = {folder.SOURCE: model.SerializeToString()} if trained else {}
-    if max_length and (tokenizer or any(spec.is_open for spec in specs)):
-        if columns:
-            raise BatchproofError("A model with an open length has no columns for --columns.")
-        table = None
-        if tokenizer:
-            extra[folder.TOKENIZER] = _read(tokenizer)
-            inputs.append(file_input("tokenizer", tokenizer))
-        length = Length(
-            1, max_length, False, (), max_length
-        )  # All that is known before the trials.
-        schema = schema_for(specs, None, length, extra.get(folder.TOKENIZER))
-        if isinstance(schema, TextInput):
-            _check_tokenizer(schema, model, max_length)
-    else:
-        table = trained or name_columns(model, specs, fixed_batch, columns, calibrate, ignore)
-        schema = schema_for(specs, table)
-    rows = calibration_rows(calibrate, schema, ignore) if calibrate else None
-    if calibrate and rows:
-        inputs.append(file_input("calibration", calibrate, count_rows(rows)))
-    options = {
-        "arithmetic": arithmetic,
-        "shapes": shapes,
-        "run_rows": run_rows,
-        "max_length": max_length,
-        "pooling": pooling,
-        "normalize": normalize,
-    }
-    del model  # Its weights would be one copy more.
-    compiled = compile_model(path, rows=rows, table=table, progress=progress, **options)
-    named = {"columns": columns, "ignore": ignore}
-    origin = record_origin("export", inputs, options | named, before.origin)
-    # Only now, since calibration's rows are behind the columns' statistics and not the norms'.
-    count = count_rows(rows) if rows and table and not trained else compiled.stats.rows
-    stats = msgspec.structs.replace(compiled.stats, origin=origin, rows=count)
-    progress("Writing")
+    progress("reading")
+    imported = import_source(source, options.calibrate, options.max_length)
+    intake = take_in(imported, options)
+    notes, schema, real = [*imported.notes, *intake.notes], intake.schema, intake.calibration
+    compiled = compile_model(
+        imported.file,
+        **intake.options,
+        rows=real and real.rectangular(schema.inputs),
+        table=schema.table if isinstance(schema, TableInput) else None,
+        without_labels=options.threshold is not None,
+        progress=progress,
+    )
+    compiled = _described(compiled, imported, options, intake)
+
+    progress("checking the result")
+    library = imported.library
+    if options.tokenizer or options.head().items() - imported.options.items():
+        library = None  # It was asked to be another model.
+    del imported
     large = sum(x.nbytes for x in compiled.lowered.graph.weights.values()) > _WORTH_RELEASING
     if large:
         release_memory()
-    packed, notes = pack(replace(compiled, stats=stats), extra), compiled.notes
+    limit = SOURCE_LIMITS[compiled.lowered.arithmetic]
+    packed, notes = pack(compiled, intake.files), notes + compiled.notes
     del compiled
     if large:
         release_memory()
-    return publish(packed, out), notes
+
+    def compare_all(scorer: Scorer) -> list[Parity]:
+        return [compare(scorer, x, limit) for x in expectations(scorer.schema, library, real)]
+
+    return publish(packed, out, compare_all if library or options.expected else None), notes
 
 
-def _read(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except OSError as error:
-        raise BatchproofError(f"Cannot read {path}: {error.strerror}.") from error
-
-
-def _check_tokenizer(tokenizer: TextInput, model: onnx.ModelProto, longest: int) -> None:
-    ids = tokenizer.roles["ids"].name
-    try:
-        (tokens,) = tokenizer.encode_rows(["A text, to try: \N{SNOWMAN}"])[ids]
-        (bare,) = tokenizer.encode_rows([""])[ids]
-    except InputError as error:
-        raise BatchproofError(f"Cannot use the tokenizer. {error.problem}") from None
-    if len(tokens) > longest or len(bare) >= longest:
-        raise BatchproofError(f"--max-length {longest} leaves no room beside the special tokens.")
-    tables = {n.input[0] for n in model.graph.node if n.op_type == "Gather" and ids in n.input[1:]}
-    for table in model.graph.initializer:
-        if table.name in tables and len(table.dims) == 2 and table.dims[0] <= tokenizer.largest_id:
-            raise BatchproofError(
-                f"The tokenizer has ids up to {tokenizer.largest_id}, and the model knows "
-                f"{table.dims[0]} tokens. Give the tokenizer.json that came with the model."
-            )
+def _described(
+    compiled: Compiled, imported: Imported, options: ExportOptions, intake: Intake
+) -> Compiled:
+    """The model with its classes, its prompts, and a record of what made it."""
+    recorded = options.recorded() | {"max_length": intake.options["max_length"]}
+    origin = record_origin("export", intake.inputs, recorded, intake.earlier)
+    stats, table, outputs = compiled.stats, compiled.table, compiled.traced.outputs
+    if table and not table.imported:
+        return replace(compiled, stats=msgspec.structs.replace(stats, origin=origin))
+    # Only now, since calibration's rows are behind the columns' statistics and not the norms'.
+    rows = count_rows(intake.calibration.inputs) if intake.calibration and table else stats.rows
+    prediction = find_prediction(
+        outputs,
+        compiled.answers,
+        intake.classes,
+        alone=imported.answers_alone,
+        classes=options.classes,
+        positive=options.positive,
+        threshold=options.threshold,
+    )
+    text = intake.schema.text if isinstance(intake.schema, TextInput) else None
+    if options.dimensions and not all(0 < n <= outputs[0].size for n in options.dimensions):
+        raise BatchproofError(f"--dimensions are from 1 to the model's own {outputs[0].size}.")
+    stats = msgspec.structs.replace(stats, origin=origin, rows=rows)
+    return replace(compiled, stats=stats, prediction=prediction, text=text)

@@ -22,10 +22,11 @@ from batchproof.compiler.exact.fuse import fuse_layers
 from batchproof.compiler.fold.batch_norms import fold_norms, measure_folds
 from batchproof.compiler.freeze import freeze_norms
 from batchproof.compiler.frontend.column_usage import find_table
-from batchproof.compiler.frontend.pooling import with_pooling
+from batchproof.compiler.frontend.head import with_head
 from batchproof.compiler.frontend.tidy import constant_inputs, tidy
 from batchproof.compiler.onnx_file import input_specs, read_onnx
-from batchproof.compiler.stages import Compiled, Folded, Lowered, Options, Source, Traced
+from batchproof.compiler.options import Options
+from batchproof.compiler.stages import Compiled, Folded, Lowered, Source, Traced
 from batchproof.errors import BatchproofError
 from batchproof.schema.columns import Columns, column_stats
 from batchproof.tensors import count_rows
@@ -52,6 +53,8 @@ def read(file: Path | onnx.ModelProto, options: Options) -> Source:
     if table and table.imported and options.rows:
         stats = Stats(columns=column_stats(table, Columns(filled, table).features(options.rows)))
     graph = tidy(model, specs, table)
+    # skl2onnx can give the list of classes as an output, which is the same for every row.
+    graph = graph.pruned([name for name in graph.outputs if name != "class_labels"])
     return Source(options, file, graph, table, stats, fixed_batch, empty, constant_inputs(model))
 
 
@@ -65,13 +68,15 @@ def trace(source: Source) -> Traced:
         if fixed_batch:
             raise BatchproofError("An open length needs a model with a dynamic batch axis too.")
         graph, rows, shortest = open_length.find_lengths(graph, rows, options.max_length)
-    graph = with_pooling(graph, rows.sample, options.pooling, normalize=options.normalize)
+    graph = with_head(graph, rows.sample, options)
     if fixed_batch:
         graph = open_batch(graph, rows.sample, fixed_batch)
     graph = shapes.with_explicit_padding(graph, rows.sample)
     graph, frozen = freeze_norms(graph, options.rows)
 
-    graph, layouts = shapes.with_layouts(graph, rows.sample)
+    graph, layouts, row_axes = shapes.with_layouts(graph, rows.sample)
+    if options.without_labels:
+        graph = graph.pruned([name for name in graph.outputs if layouts[name].dtype.kind == "f"])
     row_mixing.refuse_by_rule(graph, layouts, rows.sample, fixed_batch)
     outputs = row_mixing.output_specs(graph, layouts)
     graph = shapes.with_settled_shapes(graph, layouts)
@@ -81,7 +86,7 @@ def trace(source: Source) -> Traced:
     row_mixing.refuse_lost_rows(graph, rows.generated, run_rows)
     rows = sample_rows.usable(graph, layouts, rows, run_rows)
     row_mixing.refuse_by_trial(graph, rows.generated, fixed_batch)
-    return Traced(source, graph, layouts, outputs, rows, run_rows, shortest, frozen)
+    return Traced(source, graph, layouts, outputs, rows, run_rows, shortest, row_axes, frozen)
 
 
 def fold(traced: Traced) -> Folded:
@@ -114,7 +119,7 @@ def finish(folded: Folded, lowered: Lowered) -> Compiled:
         fallback=lowered.fallback,
         parity=(lowered.parity,) if lowered.parity else (),
     )
-    return Compiled(traced, lowered, length, run_rows, source.table, stats)
+    return Compiled(traced, lowered, length, run_rows, source.table, stats, folded.truth)
 
 
 def carried(model: onnx.ModelProto) -> tuple[Table | None, Stats]:

@@ -1,45 +1,18 @@
 """What each stage of the compiler hands to the next."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, get_args
 
 import onnx
 
-from batchproof.bundle.manifest import Arithmetic, Length, Table, TensorSpec
+from batchproof.bundle.manifest import Arithmetic, Length, Prediction, Table, TensorSpec, Text
 from batchproof.bundle.stats import NormStats, Parity, Stats
 from batchproof.compiler.analysis.layout import Layouts
 from batchproof.compiler.analysis.sample_rows import SampleRows
 from batchproof.compiler.ir.graph import Graph
-from batchproof.compiler.onnx_file import Shapes
-from batchproof.errors import BatchproofError
+from batchproof.compiler.options import Options
 from batchproof.tensors import Array, Tensors
-
-
-@dataclass(frozen=True, kw_only=True)
-class Options:
-    """What the user asked for. None leaves the choice to export."""
-
-    arithmetic: Arithmetic | None = None
-    run_rows: int | None = None
-    rows: Tensors | None = None  # real ones, which freeze live norms and measure the error
-    shapes: Shapes | None = None
-    table: Table | None = None  # the columns, where more is known of them than the graph tells
-    max_length: int | None = None  # of the one axis that inputs may leave open
-    pooling: Literal["mean", "cls"] | None = None
-    normalize: bool = False
-    progress: Callable[[str], object] = str  # is told of each stage as it starts
-
-    def __post_init__(self) -> None:
-        if self.arithmetic not in (None, *get_args(Arithmetic)):
-            raise BatchproofError(f"The arithmetic is exact or float32, not {self.arithmetic!r}.")
-        if self.run_rows is not None and not 1 <= self.run_rows <= 65536:
-            raise BatchproofError(f"A run has between 1 and 65536 rows, not {self.run_rows}.")
-        if self.max_length is not None and not 1 <= self.max_length <= 2**20:
-            raise BatchproofError(
-                f"The longest length is from 1 to {2**20}, not {self.max_length}."
-            )
 
 
 @dataclass(frozen=True)
@@ -67,6 +40,7 @@ class Traced:
     rows: SampleRows
     run_rows: int
     shortest: int  # of an open length
+    row_axes: Mapping[str, int]  # in the source, for the outputs whose rows had to be put first
     # The mean and variance that real rows gave to each live norm, by its output.
     frozen: Mapping[str, tuple[Array, Array]]
 
@@ -107,6 +81,9 @@ class Compiled:
     run_rows: int
     table: Table | None
     stats: Stats
+    answers: Tensors  # the source's outputs for the sample, in float64
+    prediction: Prediction | None = None
+    text: Text | None = None
 
     @property
     def notes(self) -> list[str]:

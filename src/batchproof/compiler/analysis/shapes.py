@@ -17,11 +17,19 @@ from batchproof.errors import BatchproofError
 from batchproof.tensors import Tensors, take
 
 
-def with_layouts(graph: Graph, rows: Tensors) -> tuple[Graph, Layouts]:
+def with_layouts(graph: Graph, rows: Tensors) -> tuple[Graph, Layouts, dict[str, int]]:
+    """Also puts each output's rows on its first axis, and says where those were that it moved."""
     graph, layouts = graph.copy(), find_layouts(graph, rows, advice=OPEN_THE_BATCH)
-    if _unflatten_lookups(graph, layouts):
+    moved = {}
+    for name in (name for name in graph.outputs if name in layouts and graph.producer(name)):
+        axes, shapes = layouts[name].row_axes, layouts[name].shapes
+        if len(axes) == 1 and axes[0] and tuple(shape[axes[0]] for shape in shapes) == SIZES:
+            order = [*axes, *(axis for axis in range(layouts[name].rank) if axis not in axes)]
+            graph.nodes.append(Node("Transpose", [graph.rename(name)], [name], {"perm": order}))
+            moved[name] = axes[0]
+    if moved or _unflatten_lookups(graph, layouts):
         layouts = find_layouts(graph := graph.pruned(), rows)
-    return graph, layouts
+    return graph, layouts, moved
 
 
 def _unflatten_lookups(graph: Graph, layouts: Layouts) -> bool:

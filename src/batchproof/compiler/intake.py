@@ -1,0 +1,140 @@
+"""What is settled before a model is compiled: its options, its columns or tokenizer, its rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import onnx
+
+from batchproof.bundle import folder
+from batchproof.bundle.manifest import Label, Length, Text
+from batchproof.bundle.stats import Input, Origin
+from batchproof.compiler.frontend.calibration import Calibration, name_columns, read_calibration
+from batchproof.compiler.frontend.classes import classes_in
+from batchproof.compiler.frontend.imported import Imported
+from batchproof.compiler.onnx_file import input_specs, read_onnx
+from batchproof.compiler.options import ExportOptions
+from batchproof.compiler.origin import file_input, source_inputs
+from batchproof.compiler.pipeline import carried
+from batchproof.errors import BatchproofError, InputError
+from batchproof.schema import (
+    Schema,
+    schema_for,
+)
+from batchproof.schema.text_input import TextInput
+from batchproof.tensors import count_rows
+
+# The positions that BERT and most of its descendants have.
+_TEXT_LENGTH = 512
+
+
+@dataclass(frozen=True)
+class Intake:
+    """What is known of a model before it is compiled."""
+
+    options: dict[str, Any]
+    schema: Schema
+    calibration: Calibration | None
+    classes: Sequence[Label]
+    files: dict[str, bytes]  # that go into the bundle as they are
+    inputs: list[Input]
+    earlier: Origin | None
+    notes: list[str]
+
+
+def take_in(imported: Imported, options: ExportOptions) -> Intake:
+    file, data = imported.file, options.calibrate
+    model = read_onnx(file) if isinstance(file, Path) else file
+    inputs = [*imported.inputs] or source_inputs(Path(str(file)))
+    trained, before = carried(model)
+    meanings = options.columns, options.ignore, options.classes, options.threshold, options.positive
+    if trained and any(meanings):
+        raise BatchproofError("A model that was trained here already has its columns and classes.")
+    files = {folder.SOURCE: model.SerializeToString()} if trained else {}
+    if options.tokenizer:
+        files[folder.TOKENIZER] = _read(Path(options.tokenizer))
+        inputs.append(file_input("tokenizer", Path(options.tokenizer)))
+    elif imported.tokenizer:
+        files[folder.TOKENIZER] = imported.tokenizer
+    tokenizer = files.get(folder.TOKENIZER)
+    if not tokenizer and (options.prompts or options.dimensions):
+        raise BatchproofError("--prompt and --dimensions are for a model with a --tokenizer.")
+
+    asked = {name: getattr(options, name) for name in ("arithmetic", "shapes", "run_rows")}
+    asked |= {**imported.options, **options.head()}
+    longest = options.max_length or asked.get("max_length") or (tokenizer and _TEXT_LENGTH) or None
+    specs, fixed_batch = input_specs(model, options.shapes or {}, open_length=bool(longest))
+    specs, notes = [spec for spec in specs if spec.size], []
+    if longest and (tokenizer or any(spec.is_open for spec in specs)):
+        if options.columns:
+            raise BatchproofError("A model with an open length has no columns for --columns.")
+        length = Length(1, longest, False, (), longest)  # All that is known before the trials.
+        schema = schema_for(specs, None, length, tokenizer, text=_text(imported, options))
+        if isinstance(schema, TextInput):
+            _check_tokenizer(schema, model, longest)
+    else:
+        notes += ["Warning: no input has an open size, so --max-length does nothing."] * bool(
+            longest
+        )
+        names, aside = options.columns or imported.names, [*options.ignore, *options.expected]
+        if options.columns and imported.table and imported.table.named:
+            raise BatchproofError("The model's file already has its columns' names.")
+        table = trained or name_columns(
+            model, specs, fixed_batch, names, data, aside, imported.table
+        )
+        schema = schema_for(specs, table)
+
+    real = (
+        None if data is None else read_calibration(data, schema, options.ignore, options.expected)
+    )
+    if real:
+        count = count_rows(real.inputs)
+        digest = folder.sha256(b"".join(x.tobytes() for x in real.rectangular(specs).values()))
+        in_memory = Input("calibration", None, digest, count)
+        inputs.append(
+            file_input("calibration", data, count) if isinstance(data, Path) else in_memory
+        )
+    classes = imported.classes or classes_in(model)
+    return Intake(
+        asked | {"max_length": longest}, schema, real, classes, files, inputs, before.origin, notes
+    )
+
+
+def _text(imported: Imported, options: ExportOptions) -> Text:
+    own = imported.text
+    cut = imported.options.get("keep_dimensions")
+    return msgspec.structs.replace(
+        own,
+        prompts={**own.prompts, **options.prompts},
+        dimensions=tuple(sorted(options.dimensions or own.dimensions)),
+        normalized=bool(options.normalize or imported.options.get("normalize")) and not cut,
+    )
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise BatchproofError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def _check_tokenizer(tokenizer: TextInput, model: onnx.ModelProto, longest: int) -> None:
+    ids = tokenizer.roles["ids"].name
+    try:
+        texts = [
+            [text] * (2 if tokenizer.text.pairs else 1) for text in ("A text: \N{SNOWMAN}", "")
+        ]
+        tokens, bare = tokenizer.encode_rows(texts)[ids]
+    except InputError as error:
+        raise BatchproofError(f"Cannot use the tokenizer. {error.problem}") from None
+    if len(tokens) > longest or len(bare) >= longest:
+        raise BatchproofError(f"--max-length {longest} leaves no room beside the special tokens.")
+    tables = {n.input[0] for n in model.graph.node if n.op_type == "Gather" and ids in n.input[1:]}
+    for table in model.graph.initializer:
+        if table.name in tables and len(table.dims) == 2 and table.dims[0] <= tokenizer.largest_id:
+            raise BatchproofError(
+                f"The tokenizer has ids up to {tokenizer.largest_id}, and the model knows "
+                f"{table.dims[0]} tokens. Give the tokenizer.json that came with the model."
+            )

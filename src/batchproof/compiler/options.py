@@ -1,0 +1,93 @@
+"""What the user asked of the compiler."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+from batchproof.bundle.manifest import Arithmetic, Label, Table
+from batchproof.compiler.onnx_file import Shapes
+from batchproof.errors import BatchproofError
+from batchproof.tensors import Array, Tensors
+
+
+@dataclass(frozen=True)
+class Dense:
+    """A layer after the pooling."""
+
+    weights: Array
+    bias: Array
+    activation: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """What the user asked for. None leaves the choice to export."""
+
+    arithmetic: Arithmetic | None = None
+    run_rows: int | None = None
+    rows: Tensors | None = None  # real ones, which freeze live norms and measure the error
+    shapes: Shapes | None = None
+    table: Table | None = None  # the columns, where more is known of them than the graph tells
+    max_length: int | None = None  # of the one axis that inputs may leave open
+    # What is added after the model, in this order.
+    pooling: Literal["mean", "cls", "last", "max"] | None = None
+    dense: Sequence[Dense] = ()
+    normalize: bool = False
+    keep_dimensions: int | None = None
+    activation: str | None = None  # of a classifier's logits
+    without_labels: bool = False  # whether outputs of whole numbers go, since a threshold decides
+    progress: Callable[[str], object] = str  # is told of each stage as it starts
+
+    def __post_init__(self) -> None:
+        if self.arithmetic not in (None, *get_args(Arithmetic)):
+            raise BatchproofError(f"The arithmetic is exact or float32, not {self.arithmetic!r}.")
+        if self.pooling not in (None, "mean", "cls", "last", "max"):
+            raise BatchproofError(f"The pooling is mean, cls or last, not {self.pooling!r}.")
+        if self.run_rows is not None and not 1 <= self.run_rows <= 65536:
+            raise BatchproofError(f"A run has between 1 and 65536 rows, not {self.run_rows}.")
+        if self.max_length is not None and not 1 <= self.max_length <= 2**20:
+            raise BatchproofError(
+                f"The longest length is from 1 to {2**20}, not {self.max_length}."
+            )
+
+
+@dataclass(kw_only=True)
+class ExportOptions:
+    """Those of `batchproof export`. None leaves the choice to the model's files, or to export."""
+
+    arithmetic: Arithmetic | None = None
+    shapes: Shapes | None = None
+    run_rows: int | None = None
+    max_length: int | None = None
+    pooling: Literal["mean", "cls", "last"] | None = None
+    normalize: bool = False
+    columns: Sequence[str] = ()
+    ignore: Sequence[str] = ()
+    expected: Sequence[str] = ()
+    classes: Sequence[Label] = ()
+    positive: Label | None = None
+    threshold: float | None = None
+    prompts: Mapping[str, str] = field(default_factory=dict)
+    dimensions: Sequence[int] = ()
+    # These are recorded by their content, and not as options.
+    calibrate: Any = None
+    tokenizer: str | os.PathLike[str] | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("columns", "ignore", "expected", "classes", "dimensions"):
+            given = getattr(self, name)
+            setattr(self, name, [given] if isinstance(given, str | int) else list(given))
+        if isinstance(self.calibrate, str | os.PathLike):
+            self.calibrate = Path(self.calibrate)
+        if self.calibrate is None and (self.ignore or self.expected):
+            option = "--ignore" if self.ignore else "--expected"
+            raise BatchproofError(f"{option} names a column of the file that --calibrate gives.")
+
+    def head(self) -> dict[str, Any]:
+        """The steps that were asked for after a text model's last layer."""
+        return {key: x for key in ("pooling", "normalize") if (x := getattr(self, key))}
+
+    def recorded(self) -> dict[str, Any]:
+        return {k: v for k, v in vars(self).items() if k not in ("calibrate", "tokenizer")}
