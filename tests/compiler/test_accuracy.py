@@ -10,8 +10,8 @@ from batchproof.bundle.manifest import PASSED
 from batchproof.compiler.exact import accuracy
 from batchproof.compiler.exact.operators import dense
 from batchproof.compiler.ir.evaluate import run_float64
+from batchproof.compiler.options import Options
 from batchproof.compiler.pipeline import compile_model, read
-from batchproof.compiler.stages import Options
 from batchproof.runtime.engine import Engine
 from tests.graphs import export, plain, rows_for, simple
 

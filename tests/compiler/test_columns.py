@@ -103,7 +103,7 @@ def test_calibration_gives_names_and_statistics(run, file, tmp_path, flags):
         (["--columns", "a,b,a"], "must be there once"),
         (["--columns", "a,b,d", "--calibrate"], "column 'd': This column is absent"),
         (["--ignore", "d", "--calibrate"], "Cannot ignore 'd'"),
-        (["--calibrate"], "row 2, column 'b': The value is missing"),
+        (["--calibrate"], "row 2 (line 3), column 'b': The value is missing"),
     ],
 )
 def test_bad_names_and_rows_are_refused(run, file, flags, message):
@@ -260,7 +260,7 @@ def test_doubles_find_categories_that_were_stored_as_floats(tmp_path):
 
 
 TEXTS, WHOLES = np.array(["b", "a", "A", "z"], object), np.array([1, 0, 5, -7])
-FLOATS = np.array([0.5, np.nan, 2, 3], np.float32)
+FLOATS = np.array([2.5, np.nan, 2, 3], np.float32)
 ENCODERS = [
     ("LabelEncoder", 1, TEXTS, {"classes_strings": ["a", "b"], "default_int64": 9}),
     ("LabelEncoder", 1, WHOLES, {"classes_strings": ["a", "b"], "default_string": "other"}),
@@ -269,7 +269,7 @@ ENCODERS = [
     ("LabelEncoder", 2, TEXTS, {"keys_strings": ["a", "z"], "values_floats": [0.5, 3.0]}),
     ("LabelEncoder", 2, TEXTS, {"keys_strings": ["a", "z"], "values_strings": ["x", "y"]}),
     ("LabelEncoder", 2, WHOLES, {"keys_int64s": [5, -7], "values_int64s": [2**60 + 1, 3]}),
-    ("LabelEncoder", 4, FLOATS, {"keys_floats": [2.0, np.nan], "values_int64s": [4, 8]}),
+    ("LabelEncoder", 4, FLOATS, {"keys_floats": [2.5, np.nan], "values_int64s": [4, 8]}),
     (
         "LabelEncoder",
         4,

@@ -10,8 +10,8 @@ from batchproof import BatchproofError, InputError, load
 from batchproof.compiler.arithmetic import disagreement
 from batchproof.compiler.exact import lower
 from batchproof.compiler.exact.lower import FAMILIES, RULES, ExactGraph
+from batchproof.compiler.options import Options
 from batchproof.compiler.pipeline import compile_model, fold, read, trace
-from batchproof.compiler.stages import Options
 from batchproof.runtime.engine import Engine
 from tests.batches import changed
 from tests.graphs import error, export, graph, plain, rows_for, simple

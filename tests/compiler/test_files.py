@@ -80,7 +80,7 @@ def test_external_data_is_read_from_the_models_own_folder_only(run, tmp_path):
     ("content", "message"),
     [
         (b"", "not an ONNX model"),
-        (b"PK\x03\x04 a torch checkpoint", "not an ONNX model"),
+        (b"GIF89a a picture", "not an ONNX model"),
         (dense().SerializeToString()[:5000], "cut short"),
         (simple(4, "y = Relu(unknown)").SerializeToString(), "not a valid ONNX model"),
         (simple(4, "y = MatMul(x, w)", w=(5, 2)).SerializeToString(), "cannot run the model"),

@@ -77,8 +77,13 @@ def test_calibration_freezes_a_norm_at_the_statistics_of_the_rows(cli, tmp_path,
     assert error(first, plain(model)({"x": rows})["y"][:3]) < 1e-5
 
 
-def test_an_output_with_no_rows_is_refused():
+def test_an_output_with_its_rows_on_another_axis_is_turned():
     model = graph("(float[N,4] x) => (float[] y)", "y = Transpose(x)")
+    assert [spec.shape for spec in pipeline.compile_model(model).traced.outputs] == [(4,)]
+
+
+def test_an_output_with_no_rows_is_refused():
+    model = graph("(float[N,4] x) => (float[] y)", "y = Reshape(x, flat)", flat=[-1])
     with pytest.raises(BatchproofError, match="output 'y' does not have one row for each"):
         pipeline.compile_model(model)
 

@@ -10,7 +10,7 @@ from onnx import numpy_helper
 
 from batchproof import BatchproofError, load
 from batchproof.compiler.exact.lower import RULES
-from batchproof.compiler.export import export_file
+from batchproof.compiler.export import export_model
 from batchproof.compiler.frontend.opsets import BY_DEFINITION
 
 OPERATORS = {*RULES, *BY_DEFINITION, "Dropout"}
@@ -49,7 +49,7 @@ def as_written(case):
 def outcome(model, inputs, outputs, out):
     try:
         onnx.save(model, file := out.with_name("case.onnx"))
-        loaded = load(export_file(file, out)[0].path, device="cpu")
+        loaded = load(export_model(file, out)[0].path, device="cpu")
         answers = loaded.run({v.name: x for v, x in zip(model.graph.input, inputs, strict=True)})
     except BatchproofError:
         return "refused"
