@@ -8,7 +8,7 @@ import pytest
 from sklearn.preprocessing import OneHotEncoder
 
 from batchproof import load
-from batchproof.compiler.export import export_file
+from batchproof.compiler.export import export_model
 from tests.pipelines import people, pipeline
 from tests.wire import metric, predict, serving
 
@@ -20,7 +20,7 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("imported")
     onnx.save(pipeline(partial(OneHotEncoder, handle_unknown="ignore"))[1], folder / "in.onnx")
     people().to_csv(folder / "rows.csv", index=False)
-    export_file(folder / "in.onnx", folder / "models" / "m", calibrate=folder / "rows.csv")
+    export_model(folder / "in.onnx", folder / "models" / "m", calibrate=folder / "rows.csv")
     return folder / "models"
 
 
@@ -52,6 +52,15 @@ def test_text_and_missing_values_give_one_answer_on_every_route(client, folder):
     plain = client.post("/v2/models/m/infer", json={"inputs": tensors(client)})
     for response in (plain, infer_binary(client, b"\7\0\0\0" + ROW["job"].encode())):
         assert response.json()["outputs"][1]["data"] == answer["output_probability"]
+
+
+def test_a_vector_is_taken_for_a_column(client):
+    flat = [tensor | {"shape": [1]} for tensor in tensors(client)]
+    assert flat != tensors(client)
+    answers = [
+        client.post("/v2/models/m/infer", json={"inputs": x}) for x in (flat, tensors(client))
+    ]
+    assert answers[0].json()["outputs"] == answers[1].json()["outputs"]
 
 
 @pytest.mark.parametrize("blob", [b"", b"\1\0", b"\5\0\0\0cook", b"\3\0\0\0cook"])

@@ -9,7 +9,7 @@ from playwright.sync_api import expect, sync_playwright
 from sklearn.preprocessing import OneHotEncoder
 
 from batchproof.bundle.folder import promote
-from batchproof.compiler.export import export_file
+from batchproof.compiler.export import export_model
 from batchproof_training import train
 from tests.graphs import export, graph, simple
 from tests.loans import OUTCOME, loans, records
@@ -219,7 +219,7 @@ def test_an_imported_pipeline_gets_a_form_and_shows_every_output(page, live, tmp
     onnx.save(pipeline(OneHotEncoder)[1], tmp_path / "in.onnx")
     people().to_csv(data := tmp_path / "rows.csv")
     name = f"pipeline-{calibrated}"
-    export_file(tmp_path / "in.onnx", folder / name, calibrate=data if calibrated else None)
+    export_model(tmp_path / "in.onnx", folder / name, calibrate=data if calibrated else None)
     show(page, url, name)
     page.get_by_label("job", exact=True).select_option("cook")
     page.get_by_label("net_pay").fill("")
@@ -247,7 +247,7 @@ def test_a_text_model_says_when_it_cut_a_text_and_is_proved_on_many_lengths(
 def test_an_open_length_without_a_tokenizer_takes_json(page, live, tmp_path):
     folder, url, _ = live
     onnx.save(graph("(float[N,T] x) => (float[N,T] y)", "y = Relu(x)"), tmp_path / "in.onnx")
-    export_file(tmp_path / "in.onnx", folder / "signal", max_length=32)
+    export_model(tmp_path / "in.onnx", folder / "signal", max_length=32)
     show(page, url, "signal")
     for typed, shown in (("[1, 2", "This is not JSON"), ("[1, -2, 3]", "3 values")):
         page.get_by_label("as JSON").fill(typed)

@@ -77,8 +77,8 @@ def test_inputs_may_mix_forms_and_outputs_may_be_chosen(peer):
 @pytest.mark.parametrize(
     ("arrays", "message"),
     [
-        ([("x", np.ones((1, 3)))], "is FP32, not 'FP64'"),
-        ([("x", np.ones((1, 4), "f"))], r"has the shape \[-1, 3\]"),
+        ([("x", np.ones((1, 3)))], "takes FP32, not 'FP64'"),
+        ([("x", np.ones((1, 4), "f"))], r"takes the shape \[-1, 3\], and was sent as \[1, 4\]"),
         ([("x", np.float32([[1, np.nan, 3]]))], "not a finite number"),
         ([("z", np.ones((1, 3), "f"))], "takes the inputs"),
         ([("x", np.ones((1, 3), "f"))] * 2, "each once"),

@@ -82,8 +82,8 @@ def test_a_lone_text_and_its_token_ids_are_one_row(embed, model, given):
     [
         ({"dimensions": 4}, 400, "Leave `dimensions` out"),
         ({"input": []}, 400, "no rows"),
-        ({"input": [[2] * 65]}, 400, "takes 1 to 64"),
-        ({"input": [2, "a"]}, 400, "Expected a text"),
+        ({"input": [[2] * 64 + [3]]}, 400, "takes 1 to 64"),
+        ({"input": [2, "a", 3]}, 400, "Expected a text"),
         ({"model": "breast-cancer"}, 400, "--tokenizer"),
         ({"model": "absent"}, 404, "no model named"),
     ],

@@ -3,14 +3,24 @@
 const MOST_SHOWN = 10;
 
 function drawAnswer(model, { predictions: [answer], model_version: version }) {
-  const trained = model.table && !model.table.imported;
   const digits = Object.entries(answer).map(([name, value]) => `${name}: ${exactly(value)}`);
   return [
-    ...(trained ? drawPrediction(model.table, answer) : model.outputs.flatMap(({ name }) => drawOutput(name, answer[name]))),
+    ...drawOutputs(model, answer),
     ...doubts(answer).map((text) => element("p", "doubt", text)),
     ...(answer.explained ? drawReasons(answer) : []),
     element("details", "", element("summary", "", `Every digit, from version ${version}`), element("pre", "", digits.join("\n"))),
   ];
+}
+
+function drawOutputs({ table, prediction: named, outputs }, answer) {
+  if (table && !table.imported) return drawPrediction(table, answer);
+  const others = (kept) => outputs.filter(kept).flatMap(({ name }) => drawOutput(name, answer[name]));
+  if (!named) return others(() => true);
+  const probabilities = answer.class_probabilities ?? answer.class_scores ?? answer.probabilities;
+  const about = { target: "prediction", classes: named.classes, threshold: named.threshold && [named.positive, named.threshold] };
+  const drawn = drawPrediction(about, { prediction: answer.prediction, probabilities });
+  if (named.form === "alone") return drawn;
+  return [...drawn.slice(0, named.form === "first" ? 1 : 0), ...others(({ name }) => name !== named.output), ...drawn.slice(1)];
 }
 
 const headline = (name, value) => element("p", "headline", `${name}: `, element("b", "", readable(value)));
@@ -60,11 +70,12 @@ function theRest({ length }) {
   return length > MOST_SHOWN ? [element("p", "quiet", `${length - MOST_SHOWN} more are under “Every digit”.`)] : [];
 }
 
-function doubts({ unseen, out_of_range: far, truncated }) {
+function doubts({ unseen, out_of_range: far, truncated, unpaired }) {
   return [
     unseen?.length && `A category that training never saw: ${listed(unseen)}.`,
     far?.length && `Far outside training's range: ${listed(far)}.`,
     truncated && "The text was too long, and lost its end.",
+    unpaired && "This was one text alone. If the model is a reranker, give it a pair.",
   ].filter(Boolean);
 }
 

@@ -1,15 +1,18 @@
 """`/v1/embeddings`, as OpenAI's clients send and read it."""
 
 import base64
+import math
 import re
 from collections.abc import Iterable
+from functools import partial
 from typing import Annotated, Any, Literal
 
 import msgspec
+import numpy as np
 from msgspec import Meta
 
-from batchproof.bundle.manifest import TensorSpec
-from batchproof.errors import brief
+from batchproof.bundle.manifest import TensorSpec, Text
+from batchproof.errors import InputError, brief
 from batchproof.schema.text_input import TextInput, Tokens
 from batchproof.serving import Settings
 from batchproof.tensors import Array, Tensors
@@ -30,6 +33,7 @@ PATH = "/v1/embeddings"
 
 # What --pooling calls its output, and what sentence-transformers' own exports call theirs.
 _OUTPUTS = ("embedding", "sentence_embedding")
+_DOCUMENT_PROMPTS = ("document", "passage", "corpus")
 _LIST_OF_ROWS = re.compile(rb'\[\s*+["\[]')
 
 
@@ -42,9 +46,16 @@ class Request(msgspec.Struct, gc=False):
         Meta(description="A text or a list of token ids, or a list of either."),
     ]
     encoding_format: Literal["float", "base64"] | None = None
-    dimensions: Annotated[int | None, Meta(description="Refused unless it is the model's own.")] = (
+    dimensions: Annotated[int | None, Meta(description="One that the model was trained for.")] = (
         None
     )
+    prompt_name: Annotated[str | None, Meta(description="A prompt to put before each text.")] = None
+    input_type: Annotated[str | None, Meta(description="query or document: picks a prompt.")] = None
+    normalize: Annotated[bool | None, Meta(description="Scale each to a length of 1.")] = None
+    truncate: Annotated[
+        bool | str | None,
+        Meta(description="With false or NONE, a text that is too long is refused."),
+    ] = None
 
 
 class Embedding(msgspec.Struct, omit_defaults=True, gc=False):
@@ -91,24 +102,23 @@ def parse(body: bytes, headers: Headers, model: ServedModel, settings: Settings)
             "and --pooling, or use :predict.",
         )
     request, count, batches = _read(body, model, settings)
-    if request.dimensions not in (None, output.size):
-        raise HttpError(
-            400,
-            f"The model's embeddings have {output.size} dimensions, and cannot be given with "
-            f"{brief(request.dimensions)}. Leave `dimensions` out.",
-        )
+    size, normalise = _shape(request, tokenizer.text, output.size)
     check_row_count(count, settings)
-    inputs = encode_batches(batches, count, tokenizer.encode_rows)
-    model.scorer.schema.check(inputs)
+    prompted = tokenizer.prompted(_prompt_name(request, tokenizer.text))
+    inputs = encode_batches(batches, count, partial(_encode, prompted))
+    tokenizer.check(inputs)
+    cut = set(inputs.truncated if isinstance(inputs, Tokens) else ())
+    if not _may_truncate(request.truncate) and cut:
+        raise InputError(f"The text is over {tokenizer.length.longest} tokens.", min(cut))
     tokens = sum(map(len, inputs[tokenizer.roles["ids"].name]))
 
     def written(vector: Array) -> Any:
+        vector = _unit(vector[:size]) if normalise else vector[:size]
         if request.encoding_format == "base64":
             return base64.b64encode(vector.astype("<f4").tobytes()).decode()
         return vector.tolist()
 
     def reply(outputs: Tensors) -> Reply:
-        cut = set(inputs.truncated if isinstance(inputs, Tokens) else ())
         data = [
             Embedding("embedding", index, written(vector), index in cut)
             for index, vector in enumerate(outputs[output.name])
@@ -118,6 +128,66 @@ def parse(body: bytes, headers: Headers, model: ServedModel, settings: Settings)
         return msgspec.json.encode(response), [JSON]
 
     return Call(inputs, reply)
+
+
+def _shape(request: Request, text: Text, own: int) -> tuple[int, bool]:
+    """How many values to give, and whether they must be scaled to a length of 1 after the model."""
+    if request.dimensions not in (None, own, *text.dimensions):
+        trained = ", ".join(map(str, text.dimensions))
+        raise HttpError(
+            400,
+            f"The model's embeddings have {own} dimensions, and cannot be given with "
+            f"{brief(request.dimensions)}. "
+            + (f"It was also trained for {trained}." if trained else "Leave `dimensions` out."),
+        )
+    if request.normalize is False and text.normalized:
+        raise HttpError(400, "The model scales its own embeddings, so `normalize` cannot be false.")
+    size = request.dimensions or own
+    return size, size < own if text.normalized else bool(request.normalize)
+
+
+def _unit(vector: Array) -> Array:
+    """The squares of float32s are exact in float64, and `fsum` rounds once, on any machine."""
+    wide = vector.astype(np.float64)
+    return np.asarray(wide / (math.sqrt(math.fsum((wide * wide).tolist())) or 1.0), np.float32)
+
+
+def _prompt_name(request: Request, text: Text) -> str | None:
+    if request.input_type is None:
+        return request.prompt_name
+    if request.prompt_name is not None:
+        raise HttpError(400, "Give `prompt_name` or `input_type`, not both.")
+    kind = request.input_type.removeprefix("search_")
+    alike = _DOCUMENT_PROMPTS if kind in _DOCUMENT_PROMPTS else ()
+    return next(
+        (x for x in (request.input_type, kind, *alike) if x in text.prompts), request.input_type
+    )
+
+
+def _may_truncate(asked: bool | str | None) -> bool:
+    choices = {"none": asked is None, "false": False, "true": True, "end": True, "right": True}
+    if str(asked).lower() not in choices:
+        raise HttpError(
+            400, f"A text can only lose its end, so `truncate` cannot be {brief(asked)}."
+        )
+    return choices[str(asked).lower()]
+
+
+def _encode(schema: TextInput, rows: list[Any]) -> Tensors:
+    """LangChain sends OpenAI's token ids, which would get a vector that means nothing."""
+    start, end = schema.special_ids
+    for index, ids in enumerate(rows):
+        if not (isinstance(ids, list) and ids and all(isinstance(x, int) for x in ids)):
+            continue
+        ends = ids[: len(start)], ids[len(ids) - len(end) :]
+        if ends != (start, end) or max(ids) > schema.largest_id:
+            raise InputError(
+                f"These token ids are not this model's, which start with {start}, end with {end} "
+                f"and go up to {schema.largest_id}. Send the text itself. In LangChain, pass "
+                "check_embedding_ctx_length=False to OpenAIEmbeddings.",
+                index,
+            )
+    return schema.encode_rows(rows)
 
 
 def error_object(error: HttpError) -> dict[str, str | None]:

@@ -267,8 +267,8 @@ def _at_length(tensor: Tensor, spec: TensorSpec, length: Length) -> TensorSpec:
     size = shape[spec.shape.index(-1)] if len(shape) == len(spec.shape) else 0
     if shape != spec.at(size).shape or not length.shortest <= size <= length.longest:
         raise InputError(
-            f"Input {spec.name!r} has the shape {[-1, *spec.shape]}, with a length from "
-            f"{length.shortest} to {length.longest}, not {brief(tensor.shape)}."
+            f"Input {spec.name!r} takes the shape {[-1, *spec.shape]}, with a length from "
+            f"{length.shortest} to {length.longest}, and was sent as {brief(tensor.shape)}."
         )
     return spec.at(size)
 
@@ -276,11 +276,14 @@ def _at_length(tensor: Tensor, spec: TensorSpec, length: Length) -> TensorSpec:
 def _count_rows(tensor: Tensor, spec: TensorSpec, datatype: str) -> int:
     if not spec.shape and tensor.shape[1:] == [1]:  # as /config describes a row of one value
         tensor.shape = tensor.shape[:1]
+    elif spec.shape == (1,) and len(tensor.shape) == 1:
+        tensor.shape = [*tensor.shape, 1]
     if tensor.datatype != datatype:
-        raise InputError(f"Input {spec.name!r} is {datatype}, not {brief(tensor.datatype)}.")
+        raise InputError(f"Input {spec.name!r} takes {datatype}, not {brief(tensor.datatype)}.")
     if not tensor.shape or tuple(tensor.shape[1:]) != spec.shape:
         raise InputError(
-            f"Input {spec.name!r} has the shape {[-1, *spec.shape]}, not {brief(tensor.shape)}."
+            f"Input {spec.name!r} takes the shape {[-1, *spec.shape]}, and was sent as "
+            f"{brief(tensor.shape)}."
         )
     return tensor.shape[0]
 

@@ -34,6 +34,7 @@ class Request(msgspec.Struct, gc=False):
             extra_json_schema={"minItems": 1},
         ),
     ]
+    prompt_name: Annotated[str | None, Meta(description="A prompt to put before each text.")] = None
 
 
 class Response(msgspec.Struct, gc=False):
@@ -43,7 +44,8 @@ class Response(msgspec.Struct, gc=False):
         list[dict[str, Any]],
         Meta(
             description="Each has `prediction`. A classifier trained here adds `probabilities` by "
-            "class, and an imported model each output by name. `unseen` lists the columns whose "
+            "class, and an imported model each output by name, with `class_probabilities` if "
+            "its classes have names. `unseen` lists the columns whose "
             "category training never saw, and `out_of_range` those whose number is far outside "
             "training's range. `truncated` marks a text that was cut."
         ),
@@ -78,16 +80,17 @@ def _encode_floats(body: bytes, model: ServedModel, settings: Settings) -> Tenso
 
 
 def _encode_any(body: bytes, model: ServedModel, settings: Settings) -> Tensors:
-    rows = decode(body, Request, settings).instances
-    check_row_count(len(rows), settings)
-    return model.scorer.encode(rows)
+    request = decode(body, Request, settings)
+    check_row_count(len(request.instances), settings)
+    return model.scorer.encode(request.instances, request.prompt_name)
 
 
 def _encode_large(body: bytes, model: ServedModel, settings: Settings) -> Tensors:
     check_depth(body, settings)
-    rows = LongList(decode_around(body, Request, "instances")[1])
+    request, listed = decode_around(body, Request, "instances")
+    rows, encode = LongList(listed), partial(model.scorer.encode, prompt_name=request.prompt_name)
     check_row_count(rows.count, settings)
-    return encode_batches(row_batches(rows, model, list[Any]), rows.count, model.scorer.encode)
+    return encode_batches(row_batches(rows, model, list[Any]), rows.count, encode)
 
 
 def _reply(model: ServedModel, inputs: Tensors, outputs: Tensors) -> Reply:

@@ -67,7 +67,7 @@ def encode_batches(
 ) -> Tensors:
     """The tensors of `rows` rows, filled batch by batch. An error names its row among them all."""
     whole: Tensors = {}
-    done, truncated = 0, list[int]()
+    done, truncated, unpaired = 0, list[int](), list[int]()
     try:
         for batch in batches:
             part = encode(batch)
@@ -80,10 +80,11 @@ def encode_batches(
                 whole[name][done : done + count] = array
             if isinstance(part, Tokens):
                 truncated += (done + row for row in part.truncated)
+                unpaired += (done + row for row in part.unpaired)
             done += count
     except InputError as error:
         raise error.shifted(done) from None
-    return Tokens(whole, truncated) if truncated else whole
+    return Tokens(whole, truncated, unpaired) if truncated or unpaired else whole
 
 
 def _most_values(model: ServedModel) -> int:

@@ -14,6 +14,7 @@ from batchproof_service.http.routes.schemas import (
     ListedModel,
     ModelList,
     ModelMetadata,
+    OpenAiModel,
     TensorMetadata,
     errors,
 )
@@ -46,7 +47,10 @@ def add_routes(api: FastAPI, state: State) -> None:
                     problems=entry.problems,
                 )
                 for name, entry in state.repository.entries.items()
-            ]
+            ],
+            data=[
+                OpenAiModel(id=name) for name, x in state.repository.entries.items() if x.current
+            ],
         )
 
 
@@ -114,6 +118,8 @@ def _metadata(model: ServedModel, state: State) -> ModelMetadata:
         device=model.device,
         notes=model.scorer.engine.notes,
         table=msgspec.to_builtins(manifest.table),
+        prediction=msgspec.to_builtins(manifest.prediction),
+        text=msgspec.to_builtins(manifest.text),
     )
 
 

@@ -10,7 +10,7 @@ import msgspec
 from fastapi import FastAPI
 
 from batchproof_service.errors import HttpError
-from batchproof_service.http.protocol import embeddings, inference, instances, reasons
+from batchproof_service.http.protocol import embeddings, inference, instances, reasons, rerank
 from batchproof_service.http.protocol.call import Call
 
 _MODEL_PATHS = ("{name}", "{name}/versions/{version}")
@@ -69,6 +69,16 @@ ROUTES = [
         embeddings.Request,
         embeddings.Response,
         embeddings.error_object,
+    ),
+    *(
+        Route(
+            path,
+            "Order documents, for Cohere's clients",
+            rerank.parse,
+            rerank.RerankRequest,
+            rerank.RerankResponse,
+        )
+        for path in rerank.PATHS
     ),
 ]
 _PATTERNS = [

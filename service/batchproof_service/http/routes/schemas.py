@@ -1,17 +1,17 @@
 """The bodies of FastAPI's answers, as the OpenAPI document shows them."""
 
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from batchproof.bundle.manifest import Arithmetic
 
 
-class Schema(BaseModel):
+class Body(BaseModel):
     model_config = ConfigDict(protected_namespaces=())
 
 
-class Error(Schema):
+class Error(Body):
     error: str
 
 
@@ -19,19 +19,19 @@ def errors(*statuses: int) -> dict[int | str, dict[str, Any]]:
     return {status: {"model": Error} for status in statuses}
 
 
-class TensorMetadata(Schema):
+class TensorMetadata(Body):
     name: str
     datatype: str
     shape: list[int]
 
 
-class ServerMetadata(Schema):
+class ServerMetadata(Body):
     name: str
     version: str
     extensions: list[str]
 
 
-class ModelMetadata(Schema):
+class ModelMetadata(Body):
     name: str
     versions: list[str]
     platform: str
@@ -44,9 +44,11 @@ class ModelMetadata(Schema):
     device: str
     notes: list[str]
     table: dict[str, Any] | None = Field(description="The columns, and a trained model's classes.")
+    prediction: dict[str, Any] | None = Field(description="An imported model's classes.")
+    text: dict[str, Any] | None = Field(description="A text model's prompts and dimensions.")
 
 
-class ListedModel(Schema):
+class ListedModel(Body):
     name: str
     serving: ModelMetadata | None
     promoted: str | None = Field(description="The promoted version. With none, the newest serves.")
@@ -54,5 +56,14 @@ class ListedModel(Schema):
     problems: dict[str, str] = Field(description="Why a version is not served, by its number.")
 
 
-class ModelList(Schema):
+class OpenAiModel(Body):
+    id: str
+    object: Literal["model"] = "model"
+    created: int = Field(default=0, description="Always 0.")
+    owned_by: str = "batchproof"
+
+
+class ModelList(Body):
     models: list[ListedModel]
+    object: Literal["list"] = "list"
+    data: list[OpenAiModel] = Field(description="The models that serve, for OpenAI's clients.")

@@ -1,0 +1,186 @@
+"""What OpenAI's, Cohere's and LangChain's clients send, for models read from a hub's folder."""
+
+import json
+
+import numpy as np
+import onnx
+import openai
+import pytest
+
+import batchproof
+from batchproof import BatchproofError, InputError, load
+from tests.bert import WIDTH, bert, tokenizer_json
+from tests.graphs import plain
+from tests.wire import predict, serving
+
+MODULES = "sentence_transformers.models."
+EMBEDDER = {
+    "config.json": {"architectures": ["BertModel"], "matryoshka_dimensions": [4]},
+    "modules.json": [
+        {"path": "", "type": f"{MODULES}Transformer"},
+        {"path": "1_Pooling", "type": f"{MODULES}Pooling"},
+        {"path": "2_Normalize", "type": f"{MODULES}Normalize"},
+    ],
+    "1_Pooling/config.json": {"pooling_mode_lasttoken": True, "pooling_mode_mean_tokens": False},
+    "sentence_bert_config.json": {"max_seq_length": 12},
+    "config_sentence_transformers.json": {"prompts": {"query": "late ", "passage": "paid "}},
+}
+RERANKER = {
+    "config.json": {
+        "architectures": ["BertForSequenceClassification"],
+        "id2label": {"0": "LABEL_0"},
+        "max_position_embeddings": 16,
+        "sbert_ce_default_activation_function": "torch.nn.modules.linear.Identity",
+    }
+}
+
+
+def scoring():
+    model = bert()
+    constants = {"cls": np.array(0), "head": np.linspace(-1, 1, WIDTH, dtype="f4")[:, None]}
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(x, n) for n, x in constants.items())
+    model.graph.node.append(
+        onnx.helper.make_node("Gather", ["last_hidden_state", "cls"], ["c"], axis=1)
+    )
+    model.graph.node.append(onnx.helper.make_node("MatMul", ["c", "head"], ["logits"]))
+    model.graph.output[0].CopyFrom(onnx.helper.make_tensor_value_info("logits", 1, ["N", 1]))
+    return model
+
+
+def folder_of(path, model, files):
+    for name, content in {**files, "tokenizer.json": json.loads(tokenizer_json())}.items():
+        (path / name).parent.mkdir(parents=True, exist_ok=True)
+        (path / name).write_text(json.dumps(content))
+    onnx.save(model, path / "model.onnx")
+    return path
+
+
+@pytest.fixture(scope="module")
+def hub(tmp_path_factory):
+    root = tmp_path_factory.mktemp("hub")
+    batchproof.export(folder_of(root / "a", bert(), EMBEDDER), out=root / "models/embedder")
+    batchproof.export(folder_of(root / "b", scoring(), RERANKER), out=root / "models/reranker")
+    bare = {"tokenizer": root / "b/tokenizer.json", "max_length": 16}
+    batchproof.export(root / "b/model.onnx", out=root / "models/bare", **bare)
+    with serving(root / "models") as (server, client):
+        yield root / "models", server.url, client
+
+
+def embed(client, text="the card", **fields):
+    response = client.post("/v1/embeddings", json={"model": "embedder", "input": text, **fields})
+    return (
+        response.json()["data"][0]["embedding"]
+        if response.is_success
+        else response.json()["error"]["message"]
+    )
+
+
+def test_pooling_normalising_and_the_length_come_from_the_folder(hub):
+    ids = np.array([[2, 4, 6, 3]])
+    rows = {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
+    last = plain(bert())(rows)["last_hidden_state"][0, -1]
+    short, long = load(hub[0] / "embedder").predict(["the card", "the " * 11])
+    np.testing.assert_allclose(short["prediction"], last / np.linalg.norm(last), atol=2e-6)
+    assert (short.get("truncated"), long["truncated"]) == (None, True)
+
+
+def test_a_prompt_is_the_same_by_every_way_in(hub, cli, tmp_path):
+    models, _, client = hub
+    expected = embed(client, "late the card")
+    assert expected != embed(client)
+    assert (
+        embed(client, prompt_name="query") == embed(client, input_type="search_query") == expected
+    )
+    assert embed(client, input_type="document") == embed(client, "paid the card")
+    body = {"instances": ["the card"], "prompt_name": "query"}
+    (answer,) = client.post("/v1/models/embedder:predict", json=body).json()["predictions"]
+    assert [answer] == load(models / "embedder").predict(["the card"], prompt_name="query")
+    assert answer["prediction"] == expected
+    (tmp_path / "t.txt").write_text("the card")
+    assert (
+        repr(expected[0])
+        in cli("predict", models / "embedder", tmp_path / "t.txt", "--prompt-name=query").out
+    )
+
+
+def test_fewer_dimensions_are_the_first_ones_at_a_length_of_1(hub):
+    first = np.array(embed(hub[2])[:4])
+    np.testing.assert_allclose(
+        embed(hub[2], dimensions=4), first / np.linalg.norm(first), rtol=1e-6
+    )
+    assert embed(hub[2], normalize=True, truncate="END") == embed(hub[2])
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"dimensions": 5}, "also trained for 4"),
+        ({"prompt_name": "title"}, "no prompt named 'title'. It has 'query', 'passage'"),
+        ({"input_type": "clustering"}, "no prompt named 'clustering'"),
+        ({"input_type": "query", "prompt_name": "query"}, "not both"),
+        ({"normalize": False}, "cannot be false"),
+        ({"truncate": "START"}, "only lose its end"),
+        ({"truncate": False, "text": "the " * 11}, "over 12 tokens"),
+        ({"text": [[17, 42]]}, "check_embedding_ctx_length=False"),
+        ({"text": [2, 9906, 3]}, "not this model's"),
+        ({"text": [2, -1, 3]}, "-1 is not a token id"),
+        ({"text": [2, 4, 3], "prompt_name": "query"}, "not before ids"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused(hub, fields, message):
+    assert message in embed(hub[2], **fields)
+
+
+def test_openais_client_lists_the_models(hub):
+    with openai.OpenAI(base_url=f"{hub[1]}/v1", api_key="-") as client:
+        assert [model.id for model in client.models.list()] == ["bare", "embedder", "reranker"]
+
+
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_rerank_gives_the_scores_of_the_pairs_best_first(hub, version):
+    models, _, client = hub
+    documents = ["late", "the loan was paid", "never came " * 20, "late"]
+    scores = [
+        x["prediction"] for x in load(models / "reranker").predict([["card", x] for x in documents])
+    ]
+    body = {"model": "reranker", "query": "card", "documents": [{"text": "late"}, *documents[1:]]}
+    results = client.post(f"/{version}/rerank", json=body).json()["results"]
+    assert [(x["index"], x["relevance_score"]) for x in results] == sorted(
+        enumerate(scores), key=lambda x: -x[1]
+    )
+    assert [x["index"] for x in results if x.get("truncated")] == [2]
+    (best,) = client.post(
+        f"/{version}/rerank", json=body | {"top_n": 1, "return_documents": True}
+    ).json()["results"]
+    assert best == results[0] | {"document": {"text": documents[best["index"]]}}
+    for wrong in (
+        {"max_tokens_per_doc": 5},
+        {"model": "embedder"},
+        {"documents": []},
+        {"top_n": 0},
+    ):
+        assert client.post(f"/{version}/rerank", json=body | wrong).status_code == 400
+
+
+def test_a_reranker_does_not_take_a_pair_for_two_lone_texts(hub):
+    with pytest.raises(InputError, match="each row is a pair"):
+        load(hub[0] / "reranker").predict(["card", "late"])
+    answers = predict(hub[2], "bare", ["card", ["card", "late"]]).json()["predictions"]
+    assert [answer.get("unpaired") for answer in answers] == [True, None]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"modules.json": [{"path": "", "type": "custom_st.Transformer"}]}, "is never run"),
+        ({"1_Pooling/config.json": {"pooling_mode": "weightedmean"}}, "pools by weightedmean"),
+        (
+            {"1_Pooling/config.json": {"pooling_mode": "mean", "include_prompt": False}},
+            "its prompt",
+        ),
+        ({"modules.json": {"a": 1}}, "Cannot read the files"),
+    ],
+)
+def test_a_folder_that_export_cannot_follow_is_refused(change, message, tmp_path):
+    with pytest.raises(BatchproofError, match=message):
+        batchproof.export(folder_of(tmp_path / "a", bert(), EMBEDDER | change), out=tmp_path / "o")
