@@ -1,6 +1,6 @@
-"""Write models from Hugging Face as ONNX, with what PyTorch makes of some rows in float64.
+"""Write a vision model as ONNX, and what text models' own libraries make of some texts.
 
-This needs torch, transformers and onnxscript, and nothing of batchproof:
+This needs sentence-transformers and onnxscript, and nothing of batchproof:
 
     python tests/hub/fetch.py FOLDER [NAME...]
 """
@@ -12,8 +12,9 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from huggingface_hub import hf_hub_download
-from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
+from huggingface_hub import hf_hub_download, snapshot_download
+from sentence_transformers import CrossEncoder, SentenceTransformer
+from transformers import AutoModel, pipeline
 
 SENTENCES = [
     "No.",
@@ -23,10 +24,15 @@ SENTENCES = [
     "A warm, funny film that earns its ending.",
     "The patient reports chest pain on climbing stairs, which eases with rest. " * 6,
 ]
+SENTENCES += ["Кредит погашен досрочно.", "贷款已提前还清。", " ".join(SENTENCES) * 5]
 QUESTION = "How long does a new card take?"
 TEXT_MODELS = {
+    "minilm": "sentence-transformers/all-MiniLM-L6-v2",
     "reranker": "cross-encoder/ms-marco-MiniLM-L6-v2",
     "sentiment": "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+    "e5": "intfloat/e5-small-v2",
+    "mpnet": "sentence-transformers/all-mpnet-base-v2",
+    "multilingual": "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
 }
 
 
@@ -42,13 +48,9 @@ class Only(torch.nn.Module):
 
 
 def export(model, inputs, output, folder, axes):
-    """Through both exporters. Returns the output in float64."""
+    """Returns the output in float64."""
     only, example = Only(model, list(inputs), output).eval(), tuple(inputs.values())
     options = {"input_names": list(inputs), "output_names": [output]}
-    torch.onnx.export(
-        only, example, folder / "torchscript.onnx", dynamo=False, opset_version=17,
-        dynamic_axes=dict.fromkeys(inputs, axes), **options,
-    )  # fmt: skip
     open_axes = dict.fromkeys(axes, torch.export.Dim.DYNAMIC)
     torch.onnx.export(
         only, example, folder / "dynamo.onnx", dynamo=True, verbose=False,
@@ -68,26 +70,23 @@ def dinov2(folder):
 
 
 def text(name, folder):
-    source = TEXT_MODELS.get(name, "sentence-transformers/all-MiniLM-L6-v2")
-    tokenizer = AutoTokenizer.from_pretrained(source)
-    texts = [[QUESTION, text] for text in SENTENCES] if name == "reranker" else SENTENCES
-    inputs = dict(tokenizer(texts, padding=True, return_tensors="pt"))
-    if name in TEXT_MODELS:
-        if name == "sentiment":
-            inputs.pop("token_type_ids", None)
-        model = AutoModelForSequenceClassification.from_pretrained(source)
-        truth = export(model, inputs, "logits", folder, {0: "batch", 1: "tokens"})
-        tokenizer.save_pretrained(folder)
+    source, texts = TEXT_MODELS[name], SENTENCES
+    if name == "reranker":
+        texts = [[QUESTION, text] for text in SENTENCES]
+        truth = CrossEncoder(source).predict(texts).tolist()
+    elif name == "sentiment":
+        found = pipeline("text-classification", source)(texts, top_k=None, truncation=True)
+        truth = [[x["score"] for x in sorted(row, key=lambda x: x["label"])] for row in found]
     else:
-        for file in ("onnx/model.onnx", "tokenizer.json"):
-            shutil.copy(hf_hub_download("Xenova/all-MiniLM-L6-v2", file), folder / Path(file).name)
-        with torch.no_grad():
-            tokens = AutoModel.from_pretrained(source).double()(**inputs).last_hidden_state
-        truth = torch.nn.functional.normalize((tokens * inputs["attention_mask"][..., None]).sum(1))
-    (folder / "rows.json").write_text(json.dumps({"texts": texts, "expected": truth.tolist()}))
+        truth = SentenceTransformer(source).encode(texts).tolist()
+    if name == "minilm":  # Its own files, with an ONNX file beside them as many models have.
+        source = str(snapshot_download(source, allow_patterns="*.json", local_dir=folder / "model"))
+        shutil.copy(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), source)
+    saved = {"source": source, "texts": texts, "expected": truth}
+    (folder / "rows.json").write_text(json.dumps(saved))
 
 
 if __name__ == "__main__":
-    for name in sys.argv[2:] or ["dinov2", "minilm", *TEXT_MODELS]:
+    for name in sys.argv[2:] or ["dinov2", *TEXT_MODELS]:
         (folder := Path(sys.argv[1], name)).mkdir(parents=True, exist_ok=True)
         dinov2(folder) if name == "dinov2" else text(name, folder)

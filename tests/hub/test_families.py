@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from batchproof import load
-from batchproof.compiler.export import export_file
+from batchproof.compiler.export import export_model
 
 
 def worst_row(file, out):
@@ -12,7 +12,7 @@ def worst_row(file, out):
         saved = dict(saved)
     text = "lengths" in saved
     options = {"max_length": 128, "pooling": None if "last" in file.name else "mean"}
-    export_file(file, out, arithmetic="exact", **options if text else {})
+    export_model(file, out, arithmetic="exact", **options if text else {})
     model = load(out, device="cpu")
     if text:
         ids = [row[:n] for row, n in zip(saved["input_ids"], saved["lengths"], strict=True)]
@@ -40,5 +40,5 @@ def test_each_model_is_exact_and_within_2e_5_of_pytorch(variable, folder_in, tmp
 def test_mpnet_keeps_its_bits_on_rows_of_its_padding_id(cli, folder_in, tmp_path):
     """`verify` makes its rows of zeros and ones, and 1 is that id."""
     file = folder_in("BATCHPROOF_TRANSFORMERS") / "mpnet_torchscript.onnx"
-    export_file(file, tmp_path, max_length=128, pooling="mean")
+    export_model(file, tmp_path, max_length=128, pooling="mean")
     assert cli("verify", tmp_path).status == 0

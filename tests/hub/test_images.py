@@ -1,4 +1,4 @@
-"""A vision transformer from Hugging Face, through both of PyTorch's exporters."""
+"""A vision transformer from Hugging Face."""
 
 import numpy as np
 import pytest
@@ -8,10 +8,9 @@ from tests.graphs import error
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("exporter", ["torchscript", "dynamo"])
-def test_dinov2_is_exact_and_agrees_with_pytorch(exporter, cli, folder_in, tmp_path):
+def test_dinov2_is_exact_and_agrees_with_pytorch(cli, folder_in, tmp_path):
     folder = folder_in("BATCHPROOF_HUB") / "dinov2"
-    result = cli("export", folder / f"{exporter}.onnx", "--out", tmp_path, "--arithmetic=exact")
+    result = cli("export", folder / "dynamo.onnx", "--out", tmp_path, "--arithmetic=exact")
     assert result.status == 0, result.err
     model, rows = load(tmp_path, device="cpu"), np.load(folder / "rows.npz")
     with rows:
