@@ -7,13 +7,14 @@ import pytest
 from batchproof.bundle.manifest import Column, Table
 from batchproof.bundle.stats import NormStats, Stats
 from batchproof.schema.columns import column_stats
-from batchproof_service.models.drift.findings import compare
+from batchproof_service.models.drift.findings import judge
 from batchproof_service.models.drift.sums import add, column_sums, norm_sums
 from tests.loans import loans, records
 from tests.wire import DOORS, eventually, metric, predict, through
 
 AGES = np.tile([30.0, 50.0], 500)
 PLANS = ("monthly", "yearly")
+NO_SCORE = Table((), target="", classes=(), layout=())
 
 
 def finding(trained, recent, categories=()):
@@ -21,8 +22,8 @@ def finding(trained, recent, categories=()):
     table = Table((column,), target="y", classes=(), layout=("c", "y"))
     stats = Stats(len(trained), column_stats(table, np.array(trained, float)[:, None]))
     parts = np.array_split(np.array(recent, float)[:, None], 2)
-    sums = add([column_sums(part, table, stats.columns) for part in parts])
-    drift = compare(sums | {"rows": np.array(len(recent))}, stats, table)
+    sums = add([column_sums(part, table, stats.columns, "columns") for part in parts])
+    drift = judge(sums | {"rows": np.array(len(recent))}, {}, stats, table, NO_SCORE)
     return msgspec.to_builtins(drift.columns[0])
 
 
@@ -90,7 +91,7 @@ def test_verdicts(trained, recent, verdict, words):
 def test_a_layer_says_what_its_drift_means(scale, verdict):
     norm = NormStats("n", [0.0], [1.0], [1.0], [0.0], 1e-5, 1000, True, "", 0.0)
     sums = norm_sums([np.tile([[-1.0], [1.0]], (50, 1)) * scale], [norm])
-    (found,) = compare(sums, Stats(norms=(norm,)), None).norms
+    (found,) = judge(sums, {}, Stats(norms=(norm,)), None, NO_SCORE).norms
     assert (found.verdict, found.capped) == (verdict, scale == 1000)
     assert ("less accurate" in found.summary) == (verdict == "drifted")
     assert ("times its spread" in found.summary) != found.capped

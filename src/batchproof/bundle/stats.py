@@ -9,7 +9,7 @@ STATS_KEY = "batchproof.stats"
 
 
 class ColumnStats(msgspec.Struct, frozen=True, omit_defaults=True):
-    """One input column. A category has `shares`; a number has the other figures."""
+    """One column. A category has `shares`; a number has the other figures."""
 
     name: str
     missing: float
@@ -95,6 +95,9 @@ class Origin(msgspec.Struct, frozen=True):
 class Stats(msgspec.Struct, frozen=True):
     rows: int | None = None
     columns: tuple[ColumnStats, ...] = ()
+    # The model's own answers to `output_rows` validation or calibration rows, as columns.
+    outputs: tuple[ColumnStats, ...] = ()
+    output_rows: int | None = None
     norms: tuple[NormStats, ...] = ()
     scores: tuple[Score, ...] = ()
     # Why the model is not exact, if that was not asked for, and what the user can do: in lines.

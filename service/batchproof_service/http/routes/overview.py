@@ -68,9 +68,10 @@ def _drift_gauges(repository: Repository) -> Iterator[GaugeMetricFamily]:
             continue
         drift = entry.current.monitor.report()
         rows.add_metric([name], drift.rows)
-        for kind, findings in (("column", drift.columns), ("norm", drift.norms)):
+        kinds = {"column": drift.columns, "output": drift.outputs, "norm": drift.norms}
+        for kind, findings in kinds.items():
             for finding in findings:
-                for figure, gauge in gauges.items():
+                for figure, gauge in gauges.items() if finding.rows else ():
                     unjudged = figure == "flagged" and finding.verdict == "not judged"
                     if not unjudged and (value := getattr(finding, figure)) is not None:
                         gauge.add_metric([name, kind, finding.name], float(value))

@@ -1,6 +1,8 @@
 """Deciding what has drifted: a change must exceed both a margin and what chance could do."""
 
 import math
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Literal
 
 import msgspec
@@ -8,12 +10,12 @@ import numpy as np
 
 from batchproof.bundle.manifest import Table
 from batchproof.bundle.stats import ColumnStats, NormStats, Stats
+from batchproof.schema.scores import FEWEST_ROWS
 from batchproof.tensors import Array
 from batchproof_service.models.drift import summaries
 from batchproof_service.models.drift.profiles import Categories, Numbers, categories, numbers
 from batchproof_service.models.drift.sums import Sums
 
-FEWEST_ROWS = 50
 SHIFT_MARGIN = 0.2  # standard deviations
 SPREAD_MARGIN = 1.25  # times
 RATE_MARGIN = 0.05  # of the rows
@@ -28,6 +30,8 @@ class Finding(msgspec.Struct, frozen=True, omit_defaults=True):
     verdict: Verdict
     summary: str
     capped: bool  # whether the sizes of `shift` and `spread_ratio` are only lower bounds
+    rows: int  # that it is about
+    latest: bool = False  # whether those are only the latest of the window
     shift: float | None = None
     spread_ratio: float | None = None
     missing_rate: float | None = None
@@ -41,24 +45,53 @@ class Drift(msgspec.Struct, frozen=True):
     rows: int
     fewest_rows: int
     columns: list[Finding]
+    outputs: list[Finding]
     norms: list[Finding]
 
 
-def compare(sums: Sums, stats: Stats, table: Table | None) -> Drift:
-    rows, trained = int(sums.get("rows", 0)), stats.rows or math.inf
-    columns = [
-        _category(seen, column.categories, sums[f"categories {index}"], rows, trained)
+def judge(whole: Sums, latest: Sums, stats: Stats, inputs: Table | None, outputs: Table) -> Drift:
+    """Each finding is about the whole window, unless only its latest rows have drifted."""
+
+    def either(find: Callable[[Sums], list[Finding]]) -> list[Finding]:
+        sudden = {at: new for at, new in enumerate(find(latest)) if new.flagged}
+        return [
+            _as_latest(sudden[at]) if at in sudden and not old.flagged else old
+            for at, old in enumerate(find(whole))
+        ]
+
+    columns = either(partial(_columns, "columns", inputs, stats.columns, stats.rows))
+    scores = either(partial(_columns, "outputs", outputs, stats.outputs, stats.output_rows))
+    if outputs.columns and not stats.outputs:
+        name = outputs.columns[0].name
+        scores = [Finding(name, False, "not judged", summaries.NO_SCORES, capped=False, rows=0)]
+    norms = either(partial(_norms, stats.norms))
+    return Drift(int(whole.get("rows", 0)), FEWEST_ROWS, columns, scores, norms)
+
+
+def _as_latest(finding: Finding) -> Finding:
+    summary = f"In the latest {finding.rows:,} rows only. {finding.summary}"
+    return msgspec.structs.replace(finding, summary=summary, latest=True)
+
+
+def _columns(
+    kind: str, table: Table | None, stats: Sequence[ColumnStats], count: int | None, sums: Sums
+) -> list[Finding]:
+    if not table or kind not in sums:
+        return []
+    rows, trained, changed = int(sums["rows"]), count or math.inf, sums[f"{kind} changed"]
+    return [
+        _category(seen, column.categories, sums[f"{kind} {index}"], rows, trained)
         if column.categories
-        else _number(seen, sums["columns"][:, index], int(sums["changed"][index]), rows, trained)
-        for index, (seen, column) in enumerate(
-            zip(stats.columns, table.columns, strict=True) if rows and table else ()
-        )
+        else _number(seen, sums[kind][:, index], int(changed[index]), rows, trained)
+        for index, (seen, column) in enumerate(zip(stats, table.columns, strict=True))
     ]
-    norms = [
+
+
+def _norms(stats: Sequence[NormStats], sums: Sums) -> list[Finding]:
+    return [
         _norm(norm, sums[f"norm {index}"], int(sums["norm rows"]))
-        for index, norm in enumerate(stats.norms if "norm rows" in sums else ())
+        for index, norm in enumerate(stats if "norm rows" in sums else ())
     ]
-    return Drift(rows, FEWEST_ROWS, columns, norms)
 
 
 def _category(
@@ -84,6 +117,7 @@ def _category(
         verdict,
         summaries.of_category(then, now) + summaries.too_few(rows, FEWEST_ROWS, "row"),
         capped=False,
+        rows=rows,
         missing_rate=missing,
         unseen_rate=float(counts[-1] / rows),
         distance=distance,
@@ -122,6 +156,7 @@ def _number(seen: ColumnStats, moments: Array, changed: int, rows: int, trained:
         verdict,
         summary + summaries.too_few(behind, FEWEST_ROWS, "row" if behind == rows else "value"),
         capped=far > 0,
+        rows=rows,
         shift=shift,
         spread_ratio=ratio,
         missing_rate=now.missing,
@@ -143,7 +178,16 @@ def _norm(norm: NormStats, moments: Array, rows: int) -> Finding:
     shift = _rms(np.fmin(np.abs(shifts), np.abs(whole_total) / np.maximum(count, 1)))
     summary = summaries.of_norm(shift, ratio, capped=capped, drifted=verdict == "drifted")
     summary += summaries.too_few(rows, FEWEST_ROWS, "row")
-    return Finding(norm.name, verdict == "drifted", verdict, summary, capped, shift, ratio)
+    return Finding(
+        norm.name,
+        verdict == "drifted",
+        verdict,
+        summary,
+        capped,
+        rows,
+        shift=shift,
+        spread_ratio=ratio,
+    )
 
 
 def _verdict(moved: bool, rows: int) -> Verdict:

@@ -8,6 +8,11 @@ from batchproof_service.models.drift.sums import FARTHEST
 # A smaller change in a share of the rows is not worth a clause.
 _WORTH_SAYING = 0.02
 
+NO_SCORES = (
+    "This version has no record of its usual scores to compare with. To make one, train it again, "
+    "or export it with --calibrate and 50 rows or more."
+)
+
 
 def of_number(then: Numbers, now: Numbers, changed: float, far: int) -> str:
     """`changed` is the share of values that left a constant, and `far` counts the capped ones."""

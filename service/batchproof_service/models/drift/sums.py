@@ -26,17 +26,17 @@ def add(parts: Sequence[Sums]) -> Sums:
     return total
 
 
-def column_sums(features: Array, table: Table, stats: Sequence[ColumnStats]) -> Sums:
-    """Under "columns", each one's moments. Under "categories N", N's counts, then rare, unseen.
+def column_sums(features: Array, table: Table, stats: Sequence[ColumnStats], kind: str) -> Sums:
+    """Under "KIND", each column's moments. Under "KIND N", N's counts, then rare, unseen.
 
-    Under "changed", how many of each column's values are not training's lowest, which for a column
-    that was constant is its one value.
+    Under "KIND changed", how many of each column's values are not training's lowest, which for a
+    column that was constant is its one value.
     """
     mean, std, low = np.array([(seen.mean, seen.std or 1.0, seen.low) for seen in stats]).T
     with np.errstate(over="ignore"):
         # In float32, since the same number may have been read in either precision.
         changed = (features.astype(np.float32) != low.astype(np.float32)) & ~np.isnan(features)
-        sums = {"columns": _moments((features - mean) / std), "changed": changed.sum(axis=0)}
+        sums = {kind: _moments((features - mean) / std), f"{kind} changed": changed.sum(axis=0)}
     for index, column in enumerate(table.columns):
         if known := len(column.categories):
             values = features[:, index]
@@ -44,7 +44,7 @@ def column_sums(features: Array, table: Table, stats: Sequence[ColumnStats]) -> 
             valid = (values >= 0) & (values < known) & (values == np.rint(values))
             rare = (values == RARE) & bool(column.rare)
             codes = np.select([valid, rare], [values, known], known + 1).astype(int)
-            sums[f"categories {index}"] = np.bincount(codes, minlength=known + 2)
+            sums[f"{kind} {index}"] = np.bincount(codes, minlength=known + 2)
     return sums
 
 
