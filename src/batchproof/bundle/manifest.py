@@ -13,6 +13,8 @@ from batchproof.tensors import Array, OpenAxes, Tensors, cut
 FORMAT = 3
 
 Arithmetic = Literal["exact", "float32"]
+# The bits that an exact model gives to each side of a large product: about 24, 16 or 8.
+Precision = Literal["full", "int16", "int8"]
 Label = str | int
 
 PROMISES: dict[Arithmetic, str] = {
@@ -179,6 +181,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     tokenizer: bool = False  # whether the bundle has one, and so takes text
     prediction: Prediction | None = None
     text: Text | None = None
+    precision: Precision = "full"
 
     @property
     def open_inputs(self) -> OpenAxes:

@@ -70,6 +70,8 @@ class Parity(msgspec.Struct, frozen=True):
     labels_changed: int
     # Against the original model only: the largest difference in any value, as it is.
     largest: float | None = None
+    # Of embeddings: the share of each row's ten nearest rows that are still among them.
+    neighbours_kept: float | None = None
 
 
 class Input(msgspec.Struct, frozen=True):

@@ -20,6 +20,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--out", type=Path, metavar="models/NAME", help="default for a source.onnx: its own model")
     add("--arithmetic", choices=["exact", "float32"], help="default: exact where it is possible")
+    add(
+        "--precision",
+        choices=["full", "int16", "int8"],
+        default="full",
+        help="of an exact model's large products: fewer bits are quicker (default: full)",
+    )
     add("--calibrate", type=Path, metavar="DATA", help="real rows, as a table, .npy, .npz or .txt")
     add(
         "--columns",

@@ -100,16 +100,17 @@ def _in_float32(folded: Folded) -> Lowered:
     return Lowered(graph, "float32", error, *judged)
 
 
-def _measure(graph: Graph, folded: Folded) -> tuple[float, int]:
-    """The error on the sample's rows that the graph answers, and how many it refuses."""
+def _measure(graph: Graph, folded: Folded) -> tuple[float, tuple[int, ...]]:
+    """The error on the sample's rows that the graph answers, and the rows that it refuses."""
     rows = folded.traced.rows.sample
     outputs = run_graph(_with_checks(graph), rows, folded.traced.run_rows)
     refused = np.zeros(count_rows(rows), bool)
     for name in graph.checks:
         refused |= outputs.pop(name)[:, 0] != 0
-    if 2 * refused.sum() > len(refused):
-        return np.inf, int(refused.sum())
-    return _error(take(outputs, ~refused), take(folded.truth, ~refused)), int(refused.sum())
+    places = tuple(np.flatnonzero(refused).tolist())
+    if 2 * len(places) > len(refused):
+        return np.inf, places
+    return _error(take(outputs, ~refused), take(folded.truth, ~refused)), places
 
 
 def _error(outputs: Tensors, truth: Tensors) -> float:

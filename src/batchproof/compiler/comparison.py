@@ -7,12 +7,15 @@ from itertools import combinations
 
 import numpy as np
 
+from batchproof.bundle.manifest import open_axes
 from batchproof.bundle.stats import Parity
+from batchproof.compiler.arithmetic import SOURCE_LIMITS
 from batchproof.compiler.frontend.calibration import (
     LOST_CATEGORIES,
     Calibration,
 )
 from batchproof.compiler.frontend.imported import Library, RawColumns
+from batchproof.compiler.stages import Compiled
 from batchproof.errors import BatchproofError, InputError, ParityError, brief, first_line
 from batchproof.schema import (
     Schema,
@@ -20,7 +23,7 @@ from batchproof.schema import (
 )
 from batchproof.schema.answers import class_output, predicted_classes
 from batchproof.scorer import Scorer
-from batchproof.tensors import Array, Tensors, take
+from batchproof.tensors import Array, Tensors, count_rows, cut, take
 from batchproof.terminal import aligned
 
 _COMPARED_ROWS, _WORST_SHOWN = 10_000, 5
@@ -35,6 +38,7 @@ class Expected:
     inputs: Tensors
     values: Array  # [rows, ...]
     rounding: float = 0.0  # how far the digits that a file kept may be from the answer
+    original: bool = True  # whether they come from the model that the source was converted from
 
 
 def from_columns(names: Sequence[str], columns: Sequence[Array], inputs: Tensors) -> Expected:
@@ -49,8 +53,24 @@ def from_columns(names: Sequence[str], columns: Sequence[Array], inputs: Tensors
     return Expected(origin, inputs, values, 0.5 * 10.0**-digits if digits > 2 else 0.0)
 
 
-def compare(scorer: Scorer, expected: Expected, limit: float) -> Parity:
-    """Raises `ParityError` if any row is off by over `limit` of the answers' RMS."""
+def from_source(compiled: Compiled) -> list[Expected]:
+    """Below full precision, the source's answers: they show what the user gave up."""
+    traced, lowered = compiled.traced, compiled.lowered
+    scores = [spec for spec in traced.outputs if np.dtype(spec.dtype).kind == "f"]
+    if lowered.precision == "full" or not scores or scores[0].is_open:
+        return []
+    kept = np.delete(np.arange(count_rows(traced.rows.sample)), lowered.refused_rows)
+    inputs = cut(take(traced.rows.sample, kept), open_axes(traced.graph.inputs))
+    answers = compiled.answers[
+        compiled.prediction.output if compiled.prediction else scores[0].name
+    ]
+    origin = f"full precision on {'calibration' if traced.rows.real else 'made-up'} rows"
+    return [Expected(origin, inputs, answers[kept], original=False)]
+
+
+def compare(scorer: Scorer, expected: Expected) -> Parity:
+    """Raises `ParityError` if any row is further off than the model's arithmetic allows."""
+    limit = SOURCE_LIMITS[scorer.manifest.arithmetic]
     ours, theirs = _paired(scorer, expected, _scores(scorer, expected.inputs))
     labels = _labels_changed(scorer, ours, theirs)
     off = _distances(ours, theirs, expected.rounding)

@@ -12,8 +12,7 @@ import msgspec
 from batchproof.bundle import folder
 from batchproof.bundle.stats import Parity
 from batchproof.bundle.summary import column_lines, export_lines, length_lines, meaning_lines
-from batchproof.compiler.arithmetic import SOURCE_LIMITS
-from batchproof.compiler.comparison import compare, expectations
+from batchproof.compiler.comparison import compare, expectations, from_source
 from batchproof.compiler.frontend.classes import find_prediction
 from batchproof.compiler.frontend.imported import Imported
 from batchproof.compiler.frontend.sources import import_source
@@ -88,16 +87,16 @@ def export_model(
     large = sum(x.nbytes for x in compiled.lowered.graph.weights.values()) > _WORTH_RELEASING
     if large:
         release_memory()
-    limit = SOURCE_LIMITS[compiled.lowered.arithmetic]
     packed, notes = pack(compiled, intake.files), notes + compiled.notes
+    own = from_source(compiled)
     del compiled
     if large:
         release_memory()
 
     def compare_all(scorer: Scorer) -> list[Parity]:
-        return [compare(scorer, x, limit) for x in expectations(scorer.schema, library, real)]
+        return [compare(scorer, x) for x in (*own, *expectations(scorer.schema, library, real))]
 
-    return publish(packed, out, compare_all if library or options.expected else None), notes
+    return publish(packed, out, compare_all if own or library or options.expected else None), notes
 
 
 def _described(

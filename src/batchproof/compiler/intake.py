@@ -62,7 +62,7 @@ def take_in(imported: Imported, options: ExportOptions) -> Intake:
     if not tokenizer and (options.prompts or options.dimensions):
         raise BatchproofError("--prompt and --dimensions are for a model with a --tokenizer.")
 
-    asked = {name: getattr(options, name) for name in ("arithmetic", "shapes", "run_rows")}
+    asked = {x: getattr(options, x) for x in ("arithmetic", "precision", "shapes", "run_rows")}
     asked |= {**imported.options, **options.head()}
     longest = options.max_length or asked.get("max_length") or (tokenizer and _TEXT_LENGTH) or None
     specs, fixed_batch = input_specs(model, options.shapes or {}, open_length=bool(longest))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from batchproof.bundle.manifest import Arithmetic, Label, Table
+from batchproof.bundle.manifest import Arithmetic, Label, Precision, Table
 from batchproof.compiler.onnx_file import Shapes
 from batchproof.errors import BatchproofError
 from batchproof.tensors import Array, Tensors
@@ -26,6 +26,7 @@ class Options:
     """What the user asked for. None leaves the choice to export."""
 
     arithmetic: Arithmetic | None = None
+    precision: Precision = "full"
     run_rows: int | None = None
     rows: Tensors | None = None  # real ones, which freeze live norms and measure the error
     shapes: Shapes | None = None
@@ -43,6 +44,10 @@ class Options:
     def __post_init__(self) -> None:
         if self.arithmetic not in (None, *get_args(Arithmetic)):
             raise BatchproofError(f"The arithmetic is exact or float32, not {self.arithmetic!r}.")
+        if self.precision not in get_args(Precision):
+            raise BatchproofError(f"The precision is full, int16 or int8, not {self.precision!r}.")
+        if self.precision != "full" and self.arithmetic == "float32":
+            raise BatchproofError("--precision is for exact arithmetic, and not for float32.")
         if self.pooling not in (None, "mean", "cls", "last", "max"):
             raise BatchproofError(f"The pooling is mean, cls or last, not {self.pooling!r}.")
         if self.run_rows is not None and not 1 <= self.run_rows <= 65536:
@@ -58,6 +63,7 @@ class ExportOptions:
     """Those of `batchproof export`. None leaves the choice to the model's files, or to export."""
 
     arithmetic: Arithmetic | None = None
+    precision: Precision = "full"
     shapes: Shapes | None = None
     run_rows: int | None = None
     max_length: int | None = None

@@ -56,6 +56,7 @@ def pack(compiled: Compiled, extra: Mapping[str, bytes]) -> Packed:
         tokenizer=folder.TOKENIZER in extra,
         prediction=compiled.prediction,
         text=compiled.text,
+        precision=lowered.precision,
     )
     carried = {key: getattr(manifest, name) for name, key in CARRIED.items()}
     metadata = {key: msgspec.json.encode(value).decode() for key, value in carried.items() if value}

@@ -6,7 +6,15 @@ from pathlib import Path
 
 import onnx
 
-from batchproof.bundle.manifest import Arithmetic, Length, Prediction, Table, TensorSpec, Text
+from batchproof.bundle.manifest import (
+    Arithmetic,
+    Length,
+    Precision,
+    Prediction,
+    Table,
+    TensorSpec,
+    Text,
+)
 from batchproof.bundle.stats import NormStats, Parity, Stats
 from batchproof.compiler.analysis.layout import Layouts
 from batchproof.compiler.analysis.sample_rows import SampleRows
@@ -67,8 +75,9 @@ class Lowered:
     nonstandard_rows: int  # on which onnxruntime departs from the standard
     wide_outputs: tuple[str, ...] = ()  # an exact graph's, before their last cast
     split: bool = False
-    refused_rows: int = 0
+    refused_rows: tuple[int, ...] = ()  # of the sample
     fallback: tuple[str, ...] = ()  # why it is not exact, if that was not asked for
+    precision: Precision = "full"
 
 
 @dataclass(frozen=True)
@@ -98,7 +107,7 @@ class Compiled:
             f"On {lowered.nonstandard_rows} rows onnxruntime departs from the ONNX standard. This "
             "model follows the standard.": lowered.nonstandard_rows,
             "Each product is split in three to stay accurate, which is slower.": lowered.split,
-            f"{lowered.refused_rows} of the rows that were tried would be refused.": (
+            f"{len(lowered.refused_rows)} of the rows that were tried would be refused.": (
                 lowered.refused_rows
             ),
             "Padding changes this model's values, so a run holds rows of one length.": (
