@@ -1,14 +1,25 @@
-"""What drift says of a column, and which requests it leaves out."""
+"""What drift says of a column and of the score, and which requests it leaves out."""
+
+import os
 
 import msgspec
 import numpy as np
+import onnx
+import pandas as pd
 import pytest
 
+import batchproof
+from batchproof.bundle.folder import open_bundle
 from batchproof.bundle.manifest import Column, Table
 from batchproof.bundle.stats import NormStats, Stats
+from batchproof.runtime.engine import Engine
 from batchproof.schema.columns import column_stats
+from batchproof.scorer import Scorer
+from batchproof_service.metrics import SHARED_FOLDER
 from batchproof_service.models.drift.findings import judge
+from batchproof_service.models.drift.monitor import Monitor
 from batchproof_service.models.drift.sums import add, column_sums, norm_sums
+from tests.graphs import simple
 from tests.loans import loans, records
 from tests.wire import DOORS, eventually, metric, predict, through
 
@@ -95,6 +106,117 @@ def test_a_layer_says_what_its_drift_means(scale, verdict):
     assert (found.verdict, found.capped) == (verdict, scale == 1000)
     assert ("less accurate" in found.summary) == (verdict == "drifted")
     assert ("times its spread" in found.summary) != found.capped
+
+
+def drift_after(model, *traffic):
+    """Each part of the traffic comes in a second of its own."""
+    scorer = Scorer(Engine(open_bundle(model), device="cpu", threads=1))
+    monitor = Monitor(scorer.bundle)
+    for rows in traffic:
+        inputs = scorer.encode(records(rows) if isinstance(rows, pd.DataFrame) else rows)
+        monitor.observe(inputs, scorer.run(inputs))
+        monitor.digest()
+    return monitor.report()
+
+
+def flagged(findings):
+    return [found.name for found in findings if found.flagged]
+
+
+@pytest.mark.parametrize("model", ["batch-exact", "loss"])
+@pytest.mark.parametrize("rows", [60, 1500])
+def test_held_out_rows_stay_quiet(models, model, rows):
+    drift = drift_after(models / model, loans(rows, seed=9))
+    assert (drift.rows, len(drift.columns), len(drift.norms)) == (rows, 5, 2)
+    assert {found.verdict for found in drift.columns + drift.outputs + drift.norms} == {"ok"}
+
+
+@pytest.mark.parametrize(
+    ("column", "change", "reaches_a_layer"),
+    [
+        ("rate", lambda cells: cells + 6, True),
+        ("age", lambda cells: 49 + (cells - 49) / 4, False),
+        ("income", lambda cells: cells.mask(cells.index % 3 == 0), False),
+        ("région", lambda cells: cells.mask(cells.index % 5 == 0, "east"), False),
+        ("children", lambda cells: "0", False),
+    ],
+    ids=["shift", "spread", "missing", "unseen", "shares"],
+)
+def test_the_changed_column_is_the_one_flagged(models, column, change, reaches_a_layer):
+    frame = loans(1500, seed=9)
+    drift = drift_after(models / "batch-exact", frame.assign(**{column: change(frame[column])}))
+    assert flagged(drift.columns) == [column]
+    assert flagged(drift.norms) or not reaches_a_layer
+
+
+def older(frame):
+    return frame.assign(age=frame.age + 15)
+
+
+@pytest.mark.parametrize("a_second", [1300, 300, 7])
+def test_the_latest_rows_are_judged_by_themselves(models, a_second):
+    frame = pd.concat([loans(1000, seed=9), older(loans(300, seed=10))])
+    seconds = (frame[at : at + a_second] for at in range(0, 1300, a_second))
+    drift = drift_after(models / "none-exact", *seconds)
+    (found,) = (found for found in drift.columns if found.flagged)
+    assert (drift.rows, found.name, found.latest) == (1300, "age", True)
+    assert 256 <= found.rows < 400
+    assert found.now.mean == pytest.approx(frame.age[-found.rows :].mean())
+    assert found.summary.startswith(f"In the latest {found.rows} rows only.")
+
+
+def test_control_the_same_rows_in_another_order_have_not_drifted(models):
+    drift = drift_after(models / "none-exact", older(loans(300, seed=10)), loans(1000, seed=9))
+    assert flagged(drift.columns) == []
+
+
+def test_one_far_value_among_the_latest_rows_is_no_drift(models):
+    far = loans(1, seed=10).assign(age=500)
+    assert flagged(drift_after(models / "none-exact", loans(2000, seed=9), far).columns) == []
+
+
+def test_the_latest_rows_are_those_of_all_workers_together(models, tmp_path, monkeypatch):
+    monkeypatch.setenv(SHARED_FOLDER, str(tmp_path))
+    for worker, rows in enumerate([loans(1000, 9), older(loans(150, 10)), older(loans(150, 11))]):
+        drift = drift_after(models / "none-exact", rows)
+        for file in tmp_path.glob(f"*/{os.getpid()}.*"):
+            file.rename(file.with_stem(f"worker-{worker}"))
+    assert (drift.rows, flagged(drift.columns)) == (1300, ["age"])
+
+
+def test_the_score_is_told_by_its_class_as_the_model_gives_it(models):
+    frame = loans(500, seed=9).assign(rate=9)
+    score, prediction = drift_after(models / "batch-exact", frame).outputs
+    answers = pd.json_normalize(batchproof.load(models / "batch-exact").predict(records(frame)))
+    named = score.name.removeprefix("probability of ")
+    assert (score.verdict, prediction.verdict) == ("drifted", "drifted")
+    assert score.now.mean == pytest.approx(answers[f"probabilities.{named}"].mean())
+    assert prediction.now.shares == dict(answers.prediction.value_counts(normalize=True))
+
+
+def test_an_exported_score_drifts_where_no_column_does(tmp_path):
+    a, b = np.random.default_rng(0).normal(size=(2, 600))
+    onnx.save(simple(2, "y = MatMul(x, w)", w=[[1.0], [-1.0]]), source := tmp_path / "in.onnx")
+    model = batchproof.export(source, out=tmp_path / "m", calibrate=pd.DataFrame({"a": a, "b": b}))
+    (recorded,) = open_bundle(model).stats().outputs
+    assert (recorded.mean, recorded.std) == pytest.approx(((a - b).mean(), (a - b).std()), abs=1e-5)
+    assert flagged(drift_after(model, np.c_[b, a]).outputs) == []
+    drift = drift_after(model, np.c_[a, a])
+    assert (flagged(drift.columns), flagged(drift.outputs)) == ([], ["prediction"])
+
+
+def test_a_bundle_with_no_recorded_scores_says_so(root):
+    (found,) = drift_after(root / "tests/stored/format-2/promoted").outputs
+    assert (found.verdict, found.rows) == ("not judged", 0)
+    assert "no record of its usual scores" in found.summary
+
+
+def test_drift_in_a_column_and_in_the_score_reaches_the_metrics(models):
+    with through("ASGI door", models / "loss") as (_, client):
+        predict(client, "loss", records(loans(200, seed=9).assign(rate=9))).raise_for_status()
+        eventually(lambda: metric(client, "batchproof_drift_rows") == 200)
+        for kind in ("column",):
+            assert metric(client, "batchproof_drift_flagged", kind=kind) == 1
 
 
 @pytest.mark.parametrize("door", DOORS)

@@ -20,6 +20,7 @@ from batchproof.errors import BatchproofError, ParityError
 from batchproof.runtime.engine import Engine
 from batchproof.runtime.padding import run_ragged
 from batchproof.runtime.runners import open_runner
+from batchproof.schema.scores import with_scores
 from batchproof.scorer import Scorer
 from batchproof.tensors import Tensors, join, split
 from batchproof.trials import quick_trials
@@ -36,6 +37,7 @@ class Packed:
     stats: Stats
     files: dict[str, bytes]
     probe_rows: Tensors
+    real_rows: Tensors | None
 
 
 def pack(compiled: Compiled, extra: Mapping[str, bytes]) -> Packed:
@@ -68,7 +70,8 @@ def pack(compiled: Compiled, extra: Mapping[str, bytes]) -> Packed:
     }
     if taps := norms_graph(traced.graph):
         files[folder.NORMS] = taps.to_model().SerializeToString()
-    return Packed(manifest, compiled.stats, files, probe_rows(traced.graph, traced.rows))
+    rows = probe_rows(traced.graph, traced.rows), traced.source.options.rows
+    return Packed(manifest, compiled.stats, files, *rows)
 
 
 def publish(
@@ -79,6 +82,7 @@ def publish(
     manifest, stats = msgspec.structs.replace(packed.manifest, probe=probe), packed.stats
     files = packed.files | {folder.STATS: folder.pretty_json(stats)}
     engine = _verified(folder.Bundle(out / "new", folder.with_hashes(manifest, files), files))
+    stats = with_scores(stats, manifest, engine.run, packed.real_rows)
     if compare:
         stats = msgspec.structs.replace(stats, parity=(*stats.parity, *compare(Scorer(engine))))
     return folder.write_bundle(out, manifest, files | {folder.STATS: folder.pretty_json(stats)})

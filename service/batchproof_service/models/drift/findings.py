@@ -52,11 +52,11 @@ class Drift(msgspec.Struct, frozen=True):
 def judge(whole: Sums, latest: Sums, stats: Stats, inputs: Table | None, outputs: Table) -> Drift:
     """Each finding is about the whole window, unless only its latest rows have drifted."""
 
-    def either(find: Callable[[Sums], list[Finding]]) -> list[Finding]:
-        sudden = {at: new for at, new in enumerate(find(latest)) if new.flagged}
+    def either(find: Callable[[Sums, bool], list[Finding]]) -> list[Finding]:
+        sudden = {at: new for at, new in enumerate(find(latest, True)) if new.flagged}
         return [
             _as_latest(sudden[at]) if at in sudden and not old.flagged else old
-            for at, old in enumerate(find(whole))
+            for at, old in enumerate(find(whole, False))
         ]
 
     columns = either(partial(_columns, "columns", inputs, stats.columns, stats.rows))
@@ -64,7 +64,7 @@ def judge(whole: Sums, latest: Sums, stats: Stats, inputs: Table | None, outputs
     if outputs.columns and not stats.outputs:
         name = outputs.columns[0].name
         scores = [Finding(name, False, "not judged", summaries.NO_SCORES, capped=False, rows=0)]
-    norms = either(partial(_norms, stats.norms))
+    norms = either(lambda sums, _: _norms(stats.norms, sums))
     return Drift(int(whole.get("rows", 0)), FEWEST_ROWS, columns, scores, norms)
 
 
@@ -74,7 +74,12 @@ def _as_latest(finding: Finding) -> Finding:
 
 
 def _columns(
-    kind: str, table: Table | None, stats: Sequence[ColumnStats], count: int | None, sums: Sums
+    kind: str,
+    table: Table | None,
+    stats: Sequence[ColumnStats],
+    count: int | None,
+    sums: Sums,
+    latest: bool,
 ) -> list[Finding]:
     if not table or kind not in sums:
         return []
@@ -82,7 +87,7 @@ def _columns(
     return [
         _category(seen, column.categories, sums[f"{kind} {index}"], rows, trained)
         if column.categories
-        else _number(seen, sums[kind][:, index], int(changed[index]), rows, trained)
+        else _number(seen, sums[kind][:, index], int(changed[index]), rows, trained, latest)
         for index, (seen, column) in enumerate(zip(stats, table.columns, strict=True))
     ]
 
@@ -126,17 +131,19 @@ def _category(
     )
 
 
-def _number(seen: ColumnStats, moments: Array, changed: int, rows: int, trained: float) -> Finding:
-    present, total, squares, capped, whole_total, _ = moments.tolist()
+def _number(
+    seen: ColumnStats, moments: Array, changed: int, rows: int, trained: float, latest: bool
+) -> Finding:
+    present, total, squares, capped, near_total, near_squares, whole_total, _ = moments.tolist()
     then, now = numbers(seen, moments, rows)
     moved, shift, ratio = False, None, None
     if present and seen.std:
-        shift = total / present
-        ratio = math.sqrt(max(0.0, squares / present - shift**2))
+        shift, ratio = _shift_and_spread(present, total, squares)
+        near = _shift_and_spread(present, near_total, near_squares) if latest else (shift, ratio)
         chance = _chance(present, max(1, trained * (1 - seen.missing)))
         # A heavy tail makes a sample's spread vary more, and a small sample may miss it altogether.
         slack = SPREAD_MARGIN - 1 + chance * math.sqrt(max(0.0, seen.kurtosis - 1)) / 2
-        moved = abs(shift) > SHIFT_MARGIN + chance or not 1 - slack <= ratio <= 1 + slack
+        moved = abs(near[0]) > SHIFT_MARGIN + chance or near[1] > 1 + slack or ratio < 1 - slack
         if math.isfinite(whole := whole_total / present):
             # Capping never widens a spread, but it can take a mean further out, or across zero.
             shift = math.copysign(min(abs(shift), abs(whole)), whole)
@@ -167,7 +174,7 @@ def _number(seen: ColumnStats, moments: Array, changed: int, rows: int, trained:
 
 def _norm(norm: NormStats, moments: Array, rows: int) -> Finding:
     """A layer's shift is the RMS of its channels' shifts, and likewise its spread."""
-    count, total, squares, far, whole_total, _ = moments
+    count, total, squares, far, *_, whole_total, _ = moments
     shifts = total / np.maximum(count, 1)
     variance = np.maximum(squares / np.maximum(count, 1) - shifts**2, 0).mean()
     expected = np.divide(norm.variance, np.add(norm.variance, norm.eps)).mean()
@@ -188,6 +195,10 @@ def _norm(norm: NormStats, moments: Array, rows: int) -> Finding:
         shift=shift,
         spread_ratio=ratio,
     )
+
+
+def _shift_and_spread(count: float, total: float, squares: float) -> tuple[float, float]:
+    return total / count, math.sqrt(max(0.0, squares / count - (total / count) ** 2))
 
 
 def _verdict(moved: bool, rows: int) -> Verdict:

@@ -44,7 +44,7 @@ class Monitor:
         self._quota = max(1, min(WINDOW_ROWS // 2, _VALUES_A_DIGEST // row_size))
         # Padding would count as traffic, so rows with an open length go through one at a time.
         self._norm_rows = 1 if manifest.length else max(1, min(64, 2**16 // row_size))
-        self._room = self._quota if self._kept or self.stats.outputs else 0
+        self._room = self._quota if self._kept or self.stats.outputs or self.stats.norms else 0
         self._pending: deque[tuple[Tensors, Array]] = deque()
         self._window = Window(WINDOW_ROWS, WINDOW_ROWS // 8)
         self._latest = Window(LATEST_ROWS, _LATEST_STEP)

@@ -14,6 +14,8 @@ Sums = dict[str, Array]
 
 # One absurd value must not hide, for a whole window, what the other rows are doing.
 FARTHEST = 100.0  # standard deviations
+# Among the latest rows, which are few, one or two rare values must not look like a change.
+_NEAR = 5.0
 # Past this a sum of squares could overflow, so the uncapped sums are NaN: not known.
 _SQUARABLE = 1e140
 
@@ -37,14 +39,17 @@ def column_sums(features: Array, table: Table, stats: Sequence[ColumnStats], kin
         # In float32, since the same number may have been read in either precision.
         changed = (features.astype(np.float32) != low.astype(np.float32)) & ~np.isnan(features)
         sums = {kind: _moments((features - mean) / std), f"{kind} changed": changed.sum(axis=0)}
-    for index, column in enumerate(table.columns):
-        if known := len(column.categories):
-            values = features[:, index]
-            values = values[~np.isnan(values)]
-            valid = (values >= 0) & (values < known) & (values == np.rint(values))
-            rare = (values == RARE) & bool(column.rare)
-            codes = np.select([valid, rare], [values, known], known + 1).astype(int)
-            sums[f"{kind} {index}"] = np.bincount(codes, minlength=known + 2)
+    places = [index for index, column in enumerate(table.columns) if column.categories]
+    if places:
+        values = features[:, places]
+        known = np.array([len(table.columns[index].categories) for index in places])
+        valid = (values >= 0) & (values < known) & (values == np.rint(values))
+        rare = (values == RARE) & [bool(table.columns[index].rare) for index in places]
+        ends = np.cumsum(known + 2)  # All the columns are counted at once, each in its own range.
+        codes = np.where(valid, values, known + ~rare) + (ends - known - 2)
+        counts = np.bincount(codes[~np.isnan(values)].astype(int), minlength=ends[-1])
+        for index, size, end in zip(places, known.tolist(), ends.tolist(), strict=True):
+            sums[f"{kind} {index}"] = counts[end - size - 2 : end]
     return sums
 
 
@@ -60,10 +65,10 @@ def norm_sums(values: Sequence[Array], norms: Sequence[NormStats]) -> Sums:
 
 
 def _moments(standard: Array) -> Array:
-    """Six sums for each column.
+    """Eight sums for each column.
 
     They are the count, sum and sum of squares of the values present, once capped; then how many
-    were capped, and the sum and sum of squares without the cap.
+    were capped; then the sum and sum of squares with a far tighter cap, and with none.
     """
     missing = np.isnan(standard)
     standard[missing] = 0
@@ -73,7 +78,7 @@ def _moments(standard: Array) -> Array:
     capped = (size > FARTHEST).sum(axis=0)
     if capped.any():
         whole = _powers(np.where(size < _SQUARABLE, standard, np.nan))
-    return np.stack([present, *held, capped, *whole])
+    return np.stack([present, *held, capped, *_powers(standard.clip(-_NEAR, _NEAR)), *whole])
 
 
 def _powers(values: Array) -> tuple[Array, Array]:
