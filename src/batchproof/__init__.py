@@ -10,13 +10,27 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 from batchproof.errors import BatchproofError, InputError, ParityError
 
 if TYPE_CHECKING:
+    from batchproof.audit.promotion import promote
     from batchproof.compiler.export import export
     from batchproof.model import Model, load
 
-__all__ = ["BatchproofError", "InputError", "Model", "ParityError", "export", "load"]
+__all__ = [
+    "BatchproofError",
+    "InputError",
+    "Model",
+    "ParityError",
+    "export",
+    "load",
+    "promote",
+]
 __version__ = "0.1.0"
 
-_LAZY = {"Model": "model", "load": "model", "export": "compiler.export"}
+_LAZY = {
+    "Model": "model",
+    "load": "model",
+    "export": "compiler.export",
+    "promote": "audit.promotion",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -19,6 +19,7 @@ from batchproof.bundle.history import (
     History,
     Promotion,
     Written,
+    account,
     history_lock,
     now,
     read_history,
@@ -279,7 +280,12 @@ def name_version(
     return preferred if preferred in matches else matches[-1]
 
 
-def promote(model: Path, wanted: str, check: Callable[[Bundle], object] = Bundle.check) -> Bundle:
+def promote(
+    model: Path,
+    wanted: str,
+    check: Callable[[Bundle], object] = Bundle.check,
+    why: str | None = None,
+) -> Bundle:
     """Make the version with this number or hash the one that serves, unless `check` raises."""
     if (model / MANIFEST).exists():
         raise BatchproofError(f"{model} is one version. Give its model's folder, {model.parent}.")
@@ -296,6 +302,6 @@ def promote(model: Path, wanted: str, check: Callable[[Bundle], object] = Bundle
                     f"{HISTORY} has the hash {record.hash}. Restore it, or move this one to a "
                     f"folder numbered {history.last_number + 1}."
                 )
-        promotion = Promotion(bundle.version, bundle.model_hash, now())
+        promotion = Promotion(bundle.version, bundle.model_hash, now(), account(), why)
         save_history(model, history.with_promotion(promotion))
     return bundle

@@ -1,5 +1,7 @@
 """`models/NAME/history.json`: every number that was ever given out, and every promotion."""
 
+import getpass
+import os
 from contextlib import AbstractContextManager
 from datetime import UTC, datetime
 from pathlib import Path
@@ -26,10 +28,12 @@ class Written(msgspec.Struct, frozen=True, omit_defaults=True):
     found: bool = False  # Something else put it there, so the time is its files' date.
 
 
-class Promotion(msgspec.Struct, frozen=True):
+class Promotion(msgspec.Struct, frozen=True, omit_defaults=True):
     version: _Number
     hash: str
     time: _Time
+    by: str | None = None  # the account that asked for it
+    why: str | None = None
 
 
 class History(msgspec.Struct, frozen=True):
@@ -67,6 +71,13 @@ class _Header(msgspec.Struct):
 
 def now() -> datetime:
     return datetime.now(UTC).replace(microsecond=0)
+
+
+def account() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # A container's user may have only a number.
+        return f"uid {os.getuid()}"
 
 
 def read_history(model: Path) -> History:

@@ -202,7 +202,12 @@ def timeline_lines(model: Path) -> list[str]:
         short = (record.hash or "")[:_HASH_DIGITS]
         state = _state(record, history, hashes)
         rows.append((record.version, short, written, state, ", ".join(times)))
-    return ["Versions:", *aligned(rows)]
+    promotions = [
+        (_time(p.time), f"version {p.version}", f"by {p.by}", p.why or "")
+        for p in history.promotions
+        if p.by
+    ]
+    return [*["Promotions:"] * bool(promotions), *aligned(promotions), "Versions:", *aligned(rows)]
 
 
 def _state(record: Written, history: History, hashes: Mapping[str, str | None]) -> str:

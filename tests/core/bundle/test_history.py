@@ -93,6 +93,14 @@ def test_load_predict_and_inspect_follow_the_promotion(cli, model, tmp_path):
     assert fourth.endswith("waiting")
 
 
+def test_a_promotion_records_who_and_why(cli, model, monkeypatch):
+    monkeypatch.setenv("LOGNAME", "risk")
+    cli("promote", model, "2", "--why", "Committee of 3 März")
+    (stored,) = json.loads((model / "history.json").read_bytes())["promotions"]
+    assert (stored["by"], stored["why"]) == ("risk", "Committee of 3 März")
+    assert "version 2  by risk  Committee of 3 März" in cli("inspect", model).out
+
+
 def test_reading_writes_nothing(cli, model):
     for name in ("history.json", ".history.lock"):
         (model / name).unlink()
