@@ -11,6 +11,7 @@ from batchproof.errors import BatchproofError, InputError, ParityError
 
 if TYPE_CHECKING:
     from batchproof.audit.promotion import promote
+    from batchproof.audit.replay import replay
     from batchproof.compiler.export import export
     from batchproof.model import Model, load
 
@@ -22,6 +23,7 @@ __all__ = [
     "export",
     "load",
     "promote",
+    "replay",
 ]
 __version__ = "0.1.0"
 
@@ -30,6 +32,7 @@ _LAZY = {
     "load": "model",
     "export": "compiler.export",
     "promote": "audit.promotion",
+    "replay": "audit.replay",
 }
 
 

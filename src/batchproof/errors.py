@@ -45,6 +45,11 @@ def brief(value: object, limit: int = 40) -> str:
     return text if len(text) <= limit else f"{text[:limit]}..."
 
 
+def counted(count: int, one: str, many: str = "") -> str:
+    """A count and its noun: 1 row, 2,000 rows."""
+    return f"{count:,} {one if count == 1 else many or f'{one}s'}"
+
+
 def first_line(error: BaseException) -> str:
     """The gist of a library's error, to end a sentence of ours with."""
     lines = str(error).strip().splitlines() or [type(error).__name__]

@@ -1,4 +1,4 @@
-"""The decision log, and replaying it."""
+"""The decision log, as a real server keeps it."""
 
 import json
 import os
@@ -14,20 +14,15 @@ import pandas as pd
 import pytest
 from fastapi.testclient import TestClient
 
-from batchproof import load
-from batchproof.audit import log
+from batchproof.audit import writer
 from batchproof.bundle.folder import open_bundle
 from batchproof_service import create_app
-from batchproof_training import train
-from tests.loans import OUTCOME, loans, records
+from tests.decisions import lines
+from tests.loans import loans, records
 from tests.wire import DOORS, eventually, predict, serving, through
 
 ROWS = records(loans(40, seed=9))
 ROWS[3]["région"] = "nowhere"
-
-
-def lines(log):
-    return [line for path in sorted(log.glob("*.jsonl")) for line in path.read_text().splitlines()]
 
 
 @pytest.fixture(scope="module")
@@ -58,11 +53,6 @@ def embeds(model):
     return [spec.name for spec in open_bundle(model).manifest.outputs] == ["embedding"]
 
 
-@pytest.fixture
-def copy(served, tmp_path):
-    return shutil.copytree(served[0], tmp_path / "copy")
-
-
 def test_pandas_reads_what_clients_got_and_only_the_owner_may(served):
     folder, answers = served
     (file,) = (folder / "log").iterdir()
@@ -78,60 +68,6 @@ def test_pandas_reads_what_clients_got_and_only_the_owner_may(served):
 def test_every_route_replays_to_the_bit(served, cli):
     result = cli("replay", served[0] / "log", served[0] / "models")
     assert (result.status, "46 have the same bits, and 0 differ" in result.out) == (0, True)
-
-
-def test_control_one_changed_bit_is_found(copy, cli):
-    (file,) = (copy / "log").iterdir()
-    first, *rest = lines(copy / "log")
-    record = json.loads(first)
-    record["outputs"]["probabilities"][0] *= 1 + 2**-23
-    file.write_text("\n".join([json.dumps(record), *rest, ""]))
-    result = cli("replay", copy / "log", copy / "models")
-    assert (result.status, "Differs: request first, row 0" in result.out) == (1, True)
-
-
-def test_a_torn_record_and_a_missing_version_hide_nothing_else(copy, cli):
-    (file,) = (copy / "log").iterdir()
-    file.write_bytes(file.read_bytes()[:-9])
-    torn = cli("replay", copy / "log", copy / "models")
-    assert (torn.status, "45 have the same" in torn.out, "cut short" in torn.out) == (0, True, True)
-    shutil.rmtree(copy / "models/sums")
-    (copy / "log/other.jsonl").write_text(
-        lines(copy / "log")[0].replace('"features"', '"x"') + "\n[\n"
-    )
-    missing = cli("replay", copy / "log", copy / "models")
-    assert (missing.status, "44 have the same" in missing.out) == (2, True)
-    for reason in ("sums version 1: No version here", "does not take", "is not a record"):
-        assert reason in missing.out
-
-
-def test_one_request_is_shown_in_words(served, cli):
-    folder, answers = served
-    shown = cli("replay", folder / "log", folder / "models", "--id", "first").out
-    assert shown.count("The bits are the same.") == 40
-    assert all(text in shown for text in ("Zürich", "(unseen)", f"{ROWS[0]['rate']}\n"))
-    assert shown.count(repr(answers[0]["probabilities"]["default"])) >= 2
-    assert "no request" in cli("replay", folder / "log", folder / "models", "--id", "firs").err
-
-
-def test_a_challenger_is_given_the_rows_by_name(copy, served, cli):
-    frame = loans(seed=1)
-    challenger = train(frame[frame.columns[::-1]], out=copy / "models/batch-exact", **OUTCOME)
-    theirs = load(challenger.path).predict(ROWS)
-    moved = sum(a["prediction"] != b["prediction"] for a, b in zip(served[1], theirs, strict=True))
-    shown = cli("replay", copy / "log", copy / "models", "--against=2", "--id=first").out
-    assert f"Version 2 of batch-exact changes the label of {moved} of 40" in shown
-    assert repr(theirs[5]["probabilities"]["default"]) in shown
-
-
-def test_a_stored_log_replays(cli, root):
-    result = cli("replay", root / "tests/logs/format-1", root / "tests/stored/format-1")
-    assert (result.status, "18 have the same bits" in result.out) == (0, True)
-
-
-def test_a_newer_log_is_not_misread(copy, cli):
-    (copy / "log/z.jsonl").write_text('{"format":2,"more":1}\n')
-    assert "Upgrade batchproof" in cli("replay", copy / "log", copy / "models").err
 
 
 def test_every_answer_that_a_client_got_outlives_a_kill(models, tmp_path, cli):
@@ -153,7 +89,7 @@ def test_every_answer_that_a_client_got_outlives_a_kill(models, tmp_path, cli):
             os.kill(pid, signal.SIGKILL)
         for client in clients:
             client.join()
-    logged = {json.loads(line)["request_id"] for line in lines(tmp_path) if line.endswith("}}")}
+    logged = {json.loads(line)["request_id"] for line in lines(tmp_path) if line.endswith(b'"}')}
     assert set(received) <= logged
     assert cli("replay", tmp_path, models).status == 0
 
@@ -180,7 +116,7 @@ def test_a_log_that_is_deleted_to_make_room_is_begun_again(door, models, tmp_pat
 
 
 def test_files_rotate(models, tmp_path, monkeypatch):
-    monkeypatch.setattr(log, "FILE_BYTES", 300)
+    monkeypatch.setattr(writer, "FILE_BYTES", 700)
     with through("ASGI door", models / "sums", decision_log=tmp_path) as (_, client):
         for _ in range(6):
             predict(client, "sums", [[1, 2, 3]])

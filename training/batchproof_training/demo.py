@@ -11,9 +11,9 @@ import httpx
 import numpy as np
 import onnx
 
-from batchproof.audit.log import read_log
-from batchproof.audit.replay import Models, Tally, replay
-from batchproof.audit.report import tally_lines
+from batchproof.audit.record import KEY_VARIABLE
+from batchproof.audit.replay import replay
+from batchproof.audit.report import replay_lines
 from batchproof.bundle.folder import SOURCE, open_bundle
 from batchproof.bundle.summary import export_lines, score_lines
 from batchproof.runtime.session import open_session
@@ -84,7 +84,9 @@ def run_demo() -> bool:
         bundle = open_bundle(train_example(Path(folder, "models")).path)
         say(*score_lines(bundle.stats()), *export_lines(bundle.manifest, bundle.stats()), "")
         env = {
-            name: value for name, value in os.environ.items() if not name.startswith("BATCHPROOF_")
+            name: value
+            for name, value in os.environ.items()
+            if name == KEY_VARIABLE or not name.startswith("BATCHPROOF_")
         }
         models, log = bundle.path.parents[1], Path(folder, "decisions")
         with (
@@ -109,9 +111,7 @@ def run_demo() -> bool:
                     _in_order(singles, list(map(served, singles))),
                     _in_order(groups, list(pool.map(served, groups))),
                 )
-        tally = Tally()
-        for _ in replay(read_log(log), Models(models, "cpu"), tally):
-            pass
+        tally = replay(log, models, device="cpu")
         live = open_session(in_training_mode(onnx.load(bundle.path / SOURCE)).SerializeToString())
 
     def unfrozen(batches: list[Array]) -> Array:
@@ -132,7 +132,7 @@ def run_demo() -> bool:
     ]
     say("", *aligned([("", "Rows that changed", "One row's risk alone", "and in a group"), *table]))
     say("", "The server kept a decision log. With the server gone, `batchproof replay` says:")
-    say(*(f"  {line}" for line in tally_lines(tally)), *_NEXT.split("\n"))
+    say(*(f"  {line}" for line in replay_lines(tally)), *_NEXT.split("\n"))
     return changed["batchproof"] == tally.different == 0 and tally.same == 2 * len(rows)
 
 

@@ -45,7 +45,9 @@ class ServedModel:
             self.scorer,
             settings,
             on_run=recorder.record,
-            record=partial(decisions.record, bundle) if decisions else None,
+            record=partial(decisions.record, decisions.recorder(self.scorer))
+            if decisions
+            else None,
             on_depth=metrics.queue_rows.labels(self.name).inc,
         )
 

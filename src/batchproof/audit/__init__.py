@@ -1,1 +1,1 @@
-"""The decision log: what was answered, written as it is served, and replayed later."""
+"""The decision log, from writing to replay and erasure, and the promotion of a version."""

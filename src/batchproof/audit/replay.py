@@ -1,212 +1,133 @@
-"""Running recorded rows again: through the model that answered them, or through a challenger."""
+"""Checking that a decision log is whole, and that its decisions come out the same again."""
 
+import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cache
 from pathlib import Path
+from typing import Any
 
-import numpy as np
+import msgspec
 
-from batchproof.audit.log import Record, Unreadable, as_tensors
-from batchproof.bundle.folder import MANIFEST, TOKENIZER, Bundle, open_bundle, versions
-from batchproof.errors import BatchproofError, InputError
-from batchproof.runtime.engine import Engine
+from batchproof.audit.challenge import Challenge, Challenger, find_challengers
+from batchproof.audit.reader import EXAMPLES, Integrity, Log
+from batchproof.audit.record import Record
+from batchproof.audit.recorded import Models, Recorded, rerun
+from batchproof.errors import BatchproofError, brief
+from batchproof.explain.explainer import EXPLAINED, REASONS
 from batchproof.schema.answers import Answer
-from batchproof.scorer import Scorer
-from batchproof.tensors import Tensors, changed_rows
-
-_VALUES_HELD = 2**18
-_MODELS_HELD = 4
-_EXAMPLES = 10
+from batchproof.tensors import changed_rows
 
 
-class Models:
-    """A folder of models. What a log names is only ever looked up, never joined to a path."""
-
-    def __init__(self, root: Path, device: str) -> None:
-        if not root.is_dir():
-            raise BatchproofError(f"There is no folder {root}. Give the folder of your models.")
-        single = any((path / MANIFEST).exists() for path in versions(root))
-        self._folders = {p.name: p for p in ([root.absolute()] if single else root.iterdir())}
-        self._by_hash: dict[str, Bundle] = {}
-        for path in (path for folder in self._folders.values() for path in versions(folder)):
-            try:
-                bundle = open_bundle(path)
-                self._by_hash.setdefault(bundle.model_hash, bundle)
-            except BatchproofError:  # It is reported as missing if a record needs it.
-                continue
-        self._load = lru_cache(_MODELS_HELD)(lambda path: _load(path, device))
-
-    def recorded(self, record: Record) -> Scorer:
-        if (bundle := self._by_hash.get(record.hash)) is None:
-            raise BatchproofError(f"No version here has the hash {record.hash}.")
-        return _unless_failed(self._load(bundle.path))
-
-    def challenger(self, record: Record, version: str) -> Scorer:
-        if record.model not in self._folders:
-            raise BatchproofError(f"There is no model named {record.model!r} here.")
-        return _unless_failed(self._load(self._folders[record.model] / version))
+@dataclass(frozen=True)
+class Decision:
+    record: Record
+    row: Any  # as it was sent or, if it came as tensors, by column
+    then: Answer
+    now: Answer
+    difference: str | None
+    challenger: Answer | str | None  # its answer, or why it has none
 
 
 @dataclass
-class Replayed:
-    """Records of one model, as they were and as they are now."""
+class Replay:
+    """What a replay found. A decision is counted in one of `same`, `different` and `skipped`."""
 
-    records: list[Record]
-    scorer: Scorer
-    inputs: Tensors
-    then: Tensors
-    now: Tensors
-
-    def answers(self) -> Iterator[tuple[Answer, Answer]]:
-        then, now = (self.scorer.answers(self.inputs, outputs) for outputs in (self.then, self.now))
-        return zip(then, now, strict=True)
-
-
-@dataclass
-class Tally:
+    log: Integrity
     same: int = 0
     different: int = 0
-    examples: list[str] = field(default_factory=list)
-    # Why rows could not be replayed, and how many.
-    skipped: Counter[str] = field(default_factory=Counter)
-    torn: list[str] = field(default_factory=list)
+    differences: list[str] = field(default_factory=list)  # the first of them
+    skipped: Counter[str] = field(default_factory=Counter)  # by why they were not replayed
+    checks: int = 0
+    challenges: list[Challenge] | None = None  # one for each model that has the challenger
+    decisions: list[Decision] = field(default_factory=list)  # those of one id
 
-    def count(self, batch: Replayed) -> None:
-        changed = changed_rows(batch.then, batch.now)
-        self.same += int((~changed).sum())
-        self.different += int(changed.sum())
-        for index in np.flatnonzero(changed)[: _EXAMPLES - len(self.examples)]:
-            self.examples.append(
-                f"{describe(batch.records[index])} ({batch.scorer.manifest.arithmetic})"
-            )
-
-
-def describe(record: Record) -> str:
-    return f"request {record.request_id}, row {record.row}, {record.model} version {record.version}"
+    @property
+    def status(self) -> int:
+        """The command's: 1 if something differs, 2 if something could not be checked, else 0."""
+        if self.different or self.log.breaks:
+            return 1
+        unchallenged = self.challenges is not None and not any(c.rows for c in self.challenges)
+        return 2 if self.skipped or unchallenged else self.log.status
 
 
 def replay(
-    lines: Iterable[Record | Unreadable], models: Models, tally: Tally
-) -> Iterator[Replayed]:
-    """Whatever cannot be replayed is counted in `tally`, and the rest goes on."""
-    for records in _batches(lines, tally):
-        for batch in _each_that_works(records, lambda some: _run(some, models), tally.skipped):
-            tally.count(batch)
-            yield batch
+    log: str | os.PathLike[str],
+    models: str | os.PathLike[str],
+    *,
+    id: str | int | None = None,
+    against: str | int | None = None,
+    heads: str | os.PathLike[str] | None = None,
+    device: str = "auto",
+) -> Replay:
+    """Check a decision log's chain, and run each of its decisions again.
+
+    `id` keeps to the decisions of one row or request, and returns them. `against` names a
+    challenger, as VERSION or NAME/VERSION. `heads` is the server's own log.
+    """
+    versions = Models(Path(models), device)
+    records = Log(Path(log), None if heads is None else Path(heads))
+    bundles = {} if against is None else find_challengers(str(against), versions)
+    challenger = cache(lambda name: Challenger(bundles[name], device))
+    found, challenges = Replay(records.integrity), dict[str, Challenge]()
+    for batch in rerun(_chosen(records, id, found), versions, found.skipped):
+        differences, others = _differences(batch), []
+        _count(batch, differences, found)
+        if (name := batch.records[0].model) in bundles:
+            others, challenges[name] = challenger(name).answer(batch), challenger(name).found
+        if id is not None:
+            found.decisions += _decisions(batch, differences, others)
+    found.challenges = None if against is None else list(challenges.values())
+    if id is not None and not (found.decisions or found.skipped or found.log.status):
+        raise BatchproofError(f"The log has no row and no request with the id {brief(str(id))}.")
+    found.decisions.sort(key=lambda decision: decision.record.time)
+    return found
 
 
-def _batches(lines: Iterable[Record | Unreadable], tally: Tally) -> Iterator[list[Record]]:
-    waiting: dict[str, list[Record]] = {}
-    held = 0
-    for line in lines:
-        if isinstance(line, Record):
-            waiting.setdefault(line.hash, []).append(line)
-            held += 64 + _count([*line.inputs.values(), *line.outputs.values()])
-        elif line.torn:
-            tally.torn.append(line.place)
-        else:
-            tally.skipped[f"A line of {line.place.rpartition(',')[0]} is not a record."] += 1
-        if held > _VALUES_HELD:
-            yield from waiting.values()
-            waiting, held = {}, 0
-    yield from waiting.values()
+def describe(record: Record) -> str:
+    row = f"row {record.row}" + (f" (id {record.id})" if record.row_id is not None else "")
+    return f"request {record.request_id}, {row}, {record.model} version {record.version}"
 
 
-def _count(values: list[object]) -> int:
-    if not any(isinstance(value, list) for value in values[:1] + values[-1:]):
-        return len(values)
-    return sum(_count(value) if isinstance(value, list) else 1 for value in values)
+def _chosen(records: Log, id: str | int | None, found: Replay) -> Iterator[Record]:
+    for record in records:
+        if id is None and record.check:
+            found.checks += 1
+        elif id is None or str(id) in (record.id, record.request_id):
+            yield record
 
 
-def _each_that_works(
-    records: list[Record], run: Callable[[list[Record]], Replayed], skipped: Counter[str]
-) -> Iterator[Replayed]:
-    about = f"{records[0].model} version {records[0].version}"
-    try:
-        yield run(records)
-    except ValueError:
-        if half := len(records) // 2:
-            yield from _each_that_works(records[:half], run, skipped)
-            yield from _each_that_works(records[half:], run, skipped)
-        else:
-            skipped[f"{about}: A record holds a row that this model does not take."] += 1
-    except BatchproofError as error:
-        skipped[f"{about}: {error}"] += len(records)
+def _differences(batch: Recorded) -> dict[int, str]:
+    """What does not come out as it was recorded, by row."""
+    found = {}
+    for row, (record, now) in enumerate(zip(batch.records, batch.explained, strict=False)):
+        then = msgspec.json.encode((record.reasons, record.explained))
+        if then != msgspec.json.encode((now[REASONS], now[EXPLAINED])):
+            found[row] = "The reasons differ."
+    for row in changed_rows(batch.then, batch.now).nonzero()[0].tolist():
+        found[row] = "The bits differ."
+    if batch.scorer.manifest.arithmetic == "float32":
+        for row in found:
+            where = batch.records[row].runtime or "the machine that served them"
+            found[row] += f" In float32 they hold only with {where}."
+    return found
 
 
-def _run(records: list[Record], models: Models) -> Replayed:
-    scorer = models.recorded(records[0])
-    inputs = scorer.schema.check(as_tensors([r.inputs for r in records], scorer.manifest.inputs))
-    then = as_tensors([r.outputs for r in records], scorer.manifest.outputs)
-    return Replayed(records, scorer, inputs, then, scorer.run(inputs))
+def _count(batch: Recorded, differences: dict[int, str], found: Replay) -> None:
+    found.same += len(batch.records) - len(differences)
+    found.different += len(differences)
+    for row in sorted(differences)[: EXAMPLES - len(found.differences)]:
+        found.differences.append(f"{describe(batch.records[row])}. {differences[row]}")
 
 
-def _load(path: Path, device: str) -> Scorer | BatchproofError:
-    try:
-        return Scorer(Engine(open_bundle(path), device=device))
-    except BatchproofError as error:
-        return error
-
-
-def _unless_failed(loaded: Scorer | BatchproofError) -> Scorer:
-    if isinstance(loaded, BatchproofError):
-        raise BatchproofError(str(loaded))
-    return loaded
-
-
-@dataclass
-class Challenge:
-    """What another version makes of the same rows."""
-
-    rows: int = 0
-    moves: Counter[tuple[str, str]] = field(default_factory=Counter)  # from one label to another
-    total_change: float = 0.0
-    largest_change: float = 0.0
-    refused: Counter[str] = field(default_factory=Counter)
-
-    def count(self, batch: Replayed, others: list[Answer | InputError]) -> None:
-        for (then, _), other in zip(batch.answers(), others, strict=True):
-            if isinstance(other, InputError):
-                self.refused[f"column {other.column!r}" if other.column else other.problem] += 1
-            else:
-                self._compare(then, other)
-
-    def _compare(self, then: Answer, other: Answer) -> None:
-        self.rows += 1
-        before, after = then["prediction"], other["prediction"]
-        if isinstance(before, str | int) and before != after:
-            self.moves[str(before), str(after)] += 1
-        ours, theirs = dict(_scores(then)), dict(_scores(other))
-        change = max((abs(theirs[key] - ours[key]) for key in ours.keys() & theirs), default=0.0)
-        self.total_change += change
-        self.largest_change = max(self.largest_change, change)
-
-
-def challenge(batch: Replayed, other: Scorer) -> list[Answer | InputError]:
-    """The challenger's answers. Columns go by name, since its own may differ in order or coding."""
-    schema, then = batch.scorer.schema, batch.scorer.bundle.manifest.files.get(TOKENIZER)
-    if then != other.manifest.files.get(TOKENIZER):
-        raise BatchproofError(
-            "The challenger has another tokenizer, and the log holds only tokens."
-        )
-    rows = schema.decode(batch.inputs) if schema.names else [r.inputs for r in batch.records]
-
-    def answers(some: list[dict[str, object]]) -> list[Answer | InputError]:
-        try:
-            inputs = other.encode(some)
-            return [*other.answers(inputs, other.run(inputs))]
-        except InputError as error:
-            half = len(some) // 2
-            return answers(some[:half]) + answers(some[half:]) if half else [error]
-
-    return answers(rows)
-
-
-def _scores(value: object, place: tuple[object, ...] = ()) -> Iterator[tuple[object, float]]:
-    if isinstance(value, float):
-        yield place, value
-    elif isinstance(value, dict | list):
-        for key, part in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _scores(part, (*place, key))
+def _decisions(
+    batch: Recorded, differences: dict[int, str], others: list[Answer | str]
+) -> Iterator[Decision]:
+    rows = batch.sent or batch.scorer.schema.decode(batch.inputs)
+    again = batch.explained or batch.scorer.answers(batch.inputs, batch.now)
+    for row, (record, then) in enumerate(zip(batch.records, batch.answers, strict=True)):
+        if record.reasons is not None:
+            then = then | {REASONS: record.reasons, EXPLAINED: record.explained}
+        other = others[row] if others else None
+        yield Decision(record, rows[row], then, again[row], differences.get(row), other)

@@ -1,61 +1,105 @@
 """A replay's findings, in lines for people."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import msgspec
 
-from batchproof.audit.replay import Challenge, Replayed, Tally, describe
-from batchproof.errors import InputError
+from batchproof.audit.challenge import Challenge
+from batchproof.audit.reader import Integrity
+from batchproof.audit.replay import Decision, Replay, describe
+from batchproof.errors import counted
+from batchproof.explain.explainer import EXPLAINED, REASONS
 from batchproof.schema.answers import Answer
-from batchproof.tensors import changed_rows
 from batchproof.terminal import aligned
 
 _LONGEST = 400
 
 
-def decision_lines(batch: Replayed, others: Sequence[Answer | InputError] = ()) -> Iterator[str]:
-    """Each decision: the row, the answer then and now, and any challenger's."""
-    schema, changed = batch.scorer.schema, changed_rows(batch.then, batch.now)
-    rows = schema.decode(batch.inputs)
-    for index, (then, now) in enumerate(batch.answers()):
-        record = batch.records[index]
-        yield f"At {record.time}: {describe(record)}"
-        yield f"Hash: {record.hash}"
-        yield from aligned([(name, _shown(value)) for name, value in rows[index].items()])
-        yield f"Then: {_shown(then)}"
-        yield f"Now:  {_shown(now)}"
-        yield "The bits differ." if changed[index] else "The bits are the same."
-        yield from (f"The challenger: {_shown(other)}" for other in others[index : index + 1])
-        yield ""
-
-
-def tally_lines(tally: Tally) -> Iterator[str]:
+def replay_lines(found: Replay) -> Iterator[str]:
+    for decision in found.decisions:
+        yield from _decision_lines(decision)
     yield (
-        f"Replayed {tally.same + tally.different:,} decisions: {tally.same:,} have the same bits, "
-        f"and {tally.different:,} differ."
+        f"Replayed {counted(found.same + found.different, 'decision')}: "
+        f"{counted(found.same, 'has', 'have')} the same bits, "
+        f"and {counted(found.different, 'differs', 'differ')}."
     )
-    yield from (f"  Differs: {example}" for example in tally.examples)
-    yield from (f"Not replayed, {count:,}: {why}" for why, count in tally.skipped.items())
-    for place in tally.torn:
-        yield f"The last record is cut short in {place}. Its answer was never sent."
+    yield from (f"  Differs: {example}" for example in found.differences)
+    yield from (f"Not replayed, {count:,}: {why}" for why, count in found.skipped.items())
+    if found.checks:
+        yield f"Left out {counted(found.checks, 'check')}."
+    yield from integrity_lines(found.log)
+    for challenge in found.challenges or ():
+        yield from _challenge_lines(challenge)
+    if found.challenges == []:
+        yield "Nothing was compared: no decision is by a model that has that version."
 
 
-def challenge_lines(name: str, version: str, found: Challenge) -> Iterator[str]:
-    yield (
-        f"Version {version} of {name} changes the label of {found.moves.total():,} of "
-        f"{found.rows:,} decisions. A score moves by {found.total_change / max(1, found.rows):.3g} "
-        f"on average, and by {found.largest_change:.3g} at most."
-    )
+def integrity_lines(log: Integrity) -> Iterator[str]:
+    if log.breaks:
+        yield f"The log was altered. Its chain fails in {counted(log.breaks, 'place')}:"
+        yield from (f"  {sentence}" for sentence in log.broken)
+    elif (chained := log.records + log.erased - log.unchained) and not log.unchecked:
+        key = "with the key" if log.keyed else "with no key"
+        heads = counted(log.heads, "published head") if log.heads else "no published head"
+        yield f"The chain of {counted(chained, 'record')} holds, checked {key} and {heads}."
+    yield from log.unchecked
+    if log.erased:
+        yield f"{counted(log.erased, 'record was', 'records were')} erased."
+    if log.unchained:
+        yield f"{counted(log.unchained, 'record is', 'records are')} in format 1, with no chain."
+    for place in log.torn:
+        yield f"The last record is cut short in {place}, as a crash leaves an answer never sent."
+
+
+def _decision_lines(decision: Decision) -> Iterator[str]:
+    record, row = decision.record, decision.row
+    yield f"At {record.time}: {describe(record)}" + ", as a check" * record.check
+    yield f"Hash: {record.hash}"
+    cells = row.items() if isinstance(row, dict) else [("sent", row)]
+    yield from aligned([(name, _shown(value)) for name, value in cells])
+    yield f"Then: {_shown(_bare(decision.then))}"
+    yield f"Now:  {_shown(_bare(decision.now))}"
+    if record.reasons and record.explained:
+        yield f"The reasons given, for the {record.explained.get('score')}:"
+        keys = ("contribution", "column", "value")
+        yield from aligned([[_shown(reason.get(k)) for k in keys] for reason in record.reasons])
+    same = "The bits and the reasons" if record.reasons else "The bits"
+    yield decision.difference or f"{same} are the same."
+    if decision.challenger is not None:
+        yield f"The challenger: {_shown(decision.challenger)}"
+    yield ""
+
+
+def _challenge_lines(found: Challenge) -> Iterator[str]:
+    name = f"Version {found.version} of {found.model}"
+    if found.rows:
+        yield (
+            f"{name} changes the label of {found.moves.total():,} of "
+            f"{counted(found.rows, 'decision')}."
+        )
+    else:
+        yield f"{name} was compared on no decision."
     yield from aligned([(f"{a} -> {b}", f"{n:,}") for (a, b), n in found.moves.most_common(20)])
-    yield from (f"It refuses {count:,}: {why}" for why, count in found.refused.most_common(5))
+    if found.scored:
+        yield (
+            f"A score moves by {found.total_change / found.scored:.3g} on average, and by "
+            f"{found.largest_change:.3g} at most."
+        )
+    if found.left_out:
+        yield f"Not compared, {found.left_out.total():,}:"
+        yield from aligned([(f"{n:,}", why) for why, n in found.left_out.most_common(5)])
+
+
+def _bare(answer: Answer) -> Answer:
+    return {key: value for key, value in answer.items() if key not in (REASONS, EXPLAINED)}
 
 
 def _shown(value: object) -> str:
     if value is None:
         return "(missing)"
     text = (
-        str(value)
-        if isinstance(value, str | Exception)
+        value
+        if isinstance(value, str)
         else msgspec.json.format(msgspec.json.encode(value), indent=0).decode()
     )
     return text if len(text) <= _LONGEST else f"{text[:_LONGEST]}..."

@@ -20,8 +20,12 @@ def replace_durably(path: Path, content: bytes) -> None:
     draft.unlink(missing_ok=True)  # A killed writer may have been another user.
     write_durably(draft, content)
     draft.replace(path)
+    sync_folder(path.parent)
+
+
+def sync_folder(path: Path) -> None:
     if sys.platform != "win32":  # which cannot open a folder
-        folder = os.open(path.parent, os.O_RDONLY)
+        folder = os.open(path, os.O_RDONLY)
         try:
             os.fsync(folder)
         finally:

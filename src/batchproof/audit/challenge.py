@@ -1,0 +1,146 @@
+"""What another version of a model makes of the rows that were recorded for it."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from batchproof.audit.recorded import Models, Recorded
+from batchproof.bundle.folder import (
+    TOKENIZER,
+    Bundle,
+    has_hash,
+    is_hash,
+    open_version,
+    version_hashes,
+)
+from batchproof.errors import BatchproofError, InputError, brief
+from batchproof.runtime.engine import Engine
+from batchproof.schema import TableInput
+from batchproof.schema.answers import Answer, class_output
+from batchproof.scorer import Scorer
+
+_REASONS_KEPT = 100
+
+
+@dataclass
+class Challenge:
+    model: str
+    version: str
+    rows: int = 0  # that were compared
+    moves: Counter[tuple[str, str]] = field(default_factory=Counter)  # from one label to another
+    scored: int = 0  # rows for which both give a score of the same name
+    total_change: float = 0.0
+    largest_change: float = 0.0
+    left_out: Counter[str] = field(default_factory=Counter)  # by why
+
+
+def find_challengers(against: str, models: Models) -> dict[str, Bundle]:
+    """By model. A VERSION with no NAME is that of each model that has one."""
+    name, _, version = against.rpartition("/")
+    if name:
+        if name not in models.folders:
+            raise BatchproofError(f"There is no model named {brief(name)}. Give NAME/VERSION.")
+        return {name: open_version(models.folders[name], version)}
+    found = {
+        name: open_version(folder, version)
+        for name, folder in models.folders.items()
+        if any(
+            version == number or (is_hash(version) and has_hash(model_hash, version))
+            for number, model_hash in version_hashes(folder).items()
+        )
+    }
+    if not found:
+        raise BatchproofError(f"No model here has a version {brief(version)}.")
+    return found
+
+
+class Challenger:
+    def __init__(self, bundle: Bundle, device: str) -> None:
+        self._scorer = Scorer(Engine(bundle, device=device))
+        self.found = Challenge(bundle.name, bundle.version)
+
+    def answer(self, batch: Recorded) -> list[Answer | str]:
+        """For each row its answer, or why there is none."""
+        rows, unknown = _rows(batch, self._scorer)
+        answers = self._answers(rows, batch.records[0].prompt_name)
+        others = [why or answer for why, answer in zip(unknown, answers, strict=True)]
+        for then, other in zip(batch.answers, others, strict=True):
+            self._count(then, other, batch.scorer)
+        return others
+
+    def _answers(self, rows: list[Any], prompt_name: str | None) -> list[Answer | str]:
+        try:
+            inputs = self._scorer.encode(rows, prompt_name)
+            return [*self._scorer.answers(inputs, self._scorer.run(inputs))]
+        except InputError as error:
+            if half := len(rows) // 2:
+                halves = rows[:half], rows[half:]
+                return [answer for part in halves for answer in self._answers(part, prompt_name)]
+            column = f" in column {error.column!r}" if error.column else ""
+            return [f"It refuses the row{column}: {error.problem}"]
+
+    def _count(self, then: Answer, other: Answer | str, scorer: Scorer) -> None:
+        found = self.found
+        if isinstance(other, str):
+            # A refusal may quote the row, so there can be as many as there are rows.
+            known = other in found.left_out or len(found.left_out) < _REASONS_KEPT
+            found.left_out[other if known else "It refuses the row for another reason."] += 1
+            return
+        found.rows += 1
+        before, after = then["prediction"], other["prediction"]
+        if isinstance(before, str | int) and str(before) != str(after):
+            found.moves[str(before), str(after)] += 1
+        ours, theirs = _scores(then, scorer), _scores(other, self._scorer)
+        if changes := [abs(theirs[key] - ours[key]) for key in ours.keys() & theirs]:
+            found.scored += 1
+            found.total_change += max(changes)
+            found.largest_change = max(found.largest_change, *changes)
+
+
+def _rows(batch: Recorded, other: Scorer) -> tuple[list[Any], list[str | None]]:
+    """The rows to give the challenger and, for each, whether the log lacks something of it.
+
+    Columns go by name, since the challenger's may differ in order or coding.
+    """
+    schema, count = batch.scorer.schema, len(batch.records)
+    if not (isinstance(schema, TableInput) and schema.names):
+        alike = batch.scorer.manifest.files.get(TOKENIZER) == other.manifest.files.get(TOKENIZER)
+        why = None if batch.sent or alike else "It has another tokenizer, and the log has tokens."
+        return batch.sent or schema.decode(batch.inputs), [why] * count
+    named = [_by_name(row, schema) for row in batch.sent] if batch.sent else [None] * count
+    unknown: list[str | None] = [None] * count
+    if None not in named:
+        return named, unknown
+    theirs = other.manifest.table.columns if other.manifest.table else ()
+    for index, column in enumerate(schema.table.columns):
+        if column.kind in ("category", "text") and column not in theirs:
+            for row in np.flatnonzero(schema.columns.values(batch.inputs, index) < 0):
+                if named[row] is None:
+                    unknown[row] = f"The log does not say which unseen {column.name!r} was sent."
+    decoded = schema.decode(batch.inputs)
+    return [row or other for row, other in zip(named, decoded, strict=True)], unknown
+
+
+def _by_name(row: Any, schema: TableInput) -> dict[str, Any] | None:
+    """A row as it was sent, by column. None if it came as whole inputs."""
+    if isinstance(row, dict):
+        whole = schema.has_every_input(row) and not row.keys() >= set(schema.names)
+        return None if whole else row
+    flat = isinstance(row, list) and not any(isinstance(cell, list) for cell in row)
+    return dict(zip(schema.names, row, strict=True)) if flat else None
+
+
+def _scores(answer: Answer, scorer: Scorer) -> dict[object, float]:
+    named = class_output(scorer.output)
+    return dict(_floats(answer[named.key], (named.prefix,)) if named else _floats(answer, ()))
+
+
+def _floats(value: object, place: tuple[object, ...]) -> Iterator[tuple[object, float]]:
+    if isinstance(value, float):
+        yield place, value
+    elif isinstance(value, dict | list):
+        for key, part in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _floats(part, (*place, key))

@@ -1,0 +1,142 @@
+"""Reading a decision log a line at a time, and checking on the way that it is whole."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from batchproof.audit.files import DAMAGED, cannot_read, find_files, open_file
+from batchproof.audit.record import SEAL, START, Chain, Erased, Record, decode, stated_chain
+from batchproof.errors import BatchproofError, counted
+
+EXAMPLES = 10
+
+# Whatever carries the server's log may put something before each line, or quote it.
+_HEAD = re.compile(rb"decision log head.*?file\W+([\w.-]+).*?records\W+(\d+).*?head\W+(\w{64})")
+
+
+@dataclass
+class Integrity:
+    """What reading a log showed about the log itself."""
+
+    records: int = 0
+    erased: int = 0
+    unchained: int = 0  # records of format 1
+    keyed: bool = False
+    heads: int = 0  # that were published, and looked for
+    breaks: int = 0
+    broken: list[str] = field(default_factory=list)  # the first of the breaks
+    unchecked: list[str] = field(default_factory=list)  # what is missing, unread or unproven
+    torn: list[str] = field(default_factory=list)
+
+    @property
+    def status(self) -> int:
+        return 1 if self.breaks else 2 if self.unchecked else 0
+
+    def add_break(self, sentence: str) -> None:
+        self.breaks += 1
+        self.broken += [sentence] * (len(self.broken) < EXAMPLES)
+
+
+class Log:
+    """Iterate over it once for the records. `integrity` is complete when they end."""
+
+    def __init__(self, path: Path, heads: Path | None = None) -> None:
+        self._chain = Chain()
+        self._files, unread = find_files(path)
+        self._published = _read_heads(heads) if heads else {}
+        self.integrity = Integrity(
+            keyed=bool(self._chain.key), heads=len(self._published), unchecked=unread
+        )
+        self._first: dict[bytes, str] = {}  # the file that starts with each chain
+        self._follows: dict[str, bytes] = {}  # the chain that each file goes on from
+        self._last = {START}
+
+    def __iter__(self) -> Iterator[Record]:
+        for name, path in self._files.items():
+            yield from self._read(name, path)
+        for name, previous in self._follows.items():
+            if previous not in self._last:
+                self.integrity.unchecked.append(
+                    f"Records are missing before {name}: the file that it follows is not here, "
+                    "or has lost its end."
+                )
+        for name, records in dict(self._published.values()).items():
+            self.integrity.add_break(
+                f"The server published a head for record {records:,} of {name}, and no line has it."
+            )
+
+    def _read(self, name: str, path: Path) -> Iterator[Record]:
+        found, chain = self.integrity, self._chain
+        head, checkable = b"", True  # A file of format 1 never has a head.
+        damaged = unchained = unproven = 0
+        for place, line in self._lines(name, path):
+            if (entry := decode(line, place)) is None:
+                damaged += line.endswith(b"\n")
+                found.torn += [] if line.endswith(b"\n") else [place]
+                continue
+            if entry.format == 1 and not head:
+                unchained += 1
+            else:
+                stated = stated_chain(line)
+                if not head:
+                    if (original := self._first.setdefault(stated, name)) != name:
+                        found.unchecked.append(f"{name} was not read: it repeats {original}.")
+                        return
+                    head, checkable = self._begin(name, entry, unchained)
+                digest = entry.erased.encode() if isinstance(entry, Erased) else chain.digest(line)
+                if checkable and not line.rstrip().endswith(SEAL % chain.hash(head + digest)):
+                    found.add_break(f"{place} was changed or added, or the line before it is gone.")
+                head = stated or START
+            unproven = 0 if self._published.pop(head, None) else unproven + 1
+            if isinstance(entry, Erased):
+                found.erased += 1
+            else:
+                found.records += 1
+                yield entry
+        self._last.add(head)
+        found.unchained += unchained
+        if damaged:
+            found.unchecked.append(
+                f"In {name}, {counted(damaged, 'line is', 'lines are')} damaged."
+            )
+        if unchained and found.keyed:
+            found.unchecked.append(f"{name} was not checked: it is in format 1, which has no key.")
+        if unproven and found.heads:
+            last = counted(unproven, "record")
+            found.unchecked.append(f"No published head covers the last {last} of {name}.")
+
+    def _begin(self, name: str, first: Record | Erased, unchained: int) -> tuple[bytes, bool]:
+        """The chain that a file goes on from, and whether it can be checked."""
+        if unchained:
+            self.integrity.add_break(f"{name} has lines of format 1 before its chain begins.")
+        if not first.previous:  # Its true first line is gone, so this one will fail.
+            return START, True
+        self._follows[name] = first.previous.encode()
+        if problem := self._chain.key_problem(first.key):
+            self.integrity.unchecked.append(f"{name} was not checked: it {problem}.")
+        return self._follows[name], not problem
+
+    def _lines(self, name: str, path: Path) -> Iterator[tuple[str, bytes]]:
+        try:
+            with open_file(path) as file:
+                for number, line in enumerate(file, start=1):
+                    if not line.isspace():
+                        yield f"{name}, line {number}", line
+        except DAMAGED as error:
+            self.integrity.unchecked.append(cannot_read(name, error))
+
+
+def _read_heads(path: Path) -> dict[bytes, tuple[str, int]]:
+    """Each head in a server's own log, with its file and the number of its record."""
+    try:
+        with open_file(path) as file:
+            matches = filter(None, map(_HEAD.search, file))
+            heads = {match[3]: (match[1].decode(), int(match[2])) for match in matches}
+    except DAMAGED as error:
+        raise BatchproofError(cannot_read(str(path), error)) from error
+    if not heads:
+        raise BatchproofError(
+            f'{path} has no "decision log head" event. Give what the server wrote to its stderr.'
+        )
+    return heads
