@@ -8,6 +8,7 @@ from batchproof.cli import (
     demo,
     evaluate,
     export,
+    forget,
     inspect,
     predict,
     promote,
@@ -19,7 +20,19 @@ from batchproof.cli import (
 from batchproof.errors import BatchproofError, ParityError
 from batchproof.terminal import warn
 
-_COMMANDS = (demo, train, export, inspect, predict, evaluate, verify, serve, promote, replay)
+_COMMANDS = (
+    demo,
+    train,
+    export,
+    inspect,
+    predict,
+    evaluate,
+    verify,
+    serve,
+    promote,
+    replay,
+    forget,
+)
 
 _DIFFERENT = 1
 _BAD_INPUT = 2
