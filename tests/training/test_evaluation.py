@@ -56,6 +56,13 @@ def test_rows_with_no_label_or_a_new_one_are_accounted_for(evaluate, models, lat
     assert all(part in result.err for part in ("Left out 2", "Counted 3", "'sold'"))
 
 
+def test_unseen_categories_are_counted_among_the_rows_that_are_judged(evaluate, models, later):
+    assert "has not seen" not in evaluate(models / "batch-exact", later).err
+    later.loc[:9, "région"], later.loc[0, "outcome"] = "islands", None
+    notice = "Column 'région': 9 of the rows had a category that batch-exact version 1 has not seen"
+    assert notice in evaluate(models / "batch-exact", later).err
+
+
 @pytest.mark.parametrize("labels", [("default", "repaid"), (1, 0), (7, 3), (True, False)])
 def test_an_imported_classifier_is_judged_by_its_own_labels(evaluate, imported, later, labels):
     true, x = later.outcome == "default", later[NUMBERS].to_numpy()

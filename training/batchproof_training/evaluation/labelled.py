@@ -1,5 +1,6 @@
 """Running a model over a labelled file, by the path that `predict` takes."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ import numpy as np
 
 from batchproof.bundle.manifest import Table
 from batchproof.errors import BatchproofError, InputError
+from batchproof.schema import TableInput
 from batchproof.schema.categories import category_name, spelling_matters
 from batchproof.schema.values import convert_each
 from batchproof.scorer import Scorer
@@ -43,19 +45,15 @@ class Scored:
 def run_over(
     scorer: Scorer, data: Labelled, progress: Callable[[int], object], *, classify: bool
 ) -> Scored:
-    table = scorer.manifest.table
-    assert table
-    outputs, targets, weights, rows = [], [], [], 0
+    outputs, targets, weights, rows, unseen = [], [], [], 0, Counter[str]()
     for chunk, inputs in read_inputs(data.path, scorer.schema, encoding=data.encoding):
-        target, known = _target(chunk, find_column(chunk, data.target), table, classify)
-        weight = np.ones(len(chunk))
-        if data.weight is not None:
-            weight = _weights(chunk, find_column(chunk, data.weight), known)
+        target, weight, known = read_truth(chunk, data, scorer, classify=classify)
         with _located(chunk):
             answered = scorer.run(scorer.schema.check(inputs))
         outputs.append(take(answered, known))
         targets.append(target[known])
         weights.append(weight[known])
+        unseen.update(column for row, column in unseen_cells(scorer, inputs) if known[row])
         rows, notices = rows + len(chunk), [*chunk.notices]
         progress(len(chunk))
 
@@ -66,7 +64,31 @@ def run_over(
         raise BatchproofError(f"Every weight in {data.weight!r} is 0, so no row counts.")
     if absent := rows - len(scored.targets):
         notices.append(f"Left out {absent:,} of the rows, with no value for {data.target!r}.")
+    notices += unseen_notices(scorer, unseen)
     return scored
+
+
+def read_truth(
+    chunk: Chunk, data: Labelled, scorer: Scorer, *, classify: bool
+) -> tuple[Array, Array, Array]:
+    """Each row's target and weight, and whether it has a target."""
+    table = scorer.manifest.table or Table((), "", (), ())
+    target, known = _target(chunk, find_column(chunk, data.target), table, classify)
+    if data.weight is None:
+        return target, np.ones(len(chunk)), known
+    return target, _weights(chunk, find_column(chunk, data.weight), known), known
+
+
+def unseen_cells(scorer: Scorer, inputs: Tensors) -> list[tuple[int, str]]:
+    return scorer.schema.columns.unseen(inputs) if isinstance(scorer.schema, TableInput) else []
+
+
+def unseen_notices(scorer: Scorer, counts: Counter[str]) -> list[str]:
+    model = f"{scorer.bundle.name} version {scorer.bundle.version}"
+    return [
+        f"Column {column!r}: {count:,} of the rows had a category that {model} has not seen."
+        for column, count in counts.most_common()
+    ]
 
 
 def _target(chunk: Chunk, name: str, table: Table, classify: bool) -> tuple[Array, Array]:
