@@ -41,7 +41,11 @@ class DeviceError(BatchproofError):
 
 def brief(value: object, limit: int = 40) -> str:
     """A user's value, quoted and cut short enough for a message."""
-    text = repr(value)
+    # numpy's scalars, whose repr names their type, are shown as Python's are.
+    if isinstance(value, str):
+        text = repr(str(value))
+    else:
+        text = str(value) if hasattr(value, "dtype") else repr(value)
     return text if len(text) <= limit else f"{text[:limit]}..."
 
 

@@ -2,16 +2,22 @@
 
 import sys
 from collections.abc import Sequence
+from typing import TextIO
 
 
 def say(*lines: str) -> None:
-    for line in lines:
-        print(printable(line), flush=True)
+    _write(lines, sys.stdout)
 
 
 def warn(*lines: str) -> None:
-    for line in lines:
-        print(printable(line), file=sys.stderr, flush=True)
+    _write(lines, sys.stderr)
+
+
+def _write(lines: Sequence[str], stream: TextIO) -> None:
+    """A letter that the stream's encoding lacks is escaped too."""
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    for line in map(printable, lines):
+        print(line.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
 
 
 def printable(text: str) -> str:

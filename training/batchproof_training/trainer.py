@@ -22,6 +22,7 @@ from batchproof.schema.columns import column_stats
 from batchproof.schema.table_input import FEATURES
 from batchproof.tables.chunk import Chunk
 from batchproof.tensors import Array
+from batchproof.terminal import printable
 from batchproof_training.data.dataset import Dataset, encode, read_columns
 from batchproof_training.data.guesses import Reading
 from batchproof_training.data.sources import as_chunk, content_hash
@@ -108,7 +109,7 @@ def train(
     # Export it, with its source and a report.
     report = render_report(
         compiled, learned.fitted, tables.readings, tables.notices, answers, held.target,
-        held.weights, name=out.absolute().name, version=folder.survey(out).last_number + 1,
+        held.weights, name=printable(out.absolute().name), version=folder.survey(out).last_number + 1,
     )  # fmt: skip
     files = {folder.SOURCE: learned.model.SerializeToString(), folder.REPORT: report.encode()}
     written = publish(pack(compiled, files), out)

@@ -10,7 +10,13 @@ HELP = "Train a model on a table."
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("data", type=Path, metavar="DATA", help="CSV, TSV, Parquet, JSON Lines, xlsx or npz")
-    add("--target", required=True, metavar="COLUMN", help="a name, or a position: -1 is the last")
+    add(
+        "--target",
+        required=True,
+        type=_text,
+        metavar="COLUMN",
+        help="a name, or a position: -1 is the last",
+    )
     add("--out", required=True, type=Path, metavar="models/NAME", help="gains the next version")
     add(
         "--task", choices=["classification", "regression"], help="default: from the target's values"
@@ -27,15 +33,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("category", "read a column as categories"),
         ("number", "read a column as numbers"),
     ):
-        add(f"--{name}", action="append", default=[], metavar="COLUMN", help=meaning)
+        add(f"--{name}", action="append", default=[], type=_text, metavar="COLUMN", help=meaning)
     add(
         "--missing",
         action="append",
+        type=_text,
         metavar="TEXT",
         help="what marks a missing value, instead of NA and the like",
     )
     add("--encoding", metavar="NAME", help="of a text file, such as cp1252; default: UTF-8")
-    add("--weight", metavar="COLUMN", help="how much each row counts")
+    add("--weight", type=_text, metavar="COLUMN", help="how much each row counts")
     add(
         "--threshold",
         type=float,
@@ -64,3 +71,8 @@ def run(args: argparse.Namespace) -> None:
     stats, path = bundle.stats(), args.out / bundle.version
     say(*score_lines(stats), *export_lines(bundle.manifest, stats))
     say(f"Wrote {path}, with a report in {path / REPORT}")
+
+
+def _text(argument: str) -> str:
+    """In an ASCII locale, Python leaves the UTF-8 of a name such as âge undecoded."""
+    return argument.encode(errors="surrogateescape").decode(errors="replace")

@@ -1,4 +1,5 @@
 import argparse
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -48,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
     else:
         report = verify_bundle(path, args.data, args.device)
     if args.json:
-        print(pretty_json(report).decode(), end="")
+        sys.stdout.buffer.write(pretty_json(report))
     else:
         say(*_lines(report))
     return 0 if report.same else 1

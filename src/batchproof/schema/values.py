@@ -237,7 +237,10 @@ def _plain_numbers(cells: Cells, notation: Notation) -> Array | None:
         return cells.astype(np.float64)
     types = set(map(type, cells))
     plain_text = (
-        types == {str} and notation.with_point == "." and not _NOT_PLAIN.search("".join(cells))
+        types == {str}
+        and notation.with_point == "."
+        and max(map(len, cells)) <= _LONGEST_NUMBER
+        and not _NOT_PLAIN.search("".join(cells))
     )
     try:
         return np.array(cells, np.float64) if plain_text or types <= {int, float} else None

@@ -18,6 +18,7 @@ from batchproof.schema.values import Cells, Convert, Notation
 from batchproof.tensors import Array
 
 _STEP = 1 << 14  # cells that are Python objects at one time
+_LONGEST_PLAIN = 80  # characters of a number; the rules may refuse a longer one
 _MICROSECONDS: dict[type, Callable[[Any], Any]] = {
     pa.TimestampType: lambda kind: pa.timestamp("us", kind.tz),
     pa.Time64Type: lambda kind: pa.time64("us"),
@@ -107,8 +108,9 @@ def _parse(texts: Any, notation: Notation) -> Any:
     """Arrow and Python both round a decimal correctly, so they give it the same bits."""
     # A cast that fails takes longer than the pattern does, so it is tried on a few cells first.
     if notation.with_point == ".":
-        filled = pc.binary_length(texts).cast(pa.bool_())
-        given = texts if pc.all(filled).as_py() else pc.if_else(filled, texts, None)
+        lengths = pc.binary_length(texts)
+        usual = pc.and_(pc.greater(lengths, 0), pc.less_equal(lengths, _LONGEST_PLAIN))
+        given = texts if pc.all(usual).as_py() else pc.if_else(usual, texts, None)
         try:
             given[:256].cast(pa.float64())
             return given.cast(pa.float64())

@@ -14,19 +14,25 @@ from itertools import chain, islice
 from typing import IO
 
 from batchproof.errors import BatchproofError
+from batchproof.schema.values import is_number, name_key
 from batchproof.tables.chunk import Chunk
-from batchproof.tables.header import Grid, Line, read_plain_grid
+from batchproof.tables.header import TITLE_ROWS, Grid, Line, read_plain_grid
 from batchproof.tables.text_file import TextFile
 
 # Characters in a block. This, not the file's length, sets the memory that reading takes.
 BLOCK = 4 << 20
 
-_SEPARATORS = "\t;,|"
+# Characters in any cell, even of a column that is not read. It bounds what an open quote can take.
+LONGEST_FIELD = 10_000_000
+csv.field_size_limit(max(csv.field_size_limit(), LONGEST_FIELD))
+
+# The first of equals wins. Decimal commas can split a file as evenly as its true separator does.
+_SEPARATORS = "\t;|, "
 _SAMPLE_LINES = 200
 
 
 def read_delimited(text: TextFile, expect: Collection[str]) -> Iterator[Chunk]:
-    source, separator = text.path.name, _find_separator(text)
+    source, separator = text.path.name, _find_separator(text, expect)
     with text.open() as file:
         rows = _Rows(source, separator)
         grid = Grid(source, rows.read(file), expect, semicolons=separator == ";")
@@ -55,6 +61,12 @@ class _Rows:
         try:
             for row in reader:
                 number, self.lines_read = self.lines_read + 1, before + reader.line_num
+                if self.lines_read > number and _swallows_rows(row, self.separator):
+                    raise BatchproofError(
+                        f"In {self.source}, line {number}: A quote opens a cell that runs to line "
+                        f"{self.lines_read}, yet each of those lines looks like a row. Remove the "
+                        "stray quotes, or save the table as Parquet or JSON Lines."
+                    )
                 yield number, row
                 if most is not None and reader.line_num >= most:
                     return
@@ -70,7 +82,8 @@ def _blocks(file: IO[str], rows: _Rows, grid: Grid) -> Iterator[Chunk]:
     while block := file.read(BLOCK) + file.readline():
         from batchproof.tables.arrow import plain_columns
 
-        if columns := plain_columns(block, rows.separator, grid.width, grid.names):
+        short = len(block) <= LONGEST_FIELD
+        if short and (columns := plain_columns(block, rows.separator, grid.width, grid.names)):
             first = rows.lines_read + 1
             rows.lines_read += len(columns[0])
             yield grid.chunk(columns, range(first, rows.lines_read + 1))
@@ -93,23 +106,46 @@ def _verbatim_lines(text: TextFile) -> Iterator[Line]:
         yield from _Rows(text.path.name, separator, trim=False).read(file)
 
 
-def _find_separator(text: TextFile) -> str:
-    """The separator that splits the most lines into the same number of cells."""
+def _find_separator(text: TextFile, expect: Collection[str]) -> str:
+    """The separator that brings out the expected names, or else splits the lines most evenly."""
     with text.open() as file:
         lines = list(islice(file, _SAMPLE_LINES))
+    keys = {name_key(name) for name in expect if not is_number(name)}
 
-    def evenness(separator: str) -> tuple[float, bool]:
+    def fit(separator: str) -> tuple[int, float, bool] | None:
         try:
             rows = list(csv.reader(lines, delimiter=separator, skipinitialspace=True))
         except csv.Error:
-            return 0, False
-        widths = Counter(len(row) for row in rows if "".join(row).strip())
-        width, count = widths.most_common(1)[0] if widths else (1, 0)
+            return None
+        rows = [row for row in rows if "".join(row).strip()]
+        width, count = Counter(map(len, rows)).most_common(1)[0] if rows else (1, 0)
+        if width == 1:
+            return None
         count += width > 2 and len(rows[0]) == width - 1  # R's header is one name short.
-        # With decimal commas, commas can split a file as evenly as its true separator does.
-        return (round(count / widths.total(), 1), separator != ",") if width > 1 else (0, False)
+        evenness = round(count / len(rows), 1)
+        if separator == " " and evenness < 1:
+            return None
+        named = max(len(keys.intersection(map(name_key, row))) for row in rows[:TITLE_ROWS])
+        # The semicolons of cells such as [1;2;3] split every line evenly but the header.
+        return named, evenness, len(rows[0]) > 1
 
-    best = max(_SEPARATORS, key=evenness)
-    if evenness(best)[0] > 0:
-        return best
-    return " " if evenness(" ")[0] == 1 else ","
+    fits = {separator: found for separator in _SEPARATORS if (found := fit(separator))}
+    if len(fits) > 1 and any(f"{other} " in line for other in "\t;|," for line in lines):
+        fits.pop(" ", None)  # These spaces only follow the true separator.
+    return max(fits, key=fits.__getitem__, default=",")
+
+
+def _swallows_rows(row: list[str], separator: str) -> bool:
+    """Whether the lines of a row with a quoted line break would each be a whole row."""
+    lines = [line.split(separator) for line in separator.join(row).splitlines() if line]
+    if len(row) == 1 or len(lines) < 2 or any(len(line) != len(row) for line in lines):
+        return False
+    first, *others = lines
+    if separator in "\t|":
+        return True
+    # Prose has commas too, but with a space after them, and no numbers in the same places.
+    numbers = [index for index, cell in enumerate(first) if is_number(cell)]
+    return bool(numbers) and all(
+        not line[1].startswith(" ") and all(is_number(line[i]) or not line[i] for i in numbers)
+        for line in others
+    )

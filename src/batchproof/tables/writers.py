@@ -1,7 +1,6 @@
 """Writing answers to a file that appears whole or not at all."""
 
 import gzip
-import io
 import re
 import secrets
 import shutil
@@ -42,8 +41,12 @@ def write_table(
         with tempfile.TemporaryFile() as file:
             _write_text(chunks, file, ".csv")
             file.seek(0)
-            with io.TextIOWrapper(file, "utf-8", newline="") as text:
-                shutil.copyfileobj(text, sys.stdout)
+            if hasattr(sys.stdout, "buffer"):  # Data is UTF-8, whatever the terminal's encoding.
+                sys.stdout.flush()
+                shutil.copyfileobj(file, sys.stdout.buffer)
+                sys.stdout.flush()
+            else:
+                sys.stdout.write(file.read().decode())
         return
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if suffix not in (

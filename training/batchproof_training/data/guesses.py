@@ -15,7 +15,7 @@ from batchproof.schema.categories import fingerprints, spelling_matters
 from batchproof.schema.values import TRUTHS, Cells, convert_each, is_missing, is_number, to_bit
 from batchproof.tables.chunk import Declared
 from batchproof.tensors import Array
-from batchproof_training.data.raw_column import RawColumn, listed
+from batchproof_training.data.raw_column import RawColumn, listed, lookalikes
 
 Kind = Literal["category", "number"]
 
@@ -153,6 +153,8 @@ def _as_category(given: RawColumn, counts: Counter[str]) -> Reading:
         detail += f"; all but the commonest {len(kept)} count as one"
     if len(rare) > MOST_RARE:
         detail += f", and the rarest {len(rare) - MOST_RARE:,} as unseen"
+    if pair := lookalikes(kept):
+        detail += f"; {listed(pair)} differ only by an invisible character"
     column = Column(
         given.name,
         "category",

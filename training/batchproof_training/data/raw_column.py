@@ -1,7 +1,7 @@
 """A column of a table before it is known what it holds: it can be read either way."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -62,3 +62,13 @@ class RawColumn:
 
 def listed(values: Sequence[str | int], most: int = 4) -> str:
     return ", ".join(brief(value, 24) for value in values[:most]) + ", ..." * (len(values) > most)
+
+
+def lookalikes(names: Collection[str]) -> tuple[str, str] | None:
+    """A name with a NUL or another invisible character, and the name that it passes for."""
+    visible = {name.casefold(): name for name in names if name.isprintable()}
+    for name in (name for name in names if not name.isprintable()):
+        key = "".join(filter(str.isprintable, name)).strip().casefold()
+        if (twin := visible.setdefault(key, name)) != name:
+            return name, twin
+    return None

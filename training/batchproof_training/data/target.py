@@ -9,13 +9,13 @@ from typing import Literal
 import numpy as np
 
 from batchproof.bundle.manifest import Column, Label
-from batchproof.errors import BatchproofError, brief
+from batchproof.errors import BatchproofError, InputError, brief
 from batchproof.schema.categories import UNSEEN, Categories, spelling_matters
-from batchproof.schema.values import convert_each, name_key
+from batchproof.schema.values import convert_each, name_key, tidy
 from batchproof.tables.chunk import Chunk
 from batchproof.tensors import Array
 from batchproof_training.data.guesses import have_leading_zeros, mostly_numbers
-from batchproof_training.data.raw_column import RawColumn, listed
+from batchproof_training.data.raw_column import RawColumn, listed, lookalikes
 
 Task = Literal["classification", "regression"]
 
@@ -72,6 +72,13 @@ def find_classes(target: RawColumn, task: Task | None, *, codes: bool) -> tuple[
             f"rows, too many to be classes (the limit is {MOST_CLASSES}, and half the rows)."
             + " If they are quantities, pass --task regression."
             * mostly_numbers(counts)
+        )
+    if pair := lookalikes(counts):
+        rows = (row for row, cell in enumerate(target.cells) if tidy(str(cell)) == pair[0])
+        raise InputError(
+            f"{brief(pair[0])} differs from the class {brief(pair[1])} only by an invisible "
+            "character. Remove it.",
+            next(rows, None),
         )
     return tuple(classes)
 
