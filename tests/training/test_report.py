@@ -1,5 +1,8 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
+from scipy.stats import binomtest
 
 from batchproof.bundle.manifest import Table
 from batchproof_training.evaluation.scores import Outcomes, score
@@ -44,13 +47,30 @@ def test_ticks_differ_and_epochs_are_whole():
 def test_a_cutoff_includes_its_own_probability():
     outcomes = Outcomes.of(*two_classes([0.1, 0.1, 0.25, 0.25, 0.6], [0, 0, 0, 1, 1]))
     found = by_cutoff(outcomes, 0.25)
-    assert (found[0.25].chosen, found[0.25].precision, found[0.25].recall) == (0.6, 2 / 3, 1)
-    assert (found[0.9].precision, found[0.9].recall) == (None, 0)
+    at = found[0.25]
+    assert (at.chosen, at.precision.value, at.precision.few, at.recall.value) == (3, 2 / 3, True, 1)
+    assert (found[0.9].precision, found[0.9].recall.value) == (None, 0)
+
+
+@pytest.mark.parametrize(("count", "rows"), [(0, 3), (2, 3), (40, 40), (17, 200)])
+def test_a_share_has_wilsons_interval_and_copies_do_not_narrow_it(count, rows):
+    expected = binomtest(count, rows).proportion_ci(method="wilson")
+    for copies in (1, 7):
+        actual = ([1] * count + [0] * (rows - count)) * copies
+        outcomes = Outcomes.of(*two_classes([0.2] * len(actual), actual))
+        (band,) = calibration(replace(outcomes, rare=1, groups=np.arange(len(actual)) % rows))
+        assert (band.observed.low, band.observed.high) == pytest.approx(tuple(expected))
+
+
+def test_copies_are_no_evidence_for_the_verdict():
+    rows = two_classes([0.1, 0.1, 0.9] * 20, [0, 0, 1] * 20)
+    outcomes = replace(Outcomes.of(*rows), groups=np.arange(60) % 3)
+    assert not verdict(score("validation", *rows), outcomes, LOANS).good
 
 
 def test_rows_of_one_probability_are_calibrated_together():
     (band,) = calibration(Outcomes.of(*two_classes([0.2] * 300, [0] * 240 + [1] * 60)))
-    assert (band.rows, band.stated, band.observed) == pytest.approx((300, 0.2, 0.2))
+    assert (band.observed.rows, band.stated, band.observed.value) == pytest.approx((300, 0.2, 0.2))
 
 
 def test_the_confusion_matrix_counts_answers_that_it_does_not_show():

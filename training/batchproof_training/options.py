@@ -19,6 +19,7 @@ class TrainingOptions:
     task: Task | None
     ignore: Sequence[str | int]
     weight: str | None
+    group: str | int | None
     seed: int
     category: Sequence[str | int]
     number: Sequence[str | int]

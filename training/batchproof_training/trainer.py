@@ -24,9 +24,10 @@ from batchproof.tables.chunk import Chunk
 from batchproof.tensors import Array
 from batchproof.terminal import printable
 from batchproof_training.data.dataset import Dataset, encode, read_columns
+from batchproof_training.data.groups import Groups, find_groups
 from batchproof_training.data.guesses import Reading
 from batchproof_training.data.sources import as_chunk, content_hash
-from batchproof_training.data.target import Task
+from batchproof_training.data.target import Task, find_column
 from batchproof_training.evaluation.scores import score
 from batchproof_training.fit.learning import learn
 from batchproof_training.fit.network import Norm
@@ -34,7 +35,7 @@ from batchproof_training.fit.recipe import Freeze
 from batchproof_training.fit.to_onnx import describe
 from batchproof_training.options import TrainingOptions
 from batchproof_training.progress import Progress
-from batchproof_training.report.page import render_report
+from batchproof_training.report.page import Part, render_report
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class Trained:
     path: Path
     validation: Score
     test: Score | None
+    notices: tuple[str, ...] = ()  # about the tables, such as rows that both have
 
 
 def train(
@@ -64,6 +66,7 @@ def train(
     number: Sequence[str | int] = (),
     missing: Sequence[str] | None = None,
     weight: str | None = None,
+    group: str | int | None = None,
     threshold: float | None = None,
     encoding: str | None = None,
     verbose: bool = False,
@@ -87,7 +90,7 @@ def train(
     # Fit, and freeze each norm's statistics. The result is plain ONNX, with its norms in place.
     shape = {"hidden": hidden, "norm": norm, "freeze": freeze, "epochs": epochs}
     with progress.epochs() as on_epoch:
-        learned = learn(table, dataset, shape, seed, on_epoch)
+        learned = learn(table, dataset, tables.groups.data, shape, seed, on_epoch)
     trained_on, held = dataset.take(learned.trained_rows), dataset.take(learned.held_rows)
     origin = record_origin("train", tables.inputs, asdict(options))
     stats = Stats(len(trained_on.target), column_stats(table, trained_on.features), origin=origin)
@@ -98,22 +101,27 @@ def train(
 
     # Score it. The served ensemble has seen every row, so its members answer for those held out.
     answers = learned.probabilities if learned.fitted.members > 1 else _run(compiled, held)
-    parts = [("validation", answers, held)]
-    parts += [("test", _run(compiled, tables.test), tables.test)] if tables.test else []
+    parts = [Part("validation", answers, held, tables.groups.data[learned.held_rows])]
+    if tables.test:
+        parts += _test_parts(_run(compiled, tables.test), tables.test, tables.groups)
     scores = tuple(
-        score(name, outputs, part.target, part.weights, trained_on.target, table)
-        for name, outputs, part in parts
+        score(
+            part.name, part.outputs, part.rows.target, part.rows.weights, trained_on.target, table
+        )
+        for part in parts
     )
     compiled = replace(compiled, stats=msgspec.structs.replace(compiled.stats, scores=scores))
 
     # Export it, with its source and a report.
     report = render_report(
-        compiled, learned.fitted, tables.readings, tables.notices, answers, held.target,
-        held.weights, name=printable(out.absolute().name), version=folder.survey(out).last_number + 1,
+        compiled, learned.fitted, tables.readings, tables.notices, parts, trained_on.target,
+        name=printable(out.absolute().name), version=folder.survey(out).last_number + 1,
     )  # fmt: skip
     files = {folder.SOURCE: learned.model.SerializeToString(), folder.REPORT: report.encode()}
     written = publish(pack(compiled, files), out)
-    return Trained(written.path, scores[0], scores[1] if tables.test else None)
+    return Trained(
+        written.path, scores[0], scores[1] if tables.test else None, tuple(tables.notices)
+    )
 
 
 @dataclass(frozen=True)
@@ -122,26 +130,44 @@ class _Tables:
     readings: list[Reading]
     dataset: Dataset
     test: Dataset | None
+    groups: Groups
     inputs: list[Input]
 
     @property
     def notices(self) -> list[str]:
-        return [*self.dataset.notices, *(self.test.notices if self.test else ())]
+        return [
+            *self.dataset.notices,
+            *(self.test.notices if self.test else ()),
+            *self.groups.notices,
+        ]
 
 
 def _read(data: Any, test: Any, options: TrainingOptions) -> _Tables:
-    chunk, weight = as_chunk(data, [str(options.target)], encoding=options.encoding), options.weight
+    chunk = as_chunk(data, [str(options.target)], encoding=options.encoding)
+    weight, group = options.weight, options.group
     table, readings = read_columns(
         chunk, options.target, options.task, options.ignore, category=options.category,
-        number=options.number, missing=options.missing, weight=weight,
+        number=options.number, missing=options.missing, weight=weight, group=group,
     )  # fmt: skip
-    dataset, tested, inputs = encode(chunk, table, weight), None, [_input("data", data, chunk)]
+    group = None if group is None else find_column(chunk, group)
+    dataset, tested = encode(chunk, table, weight, group), None
+    inputs = [_input("data", data, chunk)]
     table = _with_threshold(table, dataset, options.threshold)
     if test is not None:
         chunk = as_chunk(test, table.layout, encoding=options.encoding)
-        tested = encode(chunk, table, weight)
+        tested = encode(chunk, table, weight, group)
         inputs.append(_input("test", test, chunk))
-    return _Tables(table, readings, dataset, tested, inputs)
+    groups = find_groups(table, dataset, tested, group)
+    return _Tables(table, readings, dataset, tested, groups, inputs)
+
+
+def _test_parts(outputs: Array, test: Dataset, groups: Groups) -> list[Part]:
+    """The test rows and, if training had some of them, the others by themselves."""
+    whole, unseen = Part("test", outputs, test, groups.test), groups.unseen
+    if unseen.all():
+        return [whole]
+    rest = Part("unseen test", outputs[unseen], test.take(unseen), groups.test[unseen])
+    return [replace(whole, fair=False), *[rest] * bool(unseen.any())]
 
 
 def _with_threshold(table: Table, dataset: Dataset, threshold: float | None) -> Table:

@@ -43,6 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--encoding", metavar="NAME", help="of a text file, such as cp1252; default: UTF-8")
     add("--weight", type=_text, metavar="COLUMN", help="how much each row counts")
+    add("--group", type=_text, metavar="COLUMN", help="validate on whole groups, such as customers")
     add(
         "--threshold",
         type=float,
@@ -58,7 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="batch norm's statistics: the running averages (default), or a pass after training",
     )
     add("--epochs", type=positive, metavar="N", help="the most passes over the rows")
-    add("--test", type=Path, metavar="FILE", help="also score the model on this file")
+    add("--test", type=Path, metavar="FILE", help="judge the model on this file")
 
 
 def run(args: argparse.Namespace) -> None:

@@ -13,7 +13,14 @@ from batchproof.schema import (
 )
 from batchproof.schema.names import match_names
 from batchproof.schema.table_input import FEATURES
-from batchproof.schema.values import Cells, Notation, name_key, to_numbers
+from batchproof.schema.values import (
+    Cells,
+    Notation,
+    convert_each,
+    name_key,
+    to_category,
+    to_numbers,
+)
 from batchproof.tables.chunk import Chunk
 from batchproof.tables.inputs import name_by_position
 from batchproof.tensors import Array
@@ -28,7 +35,11 @@ from batchproof_training.data.target import (
 )
 
 _KINDS: dict[str, Kind] = {"category": "category", "number": "number"}
-_NO_FEATURE = {"ignore": "ignored as asked", "weight": "the rows' weights"}
+_NO_FEATURE = {
+    "ignore": "ignored as asked",
+    "weight": "the rows' weights",
+    "group": "the rows' groups",
+}
 
 
 @dataclass(frozen=True)
@@ -37,9 +48,13 @@ class Dataset:
     target: Array
     notices: list[str]
     weights: Array
+    groups: Array  # a name or None for each row
 
     def take(self, rows: Array) -> "Dataset":
-        return Dataset(self.features[rows], self.target[rows], self.notices, self.weights[rows])
+        return Dataset(
+            self.features[rows], self.target[rows], self.notices, self.weights[rows],
+            self.groups[rows],
+        )  # fmt: skip
 
 
 def read_columns(
@@ -52,6 +67,7 @@ def read_columns(
     number: Sequence[str | int] = (),
     missing: Sequence[str] | None = None,
     weight: str | int | None = None,
+    group: str | int | None = None,
 ) -> tuple[Table, list[Reading]]:
     """How to read each column. `category` and `number` overrule what the file or a guess says."""
     name, markers = find_column(chunk, target), None if missing is None else tuple(missing)
@@ -62,6 +78,7 @@ def read_columns(
         category=category,
         number=number,
         weight=() if weight is None else [weight],
+        group=() if group is None else [group],
     )
     left_out = dict.fromkeys(chunk.index_notices(()).keys() - roles.keys(), "the table's index")
     left_out |= {column: _NO_FEATURE[role] for column, role in roles.items() if role in _NO_FEATURE}
@@ -92,11 +109,13 @@ def read_columns(
     return Table(columns, name, classes, tuple(chunk.columns), missing=markers), readings
 
 
-def encode(chunk: Chunk, table: Table, weight: str | int | None = None) -> Dataset:
+def encode(
+    chunk: Chunk, table: Table, weight: str | int | None = None, group: str | int | None = None
+) -> Dataset:
     """The rows that have a target. A label that is not among the classes is -1."""
     if not chunk.has_header:
         chunk = name_by_position(chunk, table)
-    schema, weighed = TableInput.trained(table), _weight_column(chunk, table, weight)
+    schema, weighed = TableInput.trained(table), _extra_column(chunk, table, weight)
     notation = chunk.notation([*schema.names, table.target, weighed or table.target])
     with _located(chunk):
         features = schema.check(schema.encode_columns(chunk.columns, notation))[FEATURES]
@@ -111,7 +130,18 @@ def encode(chunk: Chunk, table: Table, weight: str | int | None = None) -> Datas
             weights = read_weights(chunk.columns[weighed], notation, known)
     elif weight is not None:
         notices.append(f"{chunk.source} has no column of weights, so its rows count equally.")
-    return Dataset(features, target, notices, weights).take(known)
+    groups = np.full(len(target), None)
+    if (grouped := _extra_column(chunk, table, group)) is not None:
+        with _located(chunk, grouped):
+            groups[:] = convert_each(chunk.columns[grouped], _group_name)
+    elif group is not None:
+        notices.append(f"{chunk.source} has no column of groups, so it may share some unnoticed.")
+    return Dataset(features, target, notices, weights, groups).take(known)
+
+
+def _group_name(cell: object) -> str | None:
+    name = to_category(cell)
+    return name and name.casefold()
 
 
 def _roles(chunk: Chunk, target: str, **options: Sequence[str | int]) -> dict[str, str]:
@@ -119,29 +149,27 @@ def _roles(chunk: Chunk, target: str, **options: Sequence[str | int]) -> dict[st
     roles: dict[str, str] = {}
     for option, wanted in options.items():
         for column in (find_column(chunk, one) for one in wanted):
-            # Weights are left out anyway, so to ignore them too is no contradiction.
-            if (other := roles.get(column, option)) != option and (other, option) != (
-                "ignore",
-                "weight",
-            ):
+            # Weights and groups are left out anyway, so to ignore them too is no contradiction.
+            other = roles.get(column, option)
+            if other != option and not (other == "ignore" and option in _NO_FEATURE):
                 raise BatchproofError(
                     f"{column!r} is given to both --{other} and --{option}. Choose one."
                 )
             roles[column] = option
-    if roles.get(target) == "weight":
-        raise BatchproofError(f"{target!r} is the target, so it cannot be the weight too.")
+    if (role := roles.get(target)) in ("weight", "group"):
+        raise BatchproofError(f"{target!r} is the target, so it cannot be the {role} too.")
     return roles
 
 
-def _weight_column(chunk: Chunk, table: Table, weight: str | int | None) -> str | None:
+def _extra_column(chunk: Chunk, table: Table, wanted: str | int | None) -> str | None:
     """A position counts in the training file, since a test file may have other columns."""
-    if weight is None:
+    if wanted is None:
         return None
     by_key = {name_key(name): name for name in chunk.columns}
-    if name_key(weight) not in by_key:
+    if name_key(wanted) not in by_key:
         with suppress(ValueError, IndexError):
-            weight = table.layout[int(weight)]
-    return str(weight) if weight in chunk.columns else by_key.get(name_key(weight))
+            wanted = table.layout[int(wanted)]
+    return str(wanted) if wanted in chunk.columns else by_key.get(name_key(wanted))
 
 
 @contextmanager

@@ -1,8 +1,7 @@
-"""An interval for the difference between two models' metrics on the same rows.
+"""Intervals for a model's metrics, or for the difference between two models' on the same rows.
 
-Both are judged on each resample, so the luck of the rows that they share cancels. A resample is a
-count for each row, which multiplies its weight. So rows are sorted once, where scikit-learn would
-sort them for every resample.
+A resample is a count for each group of rows, which multiplies their weights. So rows are sorted
+once, where scikit-learn would sort them for every resample.
 """
 
 import math
@@ -24,19 +23,34 @@ _EPSILON = float(np.finfo(np.float64).eps)  # where scikit-learn clips a probabi
 def intervals(
     ours: Outcomes, theirs: Outcomes, names: Sequence[str]
 ) -> dict[str, tuple[float, float]]:
-    """The middle 95% of ours minus theirs, for each named metric."""
-    rows, rng = len(ours.actual), np.random.default_rng(_SEED)
+    """The middle 95% of ours minus theirs. The luck of the rows that they share cancels."""
     first, second = reweighted(ours), reweighted(theirs)
-    differences: dict[str, list[float]] = {name: [] for name in names}
-    for _ in range(min(max(_ROWS_DRAWN // rows, _FEWEST_RESAMPLES), _MOST_RESAMPLES)):
-        weights = ours.weights * np.bincount(rng.integers(rows, size=rows), minlength=rows)
-        if weights.any():
-            a, b = first(weights), second(weights)
-            for name in differences.keys() & a.keys() & b.keys():
-                differences[name].append(a[name] - b[name])
+
+    def differences(weights: Array) -> dict[str, float]:
+        a, b = first(weights), second(weights)
+        return {name: a[name] - b[name] for name in names if name in a and name in b}
+
+    count = min(max(_ROWS_DRAWN // len(ours.actual), _FEWEST_RESAMPLES), _MOST_RESAMPLES)
+    return _middle(differences, ours, count)
+
+
+def own_intervals(outcomes: Outcomes) -> dict[str, tuple[float, float]]:
+    return _middle(reweighted(outcomes), outcomes, _FEWEST_RESAMPLES)
+
+
+def _middle(metrics: Metrics, outcomes: Outcomes, count: int) -> dict[str, tuple[float, float]]:
+    groups = np.arange(len(outcomes.actual)) if outcomes.groups is None else outcomes.groups
+    distinct, group_of = np.unique(groups, return_inverse=True)
+    size, rng = len(distinct), np.random.default_rng(_SEED)
+    drawn: dict[str, list[float]] = {}
+    for _ in range(count):
+        times = np.bincount(rng.integers(size, size=size), minlength=size)
+        if (weights := outcomes.weights * times[group_of]).any():
+            for name, value in metrics(weights).items():
+                drawn.setdefault(name, []).append(value)
     return {
-        name: (float(np.quantile(drawn, 0.025)), float(np.quantile(drawn, 0.975)))
-        for name, drawn in differences.items()
+        name: (float(np.quantile(values, 0.025)), float(np.quantile(values, 0.975)))
+        for name, values in drawn.items()
     }
 
 

@@ -23,6 +23,7 @@ class Outcomes:
     weights: Array
     probabilities: Array | None = None  # [rows, classes]; a regression has none
     rare: int | None = None  # of two classes, the one that the model is asked to find
+    groups: Array | None = None  # Rows with the same number are not independent.
 
     @classmethod
     def of(
@@ -50,6 +51,13 @@ class Outcomes:
             for index in present
             if len(present) > 1 and index >= 0 and self.rare in (None, index)
         ]
+
+    def evidence(self, rows: Array) -> float:
+        """How many independent rows the masked ones are worth (Kish). A group counts once."""
+        weights = self.weights[rows]
+        if self.groups is not None:
+            weights = np.bincount(self.groups[rows], weights)
+        return float(weights.sum() ** 2 / np.square(weights).sum()) if weights.any() else 0.0
 
     def likelihoods(self) -> Array:
         """The probability that each row's true class was given."""

@@ -36,6 +36,7 @@ class Learned:
 def learn(
     table: Table,
     dataset: Dataset,
+    groups: Array,
     options: Mapping[str, Any],
     seed: int,
     on_epoch: Callable[[Epoch], object],
@@ -44,7 +45,7 @@ def learn(
     features, rng = learn_features(table, dataset.features), np.random.default_rng(seed)
     x, y = features.apply(dataset.features), dataset.target
     recipe = choose_recipe(len(x), x.shape[1], len(table.classes), **options)
-    folds = deal_folds(y, recipe, rng)
+    folds = deal_folds(y, groups, recipe, rng)
     mean, spread = float(average(y)), deviation(y) or 1.0
     y = y.astype(int) if table.classes else ((y - mean) / spread).astype(np.float32)
     weights = (dataset.weights / average(dataset.weights)).astype(np.float32)

@@ -75,19 +75,36 @@ def choose_recipe(
     )
 
 
-def deal_folds(targets: Array, recipe: Recipe, rng: np.random.Generator) -> list[Array]:
-    """The rows that each member is judged on. Classes keep their shares, and a row to train on."""
+def deal_folds(
+    targets: Array, groups: Array, recipe: Recipe, rng: np.random.Generator
+) -> list[Array]:
+    """The rows that each member is judged on, dealt as whole groups in order of class and size.
+
+    So classes keep their shares. A lone network also keeps a group of each class to train on.
+    """
     rows = len(targets)
     if rows < FEWEST_ROWS:
         raise BatchproofError(
             f"Training needs at least {FEWEST_ROWS} rows with a target, not {rows}."
         )
-    order = rng.permutation(rows)
-    if recipe.loss is cross_entropy:
-        order = order[np.argsort(targets[order], kind="stable")]
-        if recipe.members == 1:
-            order = np.delete(order, np.unique(targets[order], return_index=True)[1])
-    if not len(order):
-        raise BatchproofError("Every class has a single row, so none can be held out to validate.")
+    _, group_of, sizes = np.unique(groups, return_inverse=True, return_counts=True)
     every = recipe.members if recipe.members > 1 else 5 if rows < 2000 else 10
-    return [np.sort(order[member::every]) for member in range(recipe.members)]
+    classes = np.zeros(len(sizes))
+    if recipe.loss is cross_entropy:  # A group counts for the rarest class that it has.
+        rarest = np.lexsort((np.bincount(targets.astype(int))[targets.astype(int)], group_of))
+        classes = targets[rarest[np.cumsum(sizes) - sizes]]
+    order = rng.permutation(len(sizes))
+    if recipe.members == 1:
+        if recipe.loss is cross_entropy:
+            order = np.delete(order, np.unique(classes[order], return_index=True)[1])
+        if not len(order):
+            unit = "row" if len(sizes) == rows else "group of rows"
+            raise BatchproofError(
+                f"Every class has a single {unit}, so none can be held out to validate."
+            )
+        order = order[sizes[order] <= max(2 * rows // every, sizes[order].min())]
+    order = order[np.lexsort((sizes[order], classes[order]))]
+    # Starting midway, a lone fold gets neither the smallest groups nor the largest.
+    start = min(every, len(order)) // 2 if recipe.members == 1 and len(sizes) < rows else 0
+    folds = (order[start + member :: every] for member in range(recipe.members))
+    return [np.flatnonzero(np.isin(group_of, fold)) for fold in folds]

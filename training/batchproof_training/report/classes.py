@@ -1,5 +1,6 @@
 """A classifier's results in detail. Counts are of rows, and shares follow the rows' weights."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,32 +10,44 @@ from batchproof_training.evaluation.scores import Outcomes
 
 _CUTOFFS = (0.001, 0.005, 0.01, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 _MOST_BANDS = 10
-_BAND_ROWS = 30  # Fewer would show chance, and little of the model.
+_FEW_ROWS = 30  # Fewer show chance, and little of the model.
+_Z = 1.959964
+
+
+@dataclass(frozen=True)
+class Share:
+    """`count` of `rows`, and Wilson's 95% interval for the share."""
+
+    count: int
+    rows: int
+    value: float
+    low: float
+    high: float
+    few: bool  # whether the rows are too few to be a finding
 
 
 @dataclass(frozen=True)
 class Detection:
-    """How well the rows that were chosen match those that were wanted."""
+    """How well the rows that were chosen match those that were wanted. None is of no rows."""
 
-    rows: int  # that were wanted
-    chosen: float | None
-    precision: float | None
-    recall: float | None
-    false_alarms: float | None  # the share of the other rows that were chosen
+    wanted: int
+    chosen: int
+    precision: Share | None
+    recall: Share | None
+    false_alarms: Share | None  # of the other rows, those that were chosen
 
 
 @dataclass(frozen=True)
 class Band:
     """Rows that were given much the same probability."""
 
-    rows: int
     stated: float
-    observed: float
+    observed: Share
 
 
 def by_class(outcomes: Outcomes, classes: int) -> list[Detection]:
     return [
-        _finding(outcomes.predicted == index, outcomes.actual == index, outcomes.weights)
+        _finding(outcomes.predicted == index, outcomes.actual == index, outcomes)
         for index in range(classes)
     ]
 
@@ -44,7 +57,7 @@ def by_cutoff(outcomes: Outcomes, in_use: float) -> dict[float, Detection]:
     assert outcomes.probabilities is not None
     stated, wanted = outcomes.probabilities[:, outcomes.rare], outcomes.actual == outcomes.rare
     return {
-        cutoff: _finding(stated >= cutoff, wanted, outcomes.weights)
+        cutoff: _finding(stated >= cutoff, wanted, outcomes)
         for cutoff in sorted({*_CUTOFFS, in_use})
     }
 
@@ -52,20 +65,15 @@ def by_cutoff(outcomes: Outcomes, in_use: float) -> dict[float, Detection]:
 def calibration(outcomes: Outcomes) -> list[Band]:
     """Bands of equal size, by the probability of the rarer of two classes, else of the answer."""
     assert outcomes.probabilities is not None
-    rows = np.flatnonzero(outcomes.weights)
-    about = outcomes.predicted[rows] if outcomes.rare is None else outcomes.rare
-    stated, weights = outcomes.probabilities[rows, about], outcomes.weights[rows]
-    true = outcomes.actual[rows] == about
-    count = min(max(len(rows) // _BAND_ROWS, 1), _MOST_BANDS)
+    about = outcomes.predicted if outcomes.rare is None else outcomes.rare
+    stated = outcomes.probabilities[np.arange(len(outcomes.actual)), about]
+    count = min(max(len(stated) // _FEW_ROWS, 1), _MOST_BANDS)
     # Rows of one probability share a band, or the file's order would decide how each looks.
-    band_of = np.searchsorted(np.sort(stated), stated) * count // max(len(rows), 1)
+    band_of = np.searchsorted(np.sort(stated), stated) * count // len(stated)
     return [
-        Band(
-            int(band.sum()),
-            float(np.average(stated[band], weights=weights[band])),
-            float(np.average(true[band], weights=weights[band])),
-        )
+        Band(float(np.average(stated[band], weights=outcomes.weights[band])), observed)
         for band in (band_of == number for number in np.unique(band_of))
+        if (observed := _share(outcomes.actual == about, band, outcomes))
     ]
 
 
@@ -79,15 +87,21 @@ def confusion(outcomes: Outcomes, shown: Array) -> Array:
     return counts
 
 
-def _finding(chosen: Array, wanted: Array, weights: Array) -> Detection:
-    def share(part: Array, whole: Array) -> float | None:
-        total = weights[whole].sum()
-        return float(weights[part & whole].sum() / total) if total else None
-
+def _finding(chosen: Array, wanted: Array, outcomes: Outcomes) -> Detection:
     return Detection(
-        rows=int(wanted.sum()),
-        chosen=share(chosen, np.ones_like(chosen)),
-        precision=share(wanted, chosen),
-        recall=share(chosen, wanted),
-        false_alarms=share(chosen, ~wanted),
+        wanted=int(wanted.sum()),
+        chosen=int(chosen.sum()),
+        precision=_share(wanted, chosen, outcomes),
+        recall=_share(chosen, wanted, outcomes),
+        false_alarms=_share(chosen, ~wanted, outcomes),
     )
+
+
+def _share(part: Array, whole: Array, outcomes: Outcomes) -> Share | None:
+    if not (n := outcomes.evidence(whole)):
+        return None
+    p = float(np.average(part[whole], weights=outcomes.weights[whole]))
+    middle = (n * p + _Z**2 / 2) / (n + _Z**2)
+    reach = _Z * math.sqrt(max(n * p * (1 - p), 0) + _Z**2 / 4) / (n + _Z**2)
+    low, high = middle - reach if p > 0 else 0.0, middle + reach if p < 1 else 1.0
+    return Share(int((part & whole).sum()), int(whole.sum()), p, low, high, round(n) < _FEW_ROWS)

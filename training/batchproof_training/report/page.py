@@ -1,15 +1,19 @@
 """`report.html`: one file, with no script and no outside asset."""
 
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from batchproof.bundle.manifest import PROMISES, Table
+from batchproof.bundle.stats import Score
 from batchproof.bundle.summary import origin_lines
 from batchproof.compiler.stages import Compiled
 from batchproof.tensors import Array
+from batchproof_training.data.dataset import Dataset
 from batchproof_training.data.guesses import Reading
+from batchproof_training.evaluation.bootstrap import own_intervals
 from batchproof_training.evaluation.scores import Outcomes
 from batchproof_training.fit.loop import Epoch, Fitted
 from batchproof_training.report.charts import Axis, Chart, chart, figure, percent
@@ -18,6 +22,18 @@ from batchproof_training.report.verdict import verdict
 
 _MOST_CLASSES = 20  # in the confusion matrix
 _MOST_POINTS = 1000
+_FEWEST_TO_RESAMPLE = 30
+
+
+@dataclass(frozen=True)
+class Part:
+    """Rows that the model was scored on, and its outputs for them."""
+
+    name: str
+    outputs: Array
+    rows: Dataset
+    groups: Array
+    fair: bool = True  # whether none of them was trained on
 
 
 def render_report(
@@ -25,17 +41,19 @@ def render_report(
     fitted: Fitted,
     readings: list[Reading],
     notices: list[str],
-    outputs: Array,
-    actual: Array,
-    weights: Array,
+    parts: list[Part],
+    trained_on: Array,
     *,
     name: str,
     version: str | int,
 ) -> str:
-    """`outputs`, `actual` and `weights` are those of the validation rows, as `score` takes them."""
+    """`parts` go with the bundle's scores. The verdict and the details follow the last fair one."""
     table, stats = compiled.table, compiled.stats
     assert table
-    outcomes = Outcomes.of(outputs, actual, weights, actual, table)
+    judged = max(index for index, part in enumerate(parts) if part.fair)
+    part, score = parts[judged], stats.scores[judged]
+    outcomes = Outcomes.of(part.outputs, part.rows.target, part.rows.weights, trained_on, table)
+    outcomes = replace(outcomes, groups=part.groups)
     environment = Environment(
         loader=PackageLoader(__package__, "."),
         autoescape=True,
@@ -49,8 +67,12 @@ def render_report(
         compiled=compiled,
         table=table,
         stats=stats,
-        verdict=verdict(stats.scores[0], outcomes, table),
-        weighted=bool(np.ptp(weights)),
+        verdict=verdict(score, outcomes, table),
+        judged=score,
+        unfair=[part.name for part in parts if not part.fair],
+        intervals=_intervals(score, outcomes),
+        weighted=bool(np.ptp(outcomes.weights)),
+        grouped=len(np.unique(part.groups)) < len(part.groups),
         promise=PROMISES[compiled.lowered.arithmetic],
         origin=origin_lines(stats),
         fitted=fitted,
@@ -59,6 +81,18 @@ def render_report(
         curves=_curves(fitted.history),
         **(_of_classes(outcomes, table) if table.classes else _of_values(outcomes)),
     )
+
+
+def _intervals(score: Score, outcomes: Outcomes) -> dict[str, tuple[float, float]]:
+    """By the score's fields. Resampling says nothing of a few rows, or of a perfect score."""
+    if outcomes.evidence(np.ones(score.rows, bool)) < _FEWEST_TO_RESAMPLE:
+        return {}
+    found = own_intervals(outcomes)
+    return {
+        "value" if name == score.metric else name: (low, high)
+        for name, (low, high) in found.items()
+        if high - low > 1e-9 * high
+    }
 
 
 def _curves(history: list[Epoch]) -> Chart:
@@ -75,10 +109,11 @@ def _curves(history: list[Epoch]) -> Chart:
 
 def _of_classes(outcomes: Outcomes, table: Table) -> dict[str, Any]:
     findings = by_class(outcomes, len(table.classes))
-    shown = np.sort(np.argsort([-f.rows for f in findings], kind="stable")[:_MOST_CLASSES])
+    shown = np.sort(np.argsort([-f.wanted for f in findings], kind="stable")[:_MOST_CLASSES])
     bands = calibration(outcomes)
-    stated, observed = [100 * b.stated for b in bands], [100 * b.observed for b in bands]
-    both = Axis.covering([0, 1, *stated, *observed])
+    stated, observed = [100 * b.stated for b in bands], [100 * b.observed.value for b in bands]
+    lows, highs = [100 * b.observed.low for b in bands], [100 * b.observed.high for b in bands]
+    both = Axis.covering([0, 1, *stated, *highs])
     in_use = table.threshold[1] if table.threshold else 0.5
     return {
         "findings": findings,
@@ -86,6 +121,7 @@ def _of_classes(outcomes: Outcomes, table: Table) -> dict[str, Any]:
         "confusion": confusion(outcomes, shown).tolist(),
         "bands": bands,
         "calibration": chart(stated, {"validation": observed}, both, both),
+        "whiskers": chart(stated, {"low": lows, "high": highs}, both, both).series,
         "rare": None if outcomes.rare is None else table.classes[outcomes.rare],
         "cutoffs": {} if outcomes.rare is None else by_cutoff(outcomes, in_use),
         "in_use": in_use,

@@ -12,6 +12,7 @@ from batchproof_training.evaluation.scores import Outcomes
 from batchproof_training.report.charts import figure, percent
 
 _STANDARD_ERRORS = 2  # A gain below this many may be chance.
+_FEWEST_ROWS = 5  # Fewer say too little of their own spread.
 _UNPROVEN = "These rows do not show that the model is better than guessing."
 
 
@@ -28,16 +29,18 @@ def verdict(score: Score, outcomes: Outcomes, table: Table) -> Verdict:
 
 def _of_values(score: Score, outcomes: Outcomes) -> Verdict:
     evidence = (
-        f"On {score.rows:,} validation rows its typical error (RMSE) is {figure(score.value)}, "
+        f"On {score.rows:,} {score.part} rows its typical error (RMSE) is {figure(score.value)}, "
         f"against {figure(score.baseline)} for always answering with the mean."
     )
     actual, weights = outcomes.actual, outcomes.weights
-    if score.value >= score.baseline or np.count_nonzero(weights) < 2:
+    if score.value >= score.baseline or outcomes.evidence(weights > 0) < _FEWEST_ROWS:
         return Verdict(False, _UNPROVEN, evidence)
     shares = weights / weights.sum()
     gains = np.square(actual - np.sum(shares * actual)) - np.square(actual - outcomes.predicted)
     gain = np.sum(shares * gains)
-    if gain <= _STANDARD_ERRORS * math.sqrt(np.sum(np.square(shares * (gains - gain)))):
+    errors = shares * (gains - gain)
+    errors = errors if outcomes.groups is None else np.bincount(outcomes.groups, errors)
+    if gain <= _STANDARD_ERRORS * math.sqrt(np.sum(np.square(errors))):
         return Verdict(False, _UNPROVEN, evidence)
     less = percent(1 - score.value / score.baseline)
     return Verdict(True, f"The model is better than guessing, with {less} less error.", evidence)
@@ -45,7 +48,7 @@ def _of_values(score: Score, outcomes: Outcomes) -> Verdict:
 
 def _of_classes(score: Score, outcomes: Outcomes, table: Table) -> Verdict:
     evidence = (
-        f"It is right on {percent(score.value)} of {score.rows:,} validation rows, against "
+        f"It is right on {percent(score.value)} of {score.rows:,} {score.part} rows, against "
         f"{percent(score.baseline)} for always answering with the commonest class."
     )
     if score.auc is None:
@@ -55,7 +58,7 @@ def _of_classes(score: Score, outcomes: Outcomes, table: Table) -> Verdict:
         f"It ranks a row of {wanted} above a row of another class {percent(score.auc)} of the "
         f"time (AUC), where guessing gives 50%. {evidence}"
     )
-    chance = np.mean([_auc_spread(true, outcomes.weights) for true, _ in outcomes.rankings()])
+    chance = np.mean([_auc_spread(true, outcomes) for true, _ in outcomes.rankings()])
     if score.auc - 0.5 <= _STANDARD_ERRORS * chance:
         return Verdict(False, _UNPROVEN, evidence)
     if score.same_answer is not None:
@@ -70,7 +73,7 @@ def _of_classes(score: Score, outcomes: Outcomes, table: Table) -> Verdict:
     )
 
 
-def _auc_spread(true: Array, weights: Array) -> float:
-    """The standard error of a guesser's AUC (Mann-Whitney), with Kish's effective row counts."""
-    m, n = (side.sum() ** 2 / np.square(side).sum() for side in (weights[true], weights[~true]))
+def _auc_spread(true: Array, outcomes: Outcomes) -> float:
+    """The standard error of a guesser's AUC (Mann-Whitney)."""
+    m, n = outcomes.evidence(true), outcomes.evidence(~true)
     return math.sqrt((m + n + 1) / (12 * m * n))
