@@ -1,5 +1,6 @@
 """ONNX's own cases for every operator with an exact form: right, or refused in words."""
 
+import re
 import warnings
 from collections import Counter
 
@@ -49,12 +50,14 @@ def as_written(case):
 def outcome(model, inputs, outputs, out):
     try:
         onnx.save(model, file := out.with_name("case.onnx"))
-        loaded = load(export_model(file, out)[0].path, device="cpu")
+        bundle, notes = export_model(file, out)
+        loaded = load(bundle.path, device="cpu")
         answers = loaded.run({v.name: x for v, x in zip(model.graph.input, inputs, strict=True)})
     except BatchproofError:
         return "refused"
     for declared, truth in zip(model.graph.output, outputs, strict=True):
-        ours = answers[declared.name]
+        moved = re.search(rf"'{declared.name}' from axis (\d+)", " ".join(notes))
+        ours = np.moveaxis(answers[declared.name], 0, int(moved[1]) if moved else 0)
         tolerance = 4e-3 if truth.dtype == np.float16 else 1e-3  # ONNX's own is 1e-3.
         if (ours.shape, ours.dtype) != (truth.shape, truth.dtype) or not np.allclose(
             ours, truth, rtol=tolerance, atol=tolerance / 100

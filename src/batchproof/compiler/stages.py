@@ -98,12 +98,15 @@ class Compiled:
     def notes(self) -> list[str]:
         """What the user should know, beyond what the bundle records."""
         lowered, constants = self.lowered, ", ".join(map(repr, self.traced.source.constant_inputs))
+        moved = ", ".join(f"{name!r} from axis {n}" for name, n in self.traced.row_axes.items())
         notes = {
             f"Warning: some inputs have one row whatever the batch: {constants}. "
             "They look like constants that the exporter wrote as inputs, as Keras does with a "
             "Normalization layer's mean and variance. The file does not hold their values, so "
             "every row must bring them. To avoid that, add each to the file as an initializer of "
             "the same name, and export again.": constants,
+            f"Warning: outputs have their rows on the first axis, so those of {moved} were moved "
+            "there. The other axes keep their order.": moved,
             f"On {lowered.nonstandard_rows} rows onnxruntime departs from the ONNX standard. This "
             "model follows the standard.": lowered.nonstandard_rows,
             "Each product is split in three to stay accurate, which is slower.": lowered.split,
