@@ -77,7 +77,7 @@ if __name__ == "__main__":
     parser.add_argument("hub", type=Path)
     parser.add_argument("--peer", required=True, metavar="PYTHON")
     args = parser.parse_args()
-    source, rng = args.hub / "minilm" / "model.onnx", np.random.default_rng(0)
+    source, rng = args.hub / "minilm/model/model.onnx", np.random.default_rng(0)
     texts = [
         " ".join(rng.choice(SENTENCE.split(), int(4 * 32 ** rng.random()))) for _ in range(384)
     ]

@@ -1,17 +1,15 @@
 """The engine on an emulated ARM processor, in the root that `.ci/arm-root` makes."""
 
 import os
+import pickle
 import subprocess
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 from batchproof.bundle.folder import open_bundle, write_bundle
 from batchproof.runtime.engine import Engine
-from batchproof.schema import (
-    schema_for,
-)
+from batchproof.schema import schema_for
 from batchproof.tensors import changed_rows
 from benchmarks.float64 import widened
 from tests.graphs import UNSTABLE, export
@@ -22,7 +20,7 @@ pytestmark = pytest.mark.slow
 ROWS = 16
 
 ON_ARM = """
-import pathlib, platform, sys, numpy
+import pathlib, pickle, platform, sys
 from batchproof.bundle.folder import open_bundle
 from batchproof.errors import BatchproofError
 from batchproof.runtime.engine import Engine
@@ -30,7 +28,8 @@ assert platform.machine() == "aarch64"
 for path in pathlib.Path(sys.argv[1]).iterdir():
     try:
         engine = Engine(open_bundle(path), device="cpu", threads=2)
-        numpy.savez(path / "arm.npz", **engine.run(dict(numpy.load(path / "rows.npz"))))
+        rows = pickle.loads((path / "rows").read_bytes())
+        (path / "outputs").write_bytes(pickle.dumps(engine.run(rows)))
     except BatchproofError as error:
         (path / "refused").write_text(str(error))
 """
@@ -49,10 +48,11 @@ def stage(bundle, folder):
     """Write the bundle and rows for it, and give this machine's outputs."""
     manifest = bundle.manifest
     write_bundle(folder, manifest, {name: bundle.read(name) for name in manifest.files})
-    rows = schema_for(manifest.inputs, manifest.table, stats=bundle.stats().columns).generate(
+    stats = bundle.stats().columns
+    rows = schema_for(manifest.inputs, manifest.table, manifest.length, stats=stats).generate(
         ROWS, 3
     )
-    np.savez(folder / "rows.npz", **rows)
+    (folder / "rows").write_bytes(pickle.dumps(rows))
     return Engine(bundle, device="cpu", threads=1).run(rows)
 
 
@@ -60,8 +60,7 @@ def outcome(folder, expected):
     """How many rows changed on ARM, or why the bundle was refused there."""
     if (folder / "refused").exists():
         return (folder / "refused").read_text()
-    with np.load(folder / "arm.npz") as outputs:
-        return int(changed_rows(expected, dict(outputs)).sum())
+    return int(changed_rows(expected, pickle.loads((folder / "outputs").read_bytes())).sum())
 
 
 def test_exact_bundles_give_the_same_float64_bits_on_arm(emulator, root, ready, tmp_path):
@@ -71,7 +70,8 @@ def test_exact_bundles_give_the_same_float64_bits_on_arm(emulator, root, ready, 
     exact["ready"] = open_bundle(ready)
     for number, (name, build) in enumerate(CASES.items()):
         exact[name] = export(build(), tmp_path / f"case{number}", arithmetic="exact")
-    bundles = {name: widened(bundle) for name, bundle in exact.items()}
+    # Along an open length, the values in between have no shape that a manifest could state.
+    bundles = {name: b if b.manifest.length else widened(b) for name, b in exact.items()}
     controls = {f"float32 {name}": build for name, (build, _) in UNSTABLE.items()}
     for name, build in controls.items():
         bundles[name] = export(build(), tmp_path / name, arithmetic="float32")
