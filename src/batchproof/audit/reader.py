@@ -1,12 +1,22 @@
 """Reading a decision log a line at a time, and checking on the way that it is whole."""
 
 import re
+from codecs import BOM_UTF8
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from batchproof.audit.files import DAMAGED, cannot_read, find_files, open_file
-from batchproof.audit.record import SEAL, START, Chain, Erased, Record, decode, stated_chain
+from batchproof.audit.files import COMPRESSED, DAMAGED, cannot_read, find_files, open_file
+from batchproof.audit.record import (
+    SEAL,
+    START,
+    Chain,
+    Erased,
+    Record,
+    decode,
+    is_torn,
+    stated_chain,
+)
 from batchproof.errors import BatchproofError, counted
 
 EXAMPLES = 10
@@ -72,8 +82,10 @@ class Log:
         damaged = unchained = unproven = 0
         for place, line in self._lines(name, path):
             if (entry := decode(line, place)) is None:
-                damaged += line.endswith(b"\n")
-                found.torn += [] if line.endswith(b"\n") else [place]
+                if is_torn(line):
+                    found.torn.append(place)
+                else:
+                    damaged += 1
                 continue
             if entry.format == 1 and not head:
                 unchained += 1
@@ -99,6 +111,8 @@ class Log:
         if damaged:
             found.unchecked.append(
                 f"In {name}, {counted(damaged, 'line is', 'lines are')} damaged."
+                + f" Unless it ends in {', '.join(COMPRESSED)}, a file is read as text."
+                * (not head)
             )
         if unchained and found.keyed:
             found.unchecked.append(f"{name} was not checked: it is in format 1, which has no key.")
@@ -122,7 +136,7 @@ class Log:
             with open_file(path) as file:
                 for number, line in enumerate(file, start=1):
                     if not line.isspace():
-                        yield f"{name}, line {number}", line
+                        yield f"{name}, line {number}", line.removeprefix(BOM_UTF8)
         except DAMAGED as error:
             self.integrity.unchecked.append(cannot_read(name, error))
 

@@ -128,6 +128,11 @@ def decode(line: bytes, place: str) -> Record | Erased | None:
     )
 
 
+def is_torn(line: bytes) -> bool:
+    """Whether a crash can have left this: a record's beginning and, after a power cut, zeros."""
+    return not line.endswith(b"\n") and b'{"format":'.startswith(line.rstrip(b"\0")[:10])
+
+
 def stated_chain(line: bytes) -> bytes:
     return line.rstrip().removesuffix(b'"}')[-len(START) :]
 

@@ -125,7 +125,7 @@ def test_rotated_files_are_read(log, sums, heads, cli, ending, packer):
     first, second, third = files(log)
     (log / f"{first.name}.2.{ending}").write_bytes(packer.compress(first.read_bytes()))
     first.unlink()
-    second.write_bytes(second.read_bytes().replace(b"\n", b"\r\n"))
+    second.write_bytes(b"\xef\xbb\xbf" + second.read_bytes().replace(b"\n", b"\r\n"))
     second.rename(f"{second}.1")
     (log / "old").mkdir()
     third.rename(log / "old" / third.name)
@@ -145,7 +145,7 @@ def cut_short(path):
         (lambda f: f[1].unlink(), "Records are missing before"),
         (lambda f: write_lines(f[1], f[1].read_bytes().splitlines()[:-1]), "has lost its end"),
         (lambda f: f[2].rename(f[2].with_name("a.tar")), "a.tar was not read"),
-        (lambda f: f[2].write_bytes(b"\x28\xb5\x2f\xfd\n"), "1 line is damaged"),
+        (lambda f: f[2].write_bytes(b"\x28\xb5\x2f\xfd"), "1 line is damaged. Unless it ends"),
         (lambda f: cut_short(f[2]), "was not read to its end"),
         (lambda f: shutil.copy(f[2], f"{f[2]}.bak"), ".bak was not read: it repeats"),
     ],
