@@ -6,7 +6,7 @@ from threading import Event
 import pytest
 
 from batchproof import BatchproofError
-from batchproof.bundle.folder import open_bundle, promote
+from batchproof.bundle.folder import PROMOTED, open_bundle, promote
 from batchproof.serving import Settings
 from batchproof_service.errors import HttpError
 from batchproof_service.metrics import Metrics
@@ -105,3 +105,30 @@ def test_a_server_that_starts_on_a_damaged_promotion_serves_no_other_version(mod
     with pytest.raises(HttpError, match=problem):
         asyncio.run(repository.find("m", None))
     assert not repository.ready
+
+
+@pytest.mark.parametrize("marked", [True, False], ids=["a new model", "one that was seen before"])
+def test_a_copy_that_brings_the_history_last_is_not_served_until_then(model, marked):
+    copy = model.parent / "served" / "m"
+    shutil.copytree(model, copy.with_name("other" if marked else "m"))
+    repository = repository_of(copy)
+    shutil.rmtree(copy, ignore_errors=True)
+    repository.refresh()
+
+    later = ["history.json", *[PROMOTED] * (not marked)]
+    shutil.copytree(model, copy, ignore=shutil.ignore_patterns(*later))
+    repository.refresh()
+    with pytest.raises(HttpError, match="being copied"):
+        asyncio.run(repository.find("m", None))
+    if marked:
+        with pytest.raises(BatchproofError, match="being copied"):
+            open_bundle(copy)
+
+    shutil.copy(model / "history.json", copy)
+    repository.refresh()
+    assert repository.serving("m", None).version == "2"
+
+
+def test_damage_to_a_version_that_waits_is_found_before_its_promotion(model):
+    (times(4, model).path / "model.onnx").write_bytes(b"cut short")
+    assert "does not match the hash" in repository_of(model).entries["m"].problems["4"]

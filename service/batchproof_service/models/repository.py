@@ -17,10 +17,12 @@ from batchproof.bundle.folder import (
     broken_promotion,
     has_hash,
     name_version,
+    open_bundle,
     stated_hash,
     versions,
+    whole_history,
 )
-from batchproof.bundle.history import HISTORY, NO_HISTORY, History, Promotion, read_history
+from batchproof.bundle.history import HISTORY, NO_HISTORY, History, Promotion
 from batchproof.errors import BatchproofError, brief
 from batchproof.memory import release_memory
 from batchproof.runtime.devices import choose_card
@@ -49,6 +51,7 @@ class Version:
     model_hash: str | None = None
     served: ServedModel | None = None
     problem: str | None = None
+    checked: bool = False
     used: float = 0.0
     retry: Backoff = field(default_factory=lambda: Backoff(*_RETRY_SECONDS))
     lock: threading.Lock = field(default_factory=threading.Lock)
@@ -119,6 +122,8 @@ class Repository:
         self._loader = ThreadPoolExecutor(1, thread_name_prefix="older-versions")
         # Replaced whole by `refresh`, so the event loop reads it without a lock.
         self.entries: dict[str, Entry] = {}
+        # Kept when a folder goes, since it may come back by a copy that brings the history last.
+        self._had_promotion: set[str] = set()
         self.refresh()
         self._awaited = {name for name, entry in self.entries.items() if entry.current is None}
         if self.entries and len(self._awaited) == len(self.entries):
@@ -212,9 +217,13 @@ class Repository:
         """While a promotion cannot be followed, traffic stays where it is, or is refused."""
         history = old.history
         try:
-            history = _history(model, old)
+            copying = model.name in self._had_promotion and not (model / HISTORY).exists()
+            history = whole_history(model, had_promotion=copying or bool(old.promoted))
             if history.promoted is None:
                 return Entry(known, self._newest(known, old.current), history)
+            self._had_promotion.add(model.name)
+            for version in (v for number, v in known.items() if history.waits(number)):
+                self._check(version)
             promoted = self._promoted(model, known, history.promoted)
             return Entry(known, promoted or old.current, history)
         except BatchproofError as error:
@@ -263,20 +272,17 @@ class Repository:
         with version.lock:
             if version.served or not version.retry.due(self._clock()):
                 return version.served
-            about: dict[str, Any] = {
-                "model": version.path.parent.name,
-                "version": version.path.name,
-            }
             try:
                 served = ServedModel(version.path, self._settings, self._metrics)
             except Exception as error:
-                self._note_failure(version, error, about)
+                self._note_failure(version, error)
                 return None
             version.served, version.problem = served, None
             version.retry.reset()
             log(
                 "model loaded",
-                **about,
+                model=served.name,
+                version=served.version,
                 hash=served.model_hash,
                 arithmetic=served.manifest.arithmetic,
                 device=served.device,
@@ -284,8 +290,18 @@ class Repository:
             )
             return served
 
-    def _note_failure(self, version: Version, error: Exception, about: dict[str, Any]) -> None:
+    def _check(self, version: Version) -> None:
+        """A version that waits is not loaded, but damage to it is found before its promotion."""
+        if not version.checked and version.retry.due(self._clock()):
+            try:
+                open_bundle(version.path).check()
+                version.checked, version.problem = True, None
+            except BatchproofError as error:
+                self._note_failure(version, error)
+
+    def _note_failure(self, version: Version, error: Exception) -> None:
         """A version that fails again in the same way is not logged again."""
+        about: dict[str, Any] = {"model": version.path.parent.name, "version": version.path.name}
         known = version.problem
         if isinstance(error, BatchproofError):
             version.problem = self._without_root(error)
@@ -321,17 +337,6 @@ class Repository:
             len(older) > _FEWEST_OLDER and sum(version.size for version in older) > _OLDER_BYTES
         ):
             older.pop(0).served = None
-
-
-def _history(model: Path, old: Entry) -> History:
-    """A history can vanish before the versions do, as while a model is deleted or copied over."""
-    history = read_history(model)
-    if old.promoted and not history.promoted:
-        raise BatchproofError(
-            f"{model / HISTORY} no longer records a promotion. Restore it, promote a version, or "
-            "restart the server to serve the newest."
-        )
-    return history
 
 
 def _if_named(served: ServedModel | None, wanted: str) -> ServedModel | None:

@@ -37,6 +37,10 @@ NORMS = "norms.onnx"
 REPORT = "report.html"
 TOKENIZER = "tokenizer.json"
 
+# An empty file beside the versions of a model that has had a promotion. Its name sorts first, so
+# most tools copy it before any version, and a copy that still lacks its history is known for one.
+PROMOTED = ".promoted"
+
 _HASH = re.compile(r"[0-9a-fA-F]{8,64}")
 
 
@@ -145,7 +149,7 @@ def open_bundle(path: Path) -> Bundle:
     if is_hash(path.name) and not path.exists() and versions(path.parent):
         return open_version(path.parent, path.name)
     # In this order, a version written after a promotion is never seen without the promotion.
-    found, promoted = versions(path), read_history(path).promoted
+    found, promoted = versions(path), whole_history(path).promoted
     if promoted is None:
         return _open(found[-1] if found else path)
     version = path / promoted.version
@@ -155,6 +159,18 @@ def open_bundle(path: Path) -> Bundle:
     if bundle.model_hash != promoted.hash:
         raise BatchproofError(broken_promotion(path, promoted, "holds another model"))
     return bundle
+
+
+def whole_history(model: Path, *, had_promotion: bool = False) -> History:
+    """A model that has had a promotion never falls back to its newest version."""
+    had_promotion = had_promotion or (model / PROMOTED).exists()
+    history = read_history(model)
+    if had_promotion and not history.promoted:
+        raise BatchproofError(
+            f"{model / HISTORY} no longer records a promotion. If the folder is being copied, "
+            "wait for that. Otherwise restore the file, or promote a version."
+        )
+    return history
 
 
 def broken_promotion(model: Path, promoted: Promotion, fault: str) -> str:
@@ -304,4 +320,5 @@ def promote(
                 )
         promotion = Promotion(bundle.version, bundle.model_hash, now(), account(), why)
         save_history(model, history.with_promotion(promotion))
+        (model / PROMOTED).touch()
     return bundle
