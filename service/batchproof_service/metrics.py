@@ -68,10 +68,14 @@ class Metrics:
         if status >= 400:
             self._errors.labels(model, status).inc()
 
-    def render(self, current: Iterable[Metric]) -> bytes:
-        """The counts of every worker, followed by gauges that were worked out for this scrape."""
+    def collect(self) -> Iterable[Metric]:
+        """The counts of every worker."""
         counts = MultiProcessCollector(None) if SHARED_FOLDER in os.environ else self._registry  # type: ignore[no-untyped-call]
-        return generate_latest(_Listed([*counts.collect(), *current]))
+        return counts.collect()
+
+    def render(self, current: Iterable[Metric]) -> bytes:
+        """The counts, followed by gauges that were worked out for this scrape."""
+        return generate_latest(_Listed([*self.collect(), *current]))
 
 
 class _Listed:

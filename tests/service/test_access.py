@@ -28,7 +28,7 @@ def test_everything_but_health_needs_the_key(locked):
             status = client.request(method, url, headers={"authorization": wrong}).status_code
             assert status == (200 if "health" in path else 401), url
         status = client.request(method, url, headers=KEY).status_code
-        assert status == (200 if method == "get" else 400), url
+        assert status == (200 if method == "get" or "index" in path else 400), url
 
 
 def test_logs_are_json_with_a_request_id_and_no_row(locked):

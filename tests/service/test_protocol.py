@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from batchproof import load
-from tests.wire import predict
+from tests.wire import eventually, predict
 
 FEATURES = np.float32([[30_000.5, 40, 3.25, 1, 2], [np.nan, 19, 0.7, 0, 3]])
 NAMED = [[30_000.5, 40, 3.25, "south", 2], [None, 19, 0.7, "north", "3+"]]
@@ -37,7 +37,24 @@ def test_health_and_metadata(peer):
     metadata = peer.get_model_metadata("sums")
     assert metadata["inputs"] == [{"name": "x", "datatype": "FP32", "shape": [-1, 3]}]
     assert (metadata["versions"], metadata["arithmetic"]) == (["1"], "exact")
+    assert metadata["precision"] == "full"
     assert peer.get_model_config("sums")["input"][0]["dims"] == [3]
+
+
+def test_the_repository_is_listed_and_requests_are_counted(peer):
+    def counts(stats):
+        (sums,) = (x for x in stats["model_stats"] if x["name"] == "sums")
+        return np.array([sums["inference_count"], sums["inference_stats"]["success"]["count"]])
+
+    assert {"name": "sums", "version": "1", "state": "READY"} in peer.get_model_repository_index()
+    before = counts(peer.get_inference_statistics())
+    peer.infer("sums", [given_as("x", np.ones((5, 3), "f"))])
+    for version in ("", "1"):
+        eventually(
+            lambda v=version: (
+                (counts(peer.get_inference_statistics("sums", v)) - before).tolist() == [5, 1]
+            )
+        )
 
 
 @pytest.mark.parametrize("compression", [None, "gzip", "deflate"])

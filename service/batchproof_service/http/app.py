@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
@@ -39,7 +40,11 @@ def _api(state: State) -> FastAPI:
         redirect_slashes=False,
         # Its spans and logs could hold what users send.
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
-        exception_handlers={HttpError: _our_error, HTTPException: _router_error},
+        exception_handlers={
+            HttpError: _our_error,
+            HTTPException: _router_error,
+            RequestValidationError: _body_error,
+        },
     )
     for module in (metadata, server, overview):
         module.add_routes(api, state)
@@ -55,3 +60,9 @@ async def _our_error(_: Request, error: HttpError) -> JSONResponse:
 async def _router_error(_: Request, error: HTTPException) -> JSONResponse:
     message = f"{error.detail}. The routes are described at /docs."
     return JSONResponse({"error": message}, error.status_code, error.headers)
+
+
+async def _body_error(_: Request, error: RequestValidationError) -> JSONResponse:
+    return JSONResponse(
+        {"error": f"The request is not as expected: {error.errors()[0]['msg']}."}, 400
+    )

@@ -5,11 +5,12 @@ from collections.abc import Awaitable, Callable
 from typing import Annotated, Any
 
 import msgspec
-from fastapi import Depends, FastAPI
+from fastapi import Body, Depends, FastAPI
 
 from batchproof.bundle.manifest import PROMISES, TensorSpec
 from batchproof.serving import TEXT
 from batchproof_service.errors import HttpError
+from batchproof_service.http.routes import triton
 from batchproof_service.http.routes.schemas import (
     ListedModel,
     ModelList,
@@ -30,6 +31,18 @@ def add_routes(api: FastAPI, state: State) -> None:
 
     async def named(name: str, version: str) -> ServedModel:
         return await state.repository.find(name, version)
+
+    @api.post("/v2/repository/index", tags=["models"])
+    async def index(ready: Annotated[bool, Body(embed=True)] = False) -> list[dict[str, str]]:
+        """Every version of every model or, with `ready`, those that are not known to be broken."""
+        return triton.index(state, only_ready=ready)
+
+    @api.get("/v2/models/stats", tags=["models"])
+    async def all_statistics() -> Any:
+        """Triton's statistics for every model, unless a model has this name."""
+        if "stats" in state.repository.entries:
+            return _metadata(await current("stats"), state)
+        return triton.statistics(state, state.repository.entries)
 
     _add_model_routes(api, state, "/models/{name}", current)
     _add_model_routes(api, state, "/models/{name}/versions/{version}", named)
@@ -90,6 +103,11 @@ def _add_model_routes(
             ),
         }
 
+    @api.get(f"/v2{path}/stats", **options)
+    async def statistics(model: Annotated[ServedModel, found]) -> dict[str, Any]:
+        """Triton's statistics, for all the model's versions together."""
+        return triton.statistics(state, [model.name])
+
     @api.get(f"/v1{path}/stats", **options)
     async def stats(model: Annotated[ServedModel, found]) -> dict[str, Any]:
         """The frozen statistics, and how recent traffic compares with them."""
@@ -114,6 +132,7 @@ def _metadata(model: ServedModel, state: State) -> ModelMetadata:
         model_version=model.version,
         model_hash=model.model_hash,
         arithmetic=manifest.arithmetic,
+        precision=manifest.precision,
         promise=PROMISES[manifest.arithmetic],
         device=model.device,
         notes=model.scorer.engine.notes,

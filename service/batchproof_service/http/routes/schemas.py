@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from batchproof.bundle.manifest import Arithmetic
+from batchproof.bundle.manifest import Arithmetic, Precision
 
 
 class Body(BaseModel):
@@ -40,6 +40,7 @@ class ModelMetadata(Body):
     model_version: str
     model_hash: str
     arithmetic: Arithmetic
+    precision: Precision
     promise: str
     device: str
     notes: list[str]

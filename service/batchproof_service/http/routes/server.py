@@ -11,7 +11,7 @@ from batchproof_service.models.state import State
 def add_routes(api: FastAPI, state: State) -> None:
     @api.get("/v2", tags=["server"])
     async def server_metadata() -> ServerMetadata:
-        extensions = ["binary_tensor_data", "model_configuration"]
+        extensions = ["binary_tensor_data", "model_configuration", "statistics"]
         return ServerMetadata(name="batchproof", version=__version__, extensions=extensions)
 
     @api.head("/v2/health/live", include_in_schema=False)
