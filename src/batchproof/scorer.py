@@ -1,17 +1,24 @@
 """The steps from a row to its answer. `Model`, file scoring and the service all take them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import reduce
+from itertools import groupby
+from operator import iadd
 from typing import Any
 
+import numpy as np
 from msgspec.structs import replace
 
 from batchproof.bundle.folder import TOKENIZER
-from batchproof.bundle.manifest import PASSED, Text
+from batchproof.bundle.manifest import PASSED, TensorSpec, Text
 from batchproof.errors import InputError
 from batchproof.runtime.engine import Engine
 from batchproof.schema import schema_for
 from batchproof.schema.answers import Answer, output_for
-from batchproof.tensors import Tensors, first_non_finite_row
+from batchproof.tensors import Array, Tensors, first_non_finite_row
+
+# An input's rows: their values in one list, their little-endian bytes, or the tensor itself.
+Flat = list[Any] | memoryview | Array
 
 
 class Scorer:
@@ -32,6 +39,26 @@ class Scorer:
     def encode(self, rows: Sequence[Any], prompt_name: str | None = None) -> Tensors:
         """Checked tensors from a sequence of rows."""
         return self.schema.check(self.schema.prompted(prompt_name).encode_rows(rows))
+
+    def encode_flat(self, requests: Sequence[Mapping[str, Flat]]) -> Tensors:
+        """Checked tensors from several requests, each with whole rows for every input."""
+        specs = self.manifest.inputs
+        return self.schema.check(
+            {s.name: self.tensor([r[s.name] for r in requests], s) for s in specs}
+        )
+
+    def tensor(self, parts: Sequence[Any], spec: TensorSpec) -> Array:
+        """One input, unchecked, from `Flat` parts. Neighbours of one type are converted at once."""
+        arrays: list[Array] = []
+        for kind, alike in groupby(parts, type):
+            if kind is list:
+                arrays.append(self.schema.encode_flat(reduce(iadd, alike, []), spec))
+            elif kind is memoryview:
+                array = spec.rows_from(b"".join(alike))  # a copy, and so aligned
+                arrays.append(array.view(np.uint8) != 0 if spec.dtype == "bool" else array)
+            else:
+                arrays += alike
+        return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
 
     def run(self, inputs: Tensors) -> Tensors:
         """Run checked rows. If the model fails on one, or turns one down, the error names it."""

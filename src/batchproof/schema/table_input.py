@@ -4,9 +4,11 @@ import math
 import struct
 from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
+from itertools import starmap
 from operator import itemgetter
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from batchproof.bundle.manifest import Column, Table, TensorSpec, text_inputs
@@ -26,6 +28,7 @@ from batchproof.tensors import Array, Tensors
 FEATURES = "features"
 
 _NUMBERS = {int, float}
+_Rows = list[tuple[float, ...]]
 
 
 class TableInput(Schema):
@@ -45,6 +48,8 @@ class TableInput(Schema):
         return TableInput([TensorSpec(FEATURES, "float32", (len(table.columns),))], table, stats)
 
     def encode_rows(self, rows: Sequence[Any]) -> Tensors:
+        if (numbers := self._plain_numbers(rows)) is not None:
+            return {self.inputs[0].name: self.inputs[0].rows_from(numbers)}
         packed: list[bytes] = []
         try:
             for row in rows:
@@ -100,6 +105,18 @@ class TableInput(Schema):
         return fit_to_columns(
             tensor_rows(self.inputs, count, seed), self.columns, self._stats, seed
         )
+
+    def _plain_numbers(self, rows: Sequence[Any]) -> bytes | None:
+        """All the rows in one step, if they are finite numbers for one float32 input."""
+        usual = self._only_numbers and [spec.dtype for spec in self.inputs] == ["float32"]
+        if not (usual and self.width > 1 and {dict, list}.issuperset(map(type, rows))):
+            return None
+        try:
+            cells = [self._pick(row) if type(row) is dict else row for row in rows]
+            packed = b"".join(starmap(self._struct.pack, msgspec.convert(cells, _Rows)))
+        except (KeyError, msgspec.ValidationError, OverflowError, struct.error):
+            return None
+        return packed if np.isfinite(np.frombuffer(packed, "<f4")).all() else None
 
     def _cells(self, row: Any) -> Sequence[Any] | Array:
         """A row's values in the columns' order."""
