@@ -24,10 +24,6 @@ class UnavailableError(BatchproofError):
     """The rows are fine, and cannot be answered now."""
 
 
-class ClientGoneError(Exception):
-    """The client hung up, so there is nobody to answer."""
-
-
 def as_http_error(error: Exception) -> HttpError:
     if isinstance(error, HttpError):
         return error

@@ -4,12 +4,15 @@ import logging
 import sys
 import time
 import traceback
+from collections.abc import Callable
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, ParamSpec
 
 import msgspec
 
 logger = logging.getLogger("batchproof")
+
+P = ParamSpec("P")
 
 _LINES_A_SECOND = 20
 
@@ -22,6 +25,18 @@ def log_failure(event: str, error: BaseException, **fields: Any) -> None:
     """Where a fault happened, without its message, which could quote a row."""
     where = [f"{f.filename}:{f.lineno}" for f in traceback.extract_tb(error.__traceback__)]
     log(event, logging.ERROR, type=type(error).__name__, where=where, **fields)
+
+
+def guarded(work: Callable[P, None]) -> Callable[P, None]:
+    """Bookkeeping whose failure is logged and stops nothing: the answers are right all the same."""
+
+    def attempt(*arguments: P.args, **keywords: P.kwargs) -> None:
+        try:
+            work(*arguments, **keywords)
+        except Exception as error:
+            log_failure("bookkeeping failed", error)
+
+    return attempt
 
 
 def log_to_stderr() -> None:

@@ -42,6 +42,7 @@ class Settings:
         None, "threads for a model; unset, a worker's share of the cores, less one if it is exact"
     )
     max_body_bytes: int = _option(64 * 2**20, "the largest request, before and after decompression")
+    max_answer_bytes: int = _option(256 * 2**20, "the largest answer")
     max_rows: int = _option(65_536, "the most rows in a request")
     max_depth: int = _option(32, "the deepest nesting of JSON")
     max_queue_rows: int = _option(131_072, "the most rows that wait for one model")

@@ -14,9 +14,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from batchproof.serving import Settings
-from batchproof_service.errors import HttpError
-from batchproof_service.http.body import BodyReader, content_length
+from batchproof_service.http.body import Lanes, as_length
 from batchproof_service.http.protocol.structure import LongList
 from tests.graphs import export, simple
 from tests.loans import loans
@@ -111,7 +109,7 @@ def test_a_list_is_cut_between_its_items_wherever_a_block_ends(items, before_the
     for part, first in listed.parts:
         assert first == len(found)
         found += json.loads(b"[%b]" % part)
-    assert (found, listed.count) == (items, len(items))
+    assert (found, len(listed)) == (items, len(items))
 
 
 def test_images_within_every_limit_are_served_alike_in_every_form(client):
@@ -139,12 +137,12 @@ def test_images_within_every_limit_are_served_alike_in_every_form(client):
         [],
     ],
 )
-def test_the_short_way_the_usual_way_and_the_piecewise_way_agree(client, rows):
+def test_rows_encoded_with_a_run_at_once_and_in_parts_agree(client, rows):
     flat = [value for row in rows for value in row]
     tensor = {"name": "x", "datatype": "FP32", "shape": [len(rows), 3], "data": flat}
     for path, request in ((SUMS, {"instances": rows}), (INFER, {"inputs": [tensor]})):
-        short, usual = json.dumps(request).encode(), json.dumps(request | {"a": 0}).encode()
-        bodies = (short, usual, short + PADDING)
+        body = json.dumps(request).encode()
+        bodies = (body, body.ljust(5000), body + PADDING)
         assert len({client.post(path, content=body).text for body in bodies}) == 1
 
 
@@ -171,21 +169,15 @@ def test_stalled_large_uploads_leave_room_for_small_requests(service):
     eventually(lambda: client.post(SUMS, content=row + PADDING).is_success)
 
 
-def test_a_small_body_does_not_wait_behind_a_large_one():
-    reader, gate, headers = (
-        BodyReader(Settings()),
-        threading.Event(),
-        {b"content-encoding": b"gzip"},
-    )
+@pytest.mark.parametrize("large", ["body", "answer"])
+def test_nothing_waits_behind_much_more_or_behind_other_work(large):
+    lanes, gate = Lanes(), threading.Event()
 
     async def overtake():
-        large = reader.work_on(
-            headers, gzip.compress(PADDING * 2), lambda _: gate.wait(60), small=9
-        )
-        waiting = asyncio.ensure_future(large)
+        waiting = asyncio.ensure_future(lanes.run(large, 2**26, gate.wait, 60))
         await asyncio.sleep(0)
-        for size in (8, 99):
-            assert await reader.work_on(headers, gzip.compress(b" " * size), len, small=9) == size
+        for kind, size in [("body", 99), ("body", 2**21), ("answer", 2**21), ("reasons", 2**26)]:
+            assert await lanes.run(kind, size, len, "ab") == 2
         gate.set()
         assert await waiting
 
@@ -193,10 +185,8 @@ def test_a_small_body_does_not_wait_behind_a_large_one():
 
 
 def test_a_content_length_of_any_spelling_is_read_or_refused(service):
-    assert content_length({b"content-length": b"0" * 5000 + b"12"}) == 12
-    assert content_length({b"content-length": b"9" * 5000}) > 2**59
-    with pytest.raises(HttpError, match="number of bytes"):
-        content_length({b"content-length": b"-1"})
+    assert [as_length(text) for text in (b"0" * 5000 + b"12", b"-1")] == [12, None]
+    assert as_length(b"9" * 5000) > 2**59
     request = raw(SUMS, instances([[1, 2, 3]])).replace(b"length: ", b"length: " + b"0" * 5000)
     with connect(service[0].url) as connection, connection.makefile("rb") as file:
         connection.sendall(request)
@@ -211,12 +201,20 @@ def test_a_raw_binary_request_is_answered_in_bytes(client):
     assert "JSON header" in client.post("/v2/models/lookup/infer", content=b"1", headers=RAW).text
 
 
-@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
-def test_a_bare_nan_is_told_to_be_null(client, value):
-    for padding in (b"", PADDING):
-        response = client.post(SUMS, content=instances([[1, value, 3]]) + padding)
-        assert response.status_code == 400
-        assert re.search("NaN.*null", response.text)
+@pytest.mark.parametrize("padding", [b"", PADDING], ids=["small", "large"])
+def test_a_bare_nan_is_a_missing_value_and_a_quoted_one_is_left_alone(client, padding):
+    def ask(path, request):
+        return client.post(path, content=json.dumps(request).encode() + padding)
+
+    rows = [[np.nan, 40, np.nan, 'a "NaN', "1"], [1, np.nan, 2, "north", np.nan]]
+    nulls = [[None if cell is np.nan else cell for cell in row] for row in rows]
+    assert ask(LOANS, {"instances": rows}).json() == predict(client, "loss", nulls).json()
+    tensor = {"name": "features", "datatype": "FP32", "shape": [1, 5], "data": [np.nan] * 5}
+    answer = ask("/v2/models/loss/infer", {"id": '\\" NaN\\', "inputs": [tensor]})
+    assert answer.json()["id"] == '\\" NaN\\'
+    for value, said in ((np.nan, "missing"), (np.inf, "Infinity"), (-np.inf, "Infinity")):
+        refused = ask(SUMS, {"instances": [[1, value, 3]]})
+        assert (refused.status_code, said in refused.text) == (400, True)
 
 
 def test_a_cell_over_the_limit_is_refused_by_its_place(client):

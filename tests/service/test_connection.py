@@ -1,6 +1,7 @@
 """However a request is framed, it gets the same answer, and no client holds the server."""
 
 import asyncio
+import gzip
 import signal
 import socket
 import time
@@ -11,8 +12,8 @@ import pytest
 from fastapi.testclient import TestClient
 
 from batchproof_service import create_app
-from batchproof_service.http import body
-from batchproof_service.http import connection as quick_door
+from batchproof_service.http import connection as quick_front
+from batchproof_service.http import gateway
 from tests.wire import connect, instances, predict, raw, read_answer, serving
 
 PATH = "/v1/models/sums:predict"
@@ -67,6 +68,42 @@ def test_a_client_may_wait_for_leave_to_send(talk):
     assert talk(BODY) == talk(WHOLE)
 
 
+def test_http_1_0_is_not_told_to_continue(talk):
+    request = raw(PATH, BODY, "expect: 100-continue").replace(b"HTTP/1.1", b"HTTP/1.0")
+    assert talk(request[: -len(BODY)], BODY)[0][0] == 200
+
+
+@pytest.mark.parametrize(
+    "request_",
+    [WHOLE, raw(PATH, gzip.compress(BODY), "content-encoding: gzip")],
+    ids=["on the loop", "awaited"],
+)
+def test_a_client_that_stops_sending_gets_every_answer(server, talk, request_):
+    with connect(server.url) as connection, connection.makefile("rb") as file:
+        connection.sendall(request_ * 30 + request_[:-1])
+        connection.shutdown(socket.SHUT_WR)
+        assert [read_answer(file) for _ in range(30)] == talk(WHOLE) * 30
+        assert file.read() == b""
+
+
+@pytest.mark.parametrize("header", ["content-encoding: identity ", "content-encoding:\tGZip \t"])
+def test_spaces_around_a_headers_value_mean_nothing(doors, header):
+    with connect(doors[0].url) as connection, connection.makefile("rb") as file:
+        connection.sendall(raw(PATH, gzip.compress(BODY) if "Z" in header else BODY, header))
+        assert read_answer(file)[0] == 200
+
+
+@pytest.mark.parametrize("given", ["ab/c+d==", "Root=1-67891233-abcdef;Sampled=1", 'a "b" ü'])
+def test_a_request_id_comes_back_as_it_was_sent(doors, given):
+    answer = doors[1].post(PATH, content=BODY, headers={"x-request-id": given.encode()})
+    assert (answer.status_code, answer.headers["x-request-id"]) == (200, given)
+
+
+def test_a_request_id_that_cannot_be_kept_is_refused(doors):
+    answer = doors[1].post(PATH, content=BODY, headers={"x-request-id": "a" * 513})
+    assert (answer.status_code, "X-Request-Id" in answer.text) == (400, True)
+
+
 def test_a_client_may_ask_to_close(talk):
     assert talk(raw(PATH, BODY, "connection: close"))[0][0] == 200
     assert talk.file.read() == b""
@@ -78,7 +115,7 @@ def test_a_request_for_a_tunnel_is_refused(talk):
 
 @pytest.mark.parametrize("pieces", [[], [BODY[:5]]], ids=["at its start", "part way"])
 def test_a_body_that_stalls_is_refused(models, monkeypatch, pieces):
-    monkeypatch.setattr(body, "_SILENCE_SECONDS", 0.01)
+    monkeypatch.setattr(gateway, "SILENCE_SECONDS", 0.01)
     incoming, sent = asyncio.Queue(), asyncio.Queue()
     for piece in pieces:
         incoming.put_nowait({"type": "http.request", "body": piece, "more_body": True})
@@ -130,24 +167,26 @@ def test_headers_have_a_limit(talk):
     assert talk(raw(PATH, BODY, "x: " + "a" * 70_000))[0][0] == 431
 
 
-def test_a_client_that_stops_reading_or_stays_silent_is_closed(models):
+def test_a_client_that_stops_reading_or_sending_is_closed(models):
     async def ages():
-        front = quick_door.Front(create_app(models / "sums", device="cpu"))
-        pairs = [socket.socketpair() for _ in range(2)]
+        front = quick_front.Front(create_app(models / "sums", device="cpu").service)
+        pairs = [socket.socketpair() for _ in range(3)]
         loop = asyncio.get_running_loop()
-        (stuck, _), (silent, _) = [await loop.connect_accepted_socket(front, a) for a, _ in pairs]
-        stuck.write(b" " * 2**22)
+        ends = [await loop.connect_accepted_socket(front, ours) for ours, _ in pairs]
+        ends[0][0].write(b" " * 2**22)
+        ends[1][1].data_received(WHOLE[:-1])
         closed = []
-        for age in (0, quick_door.STUCK_SECONDS + 1, quick_door.IDLE_SECONDS + 1):
+        for age in (0, quick_front.SILENCE_SECONDS + 1, quick_front.IDLE_SECONDS + 1):
             for connection in [*front.connections]:
                 connection.inspect(time.monotonic() + age, stopping=False)
             await asyncio.sleep(0)
-            closed.append((stuck.is_closing(), silent.is_closing()))
+            closed.append([transport.is_closing() for transport, _ in ends])
+        assert pairs[1][1].recv(12) == b"HTTP/1.1 408"
         for _, theirs in pairs:
             theirs.close()
         return closed
 
-    assert asyncio.run(ages()) == [(False, False), (True, False), (True, True)]
+    assert asyncio.run(ages()) == [[False] * 3, [True, True, False], [True] * 3]
 
 
 def test_many_event_loops_may_share_an_app(models):

@@ -112,7 +112,7 @@ def test_a_log_that_is_deleted_to_make_room_is_begun_again(door, models, tmp_pat
         predict(client, "sums", [[1, 2, 3]])
         shutil.rmtree(tmp_path / "log")
         predict(client, "sums", [[4, 5, 6]])
-    assert [json.loads(line)["inputs"] for line in lines(tmp_path / "log")] == [{"x": [4, 5, 6]}]
+    assert [json.loads(line)["sent"] for line in lines(tmp_path / "log")] == [[4, 5, 6]]
 
 
 def test_files_rotate(models, tmp_path, monkeypatch):

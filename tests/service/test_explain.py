@@ -18,7 +18,7 @@ def folder(tmp_path_factory, root, ready):
 
 @pytest.fixture(scope="module")
 def client(folder):
-    with serving(folder, "--max-rows=20000", "--max-body-bytes=1000000") as (_, client):
+    with serving(folder, "--max-rows=20000") as (_, client):
         yield client
 
 
@@ -34,14 +34,10 @@ def test_the_route_gives_the_reasons_that_python_does(client, folder, count):
     assert response["model_hash"] == model.model_hash
 
 
-def test_made_up_rows_count_against_both_limits(client):
-    for model, rows, most in [
-        ("categories", records(loans(626)), 625),
-        ("cancer", [[1.0] * 30] * 9, 8),
-    ]:
-        response = explain(client, model, rows)
-        assert response.status_code == 413
-        assert f"Send at most {most} at a time" in response.json()["error"]
+def test_made_up_rows_count_against_the_limit(client):
+    response = explain(client, "categories", records(loans(626)))
+    assert response.status_code == 413
+    assert "Send at most 625 at a time" in response.json()["error"]
 
 
 def test_made_up_rows_are_not_traffic(client):

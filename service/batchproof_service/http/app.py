@@ -12,6 +12,7 @@ from starlette.exceptions import HTTPException
 from batchproof import __version__
 from batchproof.serving import Settings
 from batchproof_service.errors import HttpError
+from batchproof_service.http.exchange import Service
 from batchproof_service.http.gateway import Gateway
 from batchproof_service.http.routes import metadata, overview, predictions, server
 from batchproof_service.models.state import State
@@ -26,7 +27,7 @@ def create_app(
     such as `device` and `max_rows`. `api_key` defaults to `BATCHPROOF_API_KEY`.
     """
     state = State(Path(models), Settings(**options))
-    return Gateway(state, _api(state), api_key or os.environ.get("BATCHPROOF_API_KEY"))
+    return Gateway(Service(state, _api(state), api_key or os.environ.get("BATCHPROOF_API_KEY")))
 
 
 def _api(state: State) -> FastAPI:

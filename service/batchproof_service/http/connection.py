@@ -1,29 +1,30 @@
-"""The quick door: HTTP/1.1 on httptools, for uvicorn to run in place of its own protocol.
+"""The quick front: HTTP/1.1 on httptools, for uvicorn to run in place of its own protocol.
 
 A connection works on one request at a time. It stops reading while others wait behind that one, or
 while the client is not reading, so what it holds is bounded.
 """
 
 import asyncio
+import socket
 import time
 from collections import deque
-from collections.abc import Sequence
 from email.utils import formatdate
 from http import HTTPStatus
 from typing import Any
+from urllib.parse import unquote
 
 import httptools
 import msgspec
 
-from batchproof_service.http.exchange import HELD_BYTES, Exchange
-from batchproof_service.http.gateway import Gateway
+from batchproof_service.http.body import SILENCE_SECONDS, SMALL, STALLED
+from batchproof_service.http.exchange import Exchange, Service
+from batchproof_service.http.head import Head
 from batchproof_service.http.protocol.call import JSON, Header
 
 MOST_HEAD_BYTES = 2**16
 # Longer than the 60 s for which nginx and most load balancers reuse an idle connection.
 IDLE_SECONDS = 75
-# How long a client may read nothing of its answer: as a rule, and once the server is stopping.
-STUCK_SECONDS, STUCK_SECONDS_AT_STOP = 30, 2
+_SILENCE_SECONDS_AT_STOP = 2
 
 # How many heads are remembered, and how long one of them may be.
 _MOST_HEADS = 1024
@@ -34,22 +35,20 @@ _STATUS = {s.value: f"HTTP/1.1 {s.value} {s.phrase}\r\n".encode() for s in HTTPS
 class Front:
     """All the connections of one process. They are timed in one sweep, not by a timer each."""
 
-    def __init__(self, gateway: Gateway) -> None:
-        self.gateway = gateway
+    def __init__(self, service: Service) -> None:
+        self.service = service
         self.connections: set[Connection] = set()
-        self.heads: dict[bytes, tuple[bytes, dict[bytes, bytes], int]] = {}  # URL, headers, length
+        self.heads: dict[bytes, Head] = {}
         self.sweep()
 
     def __call__(self, **_: Any) -> "Connection":
         return Connection(self)
 
-    def remember(self, head: bytes, exchange: Exchange, length: int) -> None:
-        headers = exchange.headers
-        plain = exchange.method == b"POST" and exchange.keep_alive and _UNUSUAL.isdisjoint(headers)
-        if plain and headers.get(b"content-length") == b"%d" % length and len(head) < _MOST_HEADS:
+    def remember(self, text: bytes, head: Head) -> None:
+        if head.target and _UNUSUAL.isdisjoint(head.headers) and len(text) < _MOST_HEADS:
             if len(self.heads) >= _MOST_HEADS:
                 self.heads.clear()
-            self.heads[head] = exchange.url, headers, length
+            self.heads[text] = head
 
     def sweep(self, *, stopping: bool = False) -> None:
         self.date = formatdate(usegmt=True).encode()
@@ -65,103 +64,112 @@ class Connection(asyncio.Protocol):
     transport: Any
 
     def __init__(self, front: Front) -> None:
-        self.gateway, self.loop = front.gateway, asyncio.get_running_loop()
-        self._front = front
+        self._front, self._service, self._loop = front, front.service, asyncio.get_running_loop()
         self._parser = httptools.HttpRequestParser(self)
         self._url, self._head_bytes = b"", 0
         self._headers: dict[bytes, bytes] = {}
         self._arriving: Exchange | None = None  # whose body is being read
         self._exchanges: deque[Exchange] = deque()  # the first is being answered
+        self._unread: Exchange | None = None  # whose answer the client is slow to read
+        self._last: Exchange | None = None  # after which the client wants the connection closed
         self._reading = self._writing = True
         self._midway = False  # whether the parser is inside a request
-        # What the last sweeps saw, and since when: answers sent, and bytes still to be sent.
-        self._answers, self._seen, self._since = 0, (0, 0), time.monotonic()
+        self._ended = False  # whether the client has finished sending
+        self._early = 0  # how many bytes of the next answer have been sent
+        # What the last sweeps saw, and since when: answers, bytes to be sent, and bytes received.
+        self._answers, self._seen, self._since = 0, (0, 0, 0), time.monotonic()
 
-    def respond(
-        self, status: int, headers: Sequence[Header], body: bytes, request_id: bytes
-    ) -> None:
+    def _respond(self, status: int, body: bytes, headers: list[Header], request_id: bytes) -> None:
         """Answer the first request, and start the next."""
+        exchange = self._exchanges.popleft()
+        stay = not (exchange is self._last or self._service.state.draining)
+        if not exchange.complete:  # The rest is read and dropped, or the client might miss this.
+            self._arriving = None
+            # A client that was never asked for its body may or may not send it.
+            stay = stay and b"expect" not in exchange.head.headers and status != STALLED.status
+        content = b"" if exchange.head.scope["method"] == "HEAD" else body
+        self._write(status, headers, len(body), request_id, content, stay=stay)
+        if self._writing:
+            exchange.close()
+        else:
+            self._unread = exchange
+        if self._exchanges or not self._reading:
+            self._loop.call_soon(self._proceed)
+
+    def _write(
+        self, status: int, headers: list[Header], size: int, id: bytes, body: bytes, *, stay: bool
+    ) -> None:
         if self.transport.is_closing():
             return
-        exchange = self._exchanges.popleft()
-        # A client that was never asked for its body may or may not send it.
-        unasked = not exchange.complete and b"expect" in exchange.headers
-        stay = exchange.keep_alive and not (unasked or self.gateway.state.draining)
-        self.transport.write(
-            b"%b%b\r\ncontent-length: %d\r\nx-request-id: %b\r\ndate: %b\r\n%b\r\n%b"
-            % (
-                _STATUS[status],
-                b"\r\n".join(map(b": ".join, headers)) or b"content-type: text/plain",
-                len(body),
-                request_id,
-                self._front.date,
-                b"" if stay else b"connection: close\r\n",
-                b"" if exchange.method == b"HEAD" else body,
-            )
+        head = b"%b%b\r\ncontent-length: %d\r\nx-request-id: %b\r\ndate: %b\r\n%b\r\n" % (
+            _STATUS[status][self._early :],
+            b"\r\n".join(map(b": ".join, headers)),
+            size,
+            id,
+            self._front.date,
+            b"" if stay else b"connection: close\r\n",
         )
-        self._answers += 1
-        if not exchange.complete:  # The rest is read and dropped, or the client might miss this.
-            exchange.pieces, exchange.gone, self._arriving = [], True, None
+        self.transport.write(head + body) if size < SMALL else self.transport.writelines(
+            [head, body]
+        )
+        self._answers, self._early = self._answers + 1, 0
         if not stay:
             self.transport.close()
-        elif self._exchanges or not self._reading:
-            self._proceed()
-
-    def want_body(self) -> None:
-        if self._exchanges and b"expect" in (headers := self._exchanges[0].headers):
-            del headers[b"expect"]
-            self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-        self._proceed()
 
     def inspect(self, now: float, *, stopping: bool) -> None:
-        unsent = self.transport.get_write_buffer_size()
-        if self._seen != (self._answers, unsent) or (self._exchanges and not unsent):
-            self._seen, self._since = (self._answers, unsent), now
+        unsent, first = self.transport.get_write_buffer_size(), next(iter(self._exchanges), None)
+        seen = self._answers, unsent, first.size if first else 0
+        if seen != self._seen or (first and first.started):
+            self._seen, self._since = seen, now
         if unsent:
-            if now - self._since > (STUCK_SECONDS_AT_STOP if stopping else STUCK_SECONDS):
+            if now - self._since > (_SILENCE_SECONDS_AT_STOP if stopping else SILENCE_SECONDS):
                 self.transport.abort()
-        elif not self._exchanges:
+        elif first is None:
             if stopping or now - self._since > IDLE_SECONDS:
                 self.transport.close()
-        elif not self._exchanges[0].started:
-            self._exchanges[0].start()  # Its body is slow in coming, and the app times that.
+        elif now - self._since > SILENCE_SECONDS:
+            first.refusal = STALLED
+            self._proceed()
+        elif self._ended:
+            self._probe()
+
+    def _probe(self) -> None:
+        """A client that has gone looks like one that only stopped sending, until it is sent a byte.
+
+        Every answer starts with the same one. A client that has gone replies to it with a reset.
+        """
+        if not self._early:
+            self._early = 1
+            self.transport.write(b"H")
+        own = self.transport.get_extra_info("socket")
+        if not self.transport.is_closing() and own.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+            self.transport.abort()
 
     def _proceed(self) -> None:
         """Start the first request if it can start, and read on if there is room."""
-        exchanges = self._exchanges
-        first = exchanges[0] if exchanges else None
-        if first and not first.started and self._writing and not self._is_held(first):
-            first.start()
-        full = first and (
-            len(exchanges) > 1 or (first.buffered > 4 * HELD_BYTES and not first.complete)
-        )
-        if (
-            self._reading != (reading := self._writing and not full)
-            and not self.transport.is_closing()
-        ):
+        if self.transport.is_closing():
+            return
+        if self._exchanges and not (first := self._exchanges[0]).started and self._writing:
+            if first.complete or first.refusal:
+                first.start()
+            elif (
+                first.head.headers.pop(b"expect", None) and first.head.scope["http_version"] > "1.0"
+            ):
+                self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        reading = self._writing and len(self._exchanges) < 2
+        if self._reading != reading and not (self._ended or self.transport.is_closing()):
             self._reading = reading
             self.transport.resume_reading() if reading else self.transport.pause_reading()
 
-    def _is_held(self, exchange: Exchange) -> bool:
-        if exchange.complete or b"expect" in exchange.headers:
-            return False
-        length = exchange.headers.get(b"content-length", b"").strip()
-        limit = min(HELD_BYTES, self.gateway.state.settings.max_body_bytes)
-        return length.isdigit() and len(length) < 9 and int(length) <= limit
-
     def _refuse(self, status: int, message: str) -> None:
         """For what is not even a request. Those before it on the connection get no answer."""
+        body = msgspec.json.encode({"error": message})
         self._abandon()
-        self._exchanges.append(Exchange(self, b"GET", b"", {}, keep_alive=False))
-        self.respond(status, [JSON], msgspec.json.encode({"error": message}), b"-")
+        self._write(status, [JSON], len(body), b"-", body, stay=False)
 
     def _abandon(self) -> None:
-        for index, exchange in enumerate(self._exchanges):
-            exchange.gone = True
-            if not (index or exchange.started or exchange.complete):
-                exchange.start()  # so that it is counted
-            exchange.notify()
-        self._exchanges.clear()
+        while self._exchanges:
+            self._exchanges.pop().close()
 
     # What asyncio calls.
 
@@ -172,29 +180,43 @@ class Connection(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._front.connections.discard(self)
         self._abandon()
-        del self._parser, self._arriving  # They point back here.
+        if self._unread:
+            self._unread.close()
+        del self._parser, self._arriving, self._unread, self._last  # They point back here.
+
+    def eof_received(self) -> bool:
+        """The requests that came whole are still answered."""
+        if self._arriving:
+            self._exchanges.pop().close()
+        self._ended, self._last = True, self._last or next(reversed(self._exchanges), None)
+        return bool(self._exchanges)
 
     def pause_writing(self) -> None:
         self._writing = False
 
     def resume_writing(self) -> None:
-        self._writing = True
+        if self._unread:
+            self._unread.close()
+        self._writing, self._unread = True, None
         self._proceed()
 
     def data_received(self, data: bytes) -> None:
         """A client sends the same few heads again and again, so each is parsed once."""
-        if self._midway or self._exchanges or not self._writing:
+        if self._midway or self._exchanges or not self._writing or len(data) > SMALL:
             return self._feed(data)
-        head, _, body = data.partition(b"\r\n\r\n")
-        known = self._front.heads.get(head)
-        if known and known[2] == len(body):
-            exchange = Exchange(self, b"POST", known[0], known[1], keep_alive=True)
-            exchange.pieces, exchange.buffered, exchange.complete = [body], len(body), True
+        text, _, body = data.partition(b"\r\n\r\n")
+        head = self._front.heads.get(text)
+        if head and head.length == len(body):
+            exchange = Exchange(self._service, head, self._loop, self._respond)
             self._exchanges.append(exchange)
+            exchange.add(body)
+            exchange.complete = True
             return exchange.start()
         self._feed(data)
-        if len(self._exchanges) == 1 and not self._midway:
-            self._front.remember(head, self._exchanges[0], len(body))
+        if len(self._exchanges) == 1 and not (self._midway or self._last):
+            head = self._exchanges[0].head
+            if head.length == len(body) and body:
+                self._front.remember(text, head)
         return None
 
     def _feed(self, data: bytes) -> None:
@@ -202,10 +224,9 @@ class Connection(asyncio.Protocol):
         try:
             while data:
                 data = self._parse(data)
-        except httptools.HttpParserCallbackError:
-            self._head_bytes = MOST_HEAD_BYTES + 1
-        except httptools.HttpParserError:
-            return self._refuse(400, "This is not a valid HTTP request.")
+        except httptools.HttpParserError as error:
+            if not isinstance(error.__context__, OverflowError):
+                return self._refuse(400, "This is not a valid HTTP request.")
         if self._head_bytes > MOST_HEAD_BYTES:
             return self._refuse(431, f"The URL and headers are over {MOST_HEAD_BYTES} bytes.")
         return self._proceed()
@@ -240,31 +261,38 @@ class Connection(asyncio.Protocol):
         self._headers[name.lower()] = value
 
     def on_headers_complete(self) -> None:
-        parser, url, headers = self._parser, self._url, self._headers
+        parser, headers, service = self._parser, self._headers, self._service
         if self._head_bytes > MOST_HEAD_BYTES:  # That counts what came with the head, too.
-            self._head_bytes = len(url) + sum(len(k) + len(v) for k, v in headers.items())
+            self._head_bytes = len(self._url) + sum(len(k) + len(v) for k, v in headers.items())
             if self._head_bytes > MOST_HEAD_BYTES:
                 raise OverflowError
-        if not parser.should_upgrade():
-            stay = parser.should_keep_alive() and parser.get_http_version() == "1.1"
-            self._arriving = Exchange(self, parser.get_method(), url, headers, stay)
-            self._exchanges.append(self._arriving)
-            self._url, self._headers, self._head_bytes = b"", {}, 0
+        if parser.should_upgrade():
+            return
+        url = httptools.parse_url(self._url)
+        scope = {
+            "type": "http",
+            "http_version": parser.get_http_version(),
+            "method": parser.get_method().decode(),
+            "path": unquote((url.path or b"/").decode("latin-1")),
+            "query_string": url.query or b"",
+            "headers": list(headers.items()),
+        }
+        head = Head(scope, service.settings, service.key)
+        self._arriving = Exchange(service, head, self._loop, self._respond)
+        self._exchanges.append(self._arriving)
+        if not (self._last or (parser.should_keep_alive() and scope["http_version"] == "1.1")):
+            self._last = self._arriving
+        self._url, self._headers, self._head_bytes = b"", {}, 0
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
-        if exchange := self._arriving:
-            exchange.pieces.append(body)
-            exchange.buffered += len(body)
-            if exchange.started:
-                exchange.notify()
+        if self._arriving:
+            self._arriving.add(body)
 
     def on_message_complete(self) -> None:
         if self._parser.should_upgrade():
             return
         self._midway = False
         self._headers.clear()  # A chunked body may end with more.
-        if exchange := self._arriving:
-            exchange.complete, self._arriving = True, None
-            if exchange.started:
-                exchange.notify()
+        if self._arriving:
+            self._arriving.complete, self._arriving = True, None

@@ -1,64 +1,56 @@
 """Requests that wait for a model, and which of their rows go into the next run."""
 
-from asyncio import AbstractEventLoop
 from collections import deque
 from collections.abc import Callable
+from typing import Any
+
+import msgspec
 
 from batchproof.bundle.manifest import Manifest
+from batchproof.schema.answers import Answer
 from batchproof.serving import Settings
-from batchproof.tensors import Array, Tensors, count_rows, row_lengths, take
+from batchproof.tensors import Array, Tensors, join, row_lengths
 from batchproof_service.errors import QueueFullError
+from batchproof_service.models.decisions import Asked
 from batchproof_service.models.scheduler import next_run
 
-Outcome = Tensors | Exception
+
+class Run(msgspec.Struct):
+    """Scored rows, which several jobs may share."""
+
+    inputs: Tensors
+    outputs: Tensors
+    answers: list[Answer] | None = None  # made for the first job that needs them
 
 
-class Job:
-    """Checked rows. `done` gets their outcome on `loop`, once, unless they are withdrawn."""
+Outcome = tuple[Run, slice] | Exception  # The slice is the job's rows of the run.
 
-    __slots__ = (
-        "done",
-        "inputs",
-        "lengths",
-        "loop",
-        "open",
-        "outputs",
-        "queued_at",
-        "real",
-        "request_id",
-        "rows",
-        "taken",
-        "traffic",
-    )
 
-    def __init__(
-        self,
-        inputs: Tensors,
-        request_id: bytes,
-        loop: AbstractEventLoop,
-        done: Callable[[Outcome], None],
-        real: int | None = None,
-        check: bool = False,
-    ) -> None:
-        self.inputs, self.request_id, self.loop, self.done = inputs, request_id, loop, done
-        self.rows = count_rows(inputs)
-        # Rows after these were made up to explain them. They are neither traffic nor decisions.
-        self.real = real or self.rows
-        # A check asks about the server, so its rows say nothing of what the model meets in use.
-        self.traffic = 0 if check else self.real
-        self.taken = 0  # rows handed to runs so far
-        self.open = True  # until it has its outcome, or is withdrawn
-        self.queued_at = 0.0
-        self.lengths: Array | None = None  # of each row, if the model has an open length
-        self.outputs: list[Tensors] = []
+class Job(msgspec.Struct, eq=False):
+    """A request's rows. `encode` makes checked tensors of its `values`, or of many jobs' at once.
+
+    `done` gets the outcome on `loop`, once, unless `open` has been cleared to withdraw the job.
+    """
+
+    asked: Asked
+    values: list[Any]
+    encode: Callable[[list[Any]], Tensors]
+    loop: Any = None
+    done: Any = None
+    open: bool = True
+    queued_at: float = 0.0
+    taken: int = 0  # rows handed to runs so far
+    lengths: Array | None = None  # of each row, if the model has an open length
+    outputs: list[Tensors] = []
+
+    def tensors(self) -> Tensors:
+        """Encode this job's values now, and apart from any other's."""
+        inputs = self.encode(self.values)
+        self.values, self.encode = [inputs], join
+        return inputs
 
 
 Part = tuple[Job, int, int]  # and the start and end of some of its rows
-Finished = list[tuple[Job, Outcome]]
-
-
-def real_rows(job: Job, tensors: Tensors) -> Tensors:
-    return tensors if job.real == job.rows else take(tensors, slice(job.real))
 
 
 class Queue:
@@ -76,13 +68,13 @@ class Queue:
         self.rows = 0  # that are waiting
 
     def put(self, job: Job, now: float) -> None:
-        places = self._places
+        rows, places = self.rows + job.asked.rows, self._places
         if self._length:
-            job.lengths = row_lengths(job.inputs, self._open_inputs)
+            job.lengths = row_lengths(job.tensors(), self._open_inputs)
             places += int(job.lengths.sum())
-        if self.rows and (self.rows + job.rows > self._most_rows or places > self._most_places):
+        if self.rows and (rows > self._most_rows or places > self._most_places):
             raise QueueFullError("This model's queue is full. Try again shortly.")
-        job.queued_at, self.rows, self._places = now, self.rows + job.rows, places
+        job.queued_at, self.rows, self._places = now, rows, places
         self._jobs.append(job)
 
     def take(self, room: int, now: float) -> tuple[list[Part], list[Job]]:
@@ -102,19 +94,20 @@ class Queue:
             job = jobs.popleft()
             if (not job.open or job.queued_at < oldest) and self._drop(job, oldest, expired):
                 continue
-            start = job.taken
-            self._advance(job, min(job.rows, start + room))
-            parts.append((job, start, job.taken))
-            room -= job.taken - start
-            if job.taken < job.rows:
+            start, end = job.taken, job.asked.rows
+            if end > start + room:
+                end = start + room
                 jobs.append(job)
+            self._advance(job, end)
+            parts.append((job, start, end))
+            room -= end - start
         return parts, expired
 
     def _drop(self, job: Job, oldest: float, expired: list[Job]) -> bool:
         if job.open and (job.taken or job.queued_at >= oldest):
             return False
         expired += [job] * job.open
-        self._advance(job, job.rows)
+        self._advance(job, job.asked.rows)
         return True
 
     def _advance(self, job: Job, end: int) -> None:

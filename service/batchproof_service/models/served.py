@@ -1,23 +1,25 @@
 """One version of a model as it is served: its scorer, its batcher and its drift monitor."""
 
 import collections
-from functools import partial
+from itertools import chain
 from pathlib import Path
 
+import numpy as np
 from prometheus_client import Counter
 
 from batchproof.bundle.folder import open_bundle
 from batchproof.runtime.engine import Engine
 from batchproof.runtime.session import usable_cores
 from batchproof.schema import TableInput
+from batchproof.schema.answers import class_output
 from batchproof.scorer import Scorer
 from batchproof.serving import DATATYPES, TEXT, Settings
-from batchproof.tensors import count_rows
-from batchproof_service.logs import log_failure
+from batchproof.tensors import count_rows, take
 from batchproof_service.metrics import Metrics
-from batchproof_service.models.batcher import Batcher, Run
+from batchproof_service.models.batcher import Batcher
 from batchproof_service.models.decisions import decision_log
 from batchproof_service.models.drift.monitor import Monitor
+from batchproof_service.models.queue import Part, Run
 
 
 class ServedModel:
@@ -38,22 +40,24 @@ class ServedModel:
         }
         longest = self.manifest.length.longest if self.manifest.length else 1
         self.output_size = sum(spec.at(longest).size for spec in self.manifest.outputs)
+        # No wire format takes more than this for a row's answer, reasons and documents aside.
+        named = class_output(self.scorer.output)
+        labels = chain(named.classes if named else (), *(s.labels for s in self.manifest.outputs))
+        words = max((len(str(label).encode()) for label in labels), default=0)
+        self.most_row_bytes = (64 + 2 * words) * (self.output_size + 2)
         self.monitor = Monitor(bundle)
-        recorder = _Recorder(self.name, self.scorer, self.monitor, metrics)
         decisions = decision_log(settings)
         self.batcher = Batcher(
             self.scorer,
             settings,
-            on_run=recorder.record,
-            record=partial(decisions.record, decisions.recorder(self.scorer))
-            if decisions
-            else None,
+            on_run=_Bookkeeper(self.name, self.scorer, self.monitor, metrics).note,
+            record=decisions.recorder(self.scorer) if decisions else None,
             on_depth=metrics.queue_rows.labels(self.name).inc,
         )
 
 
-class _Recorder:
-    """The bookkeeping that follows each run. It is done once a run, not once a request."""
+class _Bookkeeper:
+    """The metrics and drift of each run, once its answers have left."""
 
     def __init__(self, name: str, scorer: Scorer, monitor: Monitor, metrics: Metrics) -> None:
         self._name, self._schema, self._monitor = name, scorer.schema, monitor
@@ -62,22 +66,21 @@ class _Recorder:
         self._waited = metrics.queue_seconds.labels(name)
         self._took = metrics.compute_seconds.labels(name)
 
-    def record(self, run: Run) -> None:
-        try:
-            self._record(run)
-        except Exception as error:  # The answers are right all the same.
-            log_failure("bookkeeping failed", error, model=self._name)
-
-    def _record(self, run: Run) -> None:
-        self._rows.observe(run.rows)
-        self._waited.observe(run.waited)
-        self._took.observe(run.took)
-        if not count_rows(run.traffic):
+    def note(self, parts: list[Part], run: Run, waited: float, took: float) -> None:
+        inputs, outputs = run.inputs, run.outputs
+        self._rows.observe(count_rows(inputs))
+        self._waited.observe(waited)
+        self._took.observe(took)
+        # A check asks about the server, so its rows say nothing of what the model meets in use.
+        if any(checks := [job.asked.check for job, _, _ in parts]):
+            traffic = ~np.repeat(checks, [end - start for _, start, end in parts])
+            inputs, outputs = take(inputs, traffic), take(outputs, traffic)
+        if not count_rows(inputs):
             return
-        self._monitor.observe(run.traffic)
+        self._monitor.observe(inputs, outputs)
         if isinstance(self._schema, TableInput):
-            self._count(self._unseen, self._schema.columns.unseen(run.traffic))
-            self._count(self._out_of_range, self._schema.columns.out_of_range(run.traffic))
+            self._count(self._unseen, self._schema.columns.unseen(inputs))
+            self._count(self._out_of_range, self._schema.columns.out_of_range(inputs))
 
     def _count(self, metric: Counter, found: list[tuple[int, str]]) -> None:
         if found:

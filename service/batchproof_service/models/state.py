@@ -13,8 +13,11 @@ from batchproof_service.metrics import Metrics
 from batchproof_service.models.decisions import decision_log
 from batchproof_service.models.periodic import PeriodicTask
 from batchproof_service.models.repository import Repository
+from batchproof_service.models.served import ServedModel
 
 _DRIFT_SECONDS = _SYNC_SECONDS = 1.0
+# A model is stuck once a run has lasted this many times as long as a request may wait.
+_STUCK_WAITS = 3
 
 
 class State:
@@ -47,7 +50,14 @@ class State:
             return "The server is shutting down."
         if not self.repository.ready:
             return "A model failed to load, or there is none. See /v1/models."
-        return self.lost_device
+        current = (entry.current for entry in self.repository.entries.values() if entry.current)
+        return next(filter(None, map(self.why_not_answering, current)), None)
+
+    def why_not_answering(self, model: ServedModel) -> str | None:
+        seconds = model.batcher.busy_seconds
+        if seconds > _STUCK_WAITS * self.settings.max_queue_seconds:
+            return f"A model has been in one run for {seconds:.0f} seconds."
+        return self.lost_device or (self._decisions.problem if self._decisions else None)
 
     def start(self) -> None:
         """See that the background work runs. Any thread may call this, on every request."""

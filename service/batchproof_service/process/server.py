@@ -50,7 +50,7 @@ def run_server(
     """Serve until a signal says to stop or, for a worker, until its `parent` process has gone."""
     log_to_stderr()
     app = create_app(models, **dataclasses.asdict(settings))
-    front = Front(app)
+    front = Front(app.service)
     config = uvicorn.Config(
         app,
         http=front,  # type: ignore[arg-type]  # It only calls this, as it would a class.
@@ -114,4 +114,4 @@ class _Server(uvicorn.Server):
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Unlike uvicorn's, this does not raise the signal again: an orderly stop exits with 0."""
         self.force_exit = self.should_exit and sig == signal.SIGINT and self._parent is None
-        self._front.gateway.state.draining = self.should_exit = True
+        self._front.service.state.draining = self.should_exit = True

@@ -78,11 +78,6 @@ class Schema(ABC):
     def check(self, inputs: Tensors) -> Tensors:
         """Refuse values that the graph has no meaning for, and return what it is to be given."""
 
-    @property
-    def takes_any_finite(self) -> bool:
-        """Whether `check` passes all inputs of the right shape and finite values, unchanged."""
-        return False
-
     def mark_doubts(self, inputs: Tensors, answers: list[Answer]) -> None:  # noqa: B027
         """Add to each answer whatever makes its row doubtful."""
 

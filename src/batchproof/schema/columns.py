@@ -51,10 +51,6 @@ class Columns:
         spec, position = self.positions[index]
         return inputs[spec.name].reshape(-1, spec.size)[:, position]
 
-    @property
-    def take_any_finite(self) -> bool:
-        return not (self._limited or self._whole or self._markers.numbers)
-
     def check(self, inputs: Tensors) -> Tensors:
         """Refuse values that the graph has no meaning for. NaN is a missing value."""
         for spec in self.inputs:

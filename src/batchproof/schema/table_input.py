@@ -86,10 +86,6 @@ class TableInput(Schema):
         check_row_counts(inputs)
         return self.columns.check(inputs)
 
-    @property
-    def takes_any_finite(self) -> bool:
-        return self.columns.take_any_finite
-
     def mark_doubts(self, inputs: Tensors, answers: list[Answer]) -> None:
         for row, name in self.columns.unseen(inputs):
             answers[row].setdefault("unseen", []).append(name)

@@ -59,10 +59,6 @@ class TensorInput(Schema):
                     raise InputError(f"{row.min()} is not a token id.", index, name)
         return inputs
 
-    @property
-    def takes_any_finite(self) -> bool:
-        return not self.token_inputs
-
     def generate(self, count: int, seed: int = 0) -> Tensors:
         return tensor_rows(self.inputs, count, seed)
 
@@ -111,10 +107,6 @@ class SequenceInput(TensorInput):
                     problem = f"The row is all padding. It needs a value {wanted} zero here."
                     raise InputError(problem, index, name)
         return super().check(inputs)
-
-    @property
-    def takes_any_finite(self) -> bool:
-        return False
 
     def generate(self, count: int, seed: int = 0) -> Tensors:
         return ragged_rows(self.inputs, self.length, count, seed)

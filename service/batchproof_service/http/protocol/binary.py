@@ -2,31 +2,26 @@
 
 from collections.abc import Iterator
 
-import numpy as np
-
 from batchproof.bundle.manifest import TensorSpec
 from batchproof.errors import InputError
 from batchproof.schema.values import LONGEST_CELL
-from batchproof.tensors import Array
 
 _TEXTS_AT_ONCE = 2**14
 _LONGEST_TEXT = 4 * LONGEST_CELL  # UTF-8 takes up to four bytes for a character.
 
 
-def array_from_bytes(binary: memoryview, size: int, rows: int, spec: TensorSpec) -> Array:
+def numbers_from_bytes(binary: memoryview, size: int, rows: int, spec: TensorSpec) -> memoryview:
     if not size == rows * spec.row_bytes <= len(binary):
         raise InputError(
             f"The shape of {spec.name!r} says {rows * spec.row_bytes} bytes, its binary_data_size "
             f"says {size}, and {len(binary)} are left in the body."
         )
-    # A copy, since the bytes follow a header of any length and would not be aligned.
-    array = spec.rows_from(bytes(binary[:size]))
-    return array.view(np.uint8) != 0 if spec.dtype == "bool" else array
+    return binary[:size]
 
 
 def texts_from_bytes(
     binary: memoryview, size: int, rows: int, spec: TensorSpec
-) -> Iterator[list[bytes]]:
+) -> Iterator[list[str]]:
     """The texts in batches of whole rows. Each follows its length, which takes four bytes."""
     end, count = 0, rows * spec.size
     mismatch = (
@@ -37,7 +32,7 @@ def texts_from_bytes(
         raise InputError(mismatch)
     step = max(_TEXTS_AT_ONCE // spec.size, 1) * spec.size
     for first in range(0, count, step):
-        texts: list[bytes] = []
+        texts: list[str] = []
         for index in range(first, min(first + step, count)):
             start = end + 4
             end = start + int.from_bytes(binary[end:start], "little")
@@ -49,5 +44,5 @@ def texts_from_bytes(
                     f"{LONGEST_CELL:,} characters.",
                     len(texts) // spec.size,
                 )
-            texts.append(bytes(binary[start:end]))
+            texts.append(str(binary[start:end], errors="replace"))
         yield texts

@@ -1,21 +1,74 @@
-"""What both formats produce."""
+"""What every wire format makes of a request: a job that can write its own answer."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import math
+from collections.abc import Iterable
+from typing import Any
 
-from batchproof.tensors import Tensors
+import msgspec
+import numpy as np
+
+from batchproof.bundle.manifest import TensorSpec
+from batchproof.serving import Settings
+from batchproof.tensors import row_lengths
+from batchproof_service.errors import HttpError
+from batchproof_service.models.queue import Job, Run
+from batchproof_service.models.served import ServedModel
 
 Header = tuple[bytes, bytes]
+Headers = dict[bytes, bytes]
 Reply = tuple[bytes, list[Header]]
 
 JSON: Header = (b"content-type", b"application/json")
+# A longer list is written in parts. As Python's numbers it would be larger than its text, and one
+# call would hold the interpreter throughout.
+VALUES_AT_ONCE = 2**15
+NUMBER_BYTES = len("-1.1754943508222875e-38,")
+
+to_json = msgspec.json.Encoder().encode
 
 
-@dataclass(slots=True)
-class Call:
-    """A checked request: its rows, and how to write the answer to them."""
+class Call(Job, kw_only=True):
+    model: ServedModel
 
-    inputs: Tensors
-    reply: Callable[[Tensors], Reply]
-    # If set, only this many rows are the client's. For each, equally many made-up ones follow.
-    real: int | None = None
+    def reply(self, run: Run, rows: slice) -> Reply:
+        raise NotImplementedError
+
+    def row_bytes(self, outputs: list[TensorSpec]) -> int:
+        """About the most that a row with these outputs adds to the answer."""
+        raise NotImplementedError
+
+    def answer_bytes(self, settings: Settings) -> int:
+        """What the answer will take, or its tensors if they take more. Too much is refused."""
+        manifest, rows = self.model.manifest, self.asked.rows
+        lengths = row_lengths(self.tensors(), manifest.open_inputs) if manifest.length else [1]
+        distinct, places = np.unique(lengths, return_inverse=True)
+        each = ([spec.at(int(length)) for spec in manifest.outputs] for length in distinct)
+        sizes = np.array([max(self.row_bytes(x), sum(s.row_bytes for s in x)) for x in each])
+        totals = np.broadcast_to(sizes[places], rows).cumsum()
+        if (fit := int(totals.searchsorted(settings.max_answer_bytes, "right"))) < rows:
+            remedy = (
+                f"Send at most {fit:,} of them at a time" if fit else "Raise --max-answer-bytes"
+            )
+            raise HttpError(
+                413,
+                f"The answer to these {rows:,} rows could take {totals[-1]:,} bytes, over the "
+                f"server's limit of {settings.max_answer_bytes:,}. {remedy}.",
+            )
+        return int(totals[-1])
+
+
+def json_bytes(spec: TensorSpec) -> int:
+    """The most that one row of an output takes as nested lists."""
+    value = max((len(to_json(label)) + 1 for label in spec.labels), default=NUMBER_BYTES)
+    lists = sum(math.prod(spec.shape[:axis]) for axis in range(len(spec.shape)))
+    return spec.size * value + 2 * lists + len(spec.name) + 4
+
+
+def long_list(parts: Iterable[list[Any]]) -> Any:
+    """One list in JSON, from parts that exist one at a time."""
+    text = bytearray(b"[")
+    for part in parts:
+        text += memoryview(to_json(part))[1:]
+        text[-1] = ord(",")
+    text[-1] = ord("]")
+    return msgspec.Raw(text)

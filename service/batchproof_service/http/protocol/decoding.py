@@ -9,12 +9,13 @@ import msgspec
 
 from batchproof.serving import Settings
 from batchproof_service.errors import HttpError
-from batchproof_service.http.protocol.structure import Text, check_depth
+from batchproof_service.http.protocol.structure import Text, check_depth, nan_as_null
 
 S = TypeVar("S", bound=msgspec.Struct)
 
 # The most bytes that are decoded without first counting what they hold.
 WHOLE = 2**20
+_ROW_IDS_BYTES = 8 * WHOLE
 # Even skimming holds the interpreter, for some 3 ms a megabyte. A pause before each long call lets
 # the event loop answer what came during the last, so that no request waits for two of them.
 _LONG = 16 * WHOLE
@@ -24,23 +25,38 @@ _LONE_SURROGATE = re.compile(rb'\\ud[89ab][0-9a-f]{2}[^\\]*"', re.IGNORECASE)
 _PLACE = re.compile(r"\(byte (\d+)\)")
 
 
-def decode(text: bytes, kind: type[S], settings: Settings) -> S:
+class _Addressee(msgspec.Struct, gc=False):
+    model: str
+
+
+def addressee(body: bytes, settings: Settings) -> tuple[str, str | None]:
+    """The name and version that a body's `model` gives, as NAME or NAME/versions/V."""
+    name, _, version = decode(body, _Addressee, None, settings)[0].model.partition("/versions/")
+    return name, version or None
+
+
+def decode(
+    text: bytes, kind: type[S], bulk: str | None, settings: Settings
+) -> tuple[S, memoryview | None]:
+    """A request. If it is large, its field `bulk` is left empty, and given apart as text."""
+    if len(text) > WHOLE:
+        check_depth(text, settings)
+        return decode_around(text, kind, bulk)
     if text.count(b"[") + text.count(b"{") > settings.max_depth:
         check_depth(text, settings)
-    request: S = decode_as(text, kind)
-    return request
+    return decode_as(text, kind), None
 
 
 def decode_around(text: Text, kind: type[S], bulk: str | None) -> tuple[S, memoryview]:
-    """A large object with its field `bulk` emptied, and the text of that field."""
     outline = decode_as(text, _outline(kind))
-    fields = {name: raw for name, raw in msgspec.structs.asdict(outline).items() if len(raw)}
+    named = zip(kind.__struct_encode_fields__, msgspec.structs.astuple(outline), strict=True)
+    fields = {name: raw for name, raw in named if len(raw)}
     held = memoryview(b"")
     if bulk in fields:
         held, fields[bulk] = memoryview(fields[bulk]), []
     for name, raw in fields.items():
-        if len(raw) > WHOLE:
-            raise HttpError(413, f"The field {name!r} is over the limit of {WHOLE} bytes.")
+        if len(raw) > (most := _ROW_IDS_BYTES if name == "row_ids" else WHOLE):
+            raise HttpError(413, f"The field {name!r} is over the limit of {most} bytes.")
     return decode_as(msgspec.json.encode(fields), kind), held
 
 
@@ -52,16 +68,17 @@ def decode_as(text: Text, kind: Any) -> Any:
     except msgspec.ValidationError as error:
         raise HttpError(400, f"The request is not as expected: {str(error)[:200]}.") from None
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise HttpError(400, f"The body is not valid JSON: {_reason(str(error), text)}.") from None
-
-
-def _reason(message: str, text: Text) -> str:
+        reason = str(error)[:200]
+    found = bytes(text[int(place[1]) :][:3]) if (place := _PLACE.search(reason)) else b""
+    # Python writes a missing value as NaN, which is not JSON.
+    if found == b"NaN" and len(mended := nan_as_null(text)) > len(text):
+        return decode_as(mended, kind)
+    if found == b"Inf":
+        reason = "Infinity is not a number that a model can take"
     # msgspec takes half a surrogate pair near the end for a body that was cut off.
-    if "truncated" in message and _LONE_SURROGATE.search(text[-32:]):
-        return "A text has a lone surrogate"
-    if (place := _PLACE.search(message)) and text[int(place[1]) :][:3] in (b"NaN", b"Inf"):
-        return f"It has no NaN or Infinity {place[0]}. Write a missing value as null"
-    return message[:200]
+    elif "truncated" in reason and _LONE_SURROGATE.search(text[-32:]):
+        reason = "A text has a lone surrogate"
+    raise HttpError(400, f"The body is not valid JSON: {reason}.")
 
 
 @cache
@@ -73,4 +90,5 @@ def _decoder(kind: Any) -> msgspec.json.Decoder[Any]:
 def _outline(kind: type[msgspec.Struct]) -> type[msgspec.Struct]:
     """A struct with the same fields, each left as a view of its text."""
     fields = [(name, msgspec.Raw, msgspec.Raw()) for name in kind.__struct_fields__]
-    return msgspec.defstruct(kind.__name__, fields)
+    names = dict(zip(kind.__struct_fields__, kind.__struct_encode_fields__, strict=True))
+    return msgspec.defstruct(kind.__name__, fields, rename=names)

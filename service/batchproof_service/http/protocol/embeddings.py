@@ -3,7 +3,6 @@
 import base64
 import math
 import re
-from collections.abc import Iterable
 from functools import partial
 from typing import Annotated, Any, Literal
 
@@ -15,18 +14,29 @@ from batchproof.bundle.manifest import TensorSpec, Text
 from batchproof.errors import InputError, brief
 from batchproof.schema.text_input import TextInput, Tokens
 from batchproof.serving import Settings
-from batchproof.tensors import Array, Tensors
+from batchproof.tensors import Array, Tensors, join
 from batchproof_service.errors import HttpError
-from batchproof_service.http.body import Headers
-from batchproof_service.http.protocol.call import JSON, Call, Reply
-from batchproof_service.http.protocol.decoding import WHOLE, decode, decode_around
+from batchproof_service.http.protocol.call import (
+    JSON,
+    NUMBER_BYTES,
+    Call,
+    Headers,
+    Reply,
+    long_list,
+    to_json,
+)
+from batchproof_service.http.protocol.decoding import decode
 from batchproof_service.http.protocol.rows import (
+    Rows,
+    as_sent,
     check_row_count,
     decode_row,
     encode_batches,
     row_batches,
 )
-from batchproof_service.http.protocol.structure import LongList, check_depth
+from batchproof_service.http.protocol.structure import LongList
+from batchproof_service.models.decisions import Asked
+from batchproof_service.models.queue import Run
 from batchproof_service.models.served import ServedModel
 
 PATH = "/v1/embeddings"
@@ -34,6 +44,7 @@ PATH = "/v1/embeddings"
 # What --pooling calls its output, and what sentence-transformers' own exports call theirs.
 _OUTPUTS = ("embedding", "sentence_embedding")
 _DOCUMENT_PROMPTS = ("document", "passage", "corpus")
+_KEYS_BYTES = 80
 _LIST_OF_ROWS = re.compile(rb'\[\s*+["\[]')
 
 
@@ -78,19 +89,31 @@ class Response(msgspec.Struct, gc=False):
     usage: Annotated[dict[str, int], Meta(description="`prompt_tokens` and `total_tokens`.")]
 
 
-class _Addressee(msgspec.Struct, gc=False):
-    model: str
+class Embed(Call, kw_only=True):
+    output: str
+    size: int
+    normalise: bool
+    as_base64: bool
+    tokens: int
+    cut: set[int]
 
+    def reply(self, run: Run, rows: slice) -> Reply:
+        data = long_list(
+            [Embedding("embedding", index, self._written(vector), index in self.cut)]
+            for index, vector in enumerate(run.outputs[self.output][rows, : self.size])
+        )
+        model, usage = self.model, {"prompt_tokens": self.tokens, "total_tokens": self.tokens}
+        response = Response("list", data, model.name, model.version, model.model_hash, usage)
+        return to_json(response), [JSON]
 
-def addressee(body: bytes, settings: Settings) -> tuple[str, str | None]:
-    """The name and version that `model` gives, as NAME or NAME/versions/V."""
-    if len(body) <= WHOLE:
-        request = decode(body, _Addressee, settings)
-    else:
-        check_depth(body, settings)
-        request, _ = decode_around(body, _Addressee, None)
-    name, _, version = request.model.partition("/versions/")
-    return name, version or None
+    def row_bytes(self, outputs: list[TensorSpec]) -> int:
+        return _KEYS_BYTES + self.size * (6 if self.as_base64 else NUMBER_BYTES)
+
+    def _written(self, vector: Array) -> Any:
+        vector = _unit(vector) if self.normalise else vector
+        if self.as_base64:
+            return base64.b64encode(vector.astype("<f4").tobytes()).decode()
+        return vector.tolist()
 
 
 def parse(body: bytes, headers: Headers, model: ServedModel, settings: Settings) -> Call:
@@ -101,33 +124,27 @@ def parse(body: bytes, headers: Headers, model: ServedModel, settings: Settings)
             f"Model {model.name!r} does not turn texts into embeddings. Export it with --tokenizer "
             "and --pooling, or use :predict.",
         )
-    request, count, batches = _read(body, model, settings)
+    request, rows = _read(body, model, settings)
     size, normalise = _shape(request, tokenizer.text, output.size)
-    check_row_count(count, settings)
-    prompted = tokenizer.prompted(_prompt_name(request, tokenizer.text))
-    inputs = encode_batches(batches, count, partial(_encode, prompted))
+    count, prompt = check_row_count(len(rows), settings), _prompt_name(request, tokenizer.text)
+    batches = row_batches(rows, model, list[str | list[int]])
+    inputs = encode_batches(batches, count, partial(_encode, tokenizer.prompted(prompt)))
     tokenizer.check(inputs)
     cut = set(inputs.truncated if isinstance(inputs, Tokens) else ())
     if not _may_truncate(request.truncate) and cut:
         raise InputError(f"The text is over {tokenizer.length.longest} tokens.", min(cut))
-    tokens = sum(map(len, inputs[tokenizer.roles["ids"].name]))
-
-    def written(vector: Array) -> Any:
-        vector = _unit(vector[:size]) if normalise else vector[:size]
-        if request.encoding_format == "base64":
-            return base64.b64encode(vector.astype("<f4").tobytes()).decode()
-        return vector.tolist()
-
-    def reply(outputs: Tensors) -> Reply:
-        data = [
-            Embedding("embedding", index, written(vector), index in cut)
-            for index, vector in enumerate(outputs[output.name])
-        ]
-        usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-        response = Response("list", data, model.name, model.version, model.model_hash, usage)
-        return msgspec.json.encode(response), [JSON]
-
-    return Call(inputs, reply)
+    return Embed(
+        Asked("", count, as_sent(rows, settings), prompt_name=prompt),
+        [inputs],
+        join,
+        model=model,
+        output=output.name,
+        size=size,
+        normalise=normalise,
+        as_base64=request.encoding_format == "base64",
+        tokens=sum(map(len, inputs[tokenizer.roles["ids"].name])),
+        cut=cut,
+    )
 
 
 def _shape(request: Request, text: Text, own: int) -> tuple[int, bool]:
@@ -196,22 +213,16 @@ def error_object(error: HttpError) -> dict[str, str | None]:
     return {"message": str(error), "type": kind, "param": None, "code": code.get(error.status)}
 
 
-def _read(
-    body: bytes, model: ServedModel, settings: Settings
-) -> tuple[Request, int, Iterable[list[Any]]]:
-    """The request, the number of its rows, and those rows in batches."""
-    if len(body) <= WHOLE:
-        request = decode(body, Request, settings)
-        given = request.input
-    else:
-        check_depth(body, settings)
-        request, text = decode_around(body, Request, "input")
+def _read(body: bytes, model: ServedModel, settings: Settings) -> tuple[Request, Rows]:
+    request, text = decode(body, Request, "input", settings)
+    given = request.input
+    if text is not None:
         if _LIST_OF_ROWS.match(text):
-            listed = LongList(text)
-            return request, listed.count, row_batches(listed, model, list[str | list[int]])
+            return request, LongList(text)
         given = decode_row(text, model, 0, str | list[str | int | list[int]])
-    rows = [given] if isinstance(given, str) or (given and isinstance(given[0], int)) else given
-    return request, len(rows), [rows]
+    if isinstance(given, str) or (given and isinstance(given[0], int)):
+        return request, [given]
+    return request, given
 
 
 def _embedding(model: ServedModel) -> TensorSpec | None:

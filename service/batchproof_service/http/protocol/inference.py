@@ -4,9 +4,9 @@ A binary body is a JSON header, whose length an HTTP header gives, and then each
 """
 
 import re
-import struct
 from collections.abc import Iterable, Iterator
-from functools import lru_cache, partial
+from itertools import chain
+from types import GeneratorType
 from typing import Annotated, Any
 
 import msgspec
@@ -16,16 +16,27 @@ from msgspec import Meta
 from batchproof.bundle.manifest import Length, TensorSpec
 from batchproof.errors import InputError, brief
 from batchproof.schema.nested import flatten
+from batchproof.scorer import Flat
 from batchproof.serving import TEXT, Settings
-from batchproof.tensors import Array, Tensors, is_ragged, ragged
+from batchproof.tensors import Array, Tensors, by_row, is_ragged, ragged
 from batchproof_service.errors import HttpError
-from batchproof_service.http.body import Headers, as_length
-from batchproof_service.http.protocol.binary import array_from_bytes, texts_from_bytes
-from batchproof_service.http.protocol.call import JSON, Call, Reply
+from batchproof_service.http.body import as_length
+from batchproof_service.http.protocol.binary import numbers_from_bytes, texts_from_bytes
+from batchproof_service.http.protocol.call import (
+    JSON,
+    VALUES_AT_ONCE,
+    Call,
+    Headers,
+    Reply,
+    json_bytes,
+    long_list,
+    to_json,
+)
 from batchproof_service.http.protocol.decoding import WHOLE, decode, decode_around, decode_as
-from batchproof_service.http.protocol.floats import floats_of
 from batchproof_service.http.protocol.rows import check_row_count, encode_batches, row_batches
-from batchproof_service.http.protocol.structure import LongList, check_depth
+from batchproof_service.http.protocol.structure import LongList
+from batchproof_service.models.decisions import Asked
+from batchproof_service.models.queue import Run
 from batchproof_service.models.served import ServedModel
 
 HEADER_LENGTH = b"inference-header-content-length"
@@ -85,99 +96,64 @@ class Response(msgspec.Struct, omit_defaults=True, gc=False):
     id: str | None = None
 
 
-# Each tensor with its data, which in a large request is still text.
-_Given = list[tuple[Tensor, list[Any] | LongList | None]]
-
-
-# The usual request, narrowed until decoding it is checking it: one flat tensor of floats.
-class _Size(msgspec.Struct, forbid_unknown_fields=True, gc=False):
-    binary_data_size: int | None = None
-
-
-class _Form(msgspec.Struct, forbid_unknown_fields=True, gc=False):
-    binary_data_output: bool = False
-
-
-class _FloatTensor(msgspec.Struct, forbid_unknown_fields=True, gc=False):
-    name: str
-    datatype: str
-    shape: list[int]
-    data: list[float] | None = None
-    parameters: _Size | None = None
-
-
-class _FloatRequest(msgspec.Struct, forbid_unknown_fields=True, gc=False):
-    inputs: tuple[_FloatTensor]
-    id: str | None = None
-    parameters: _Form | None = None
-
-
-_FLOAT_REQUEST = msgspec.json.Decoder(_FloatRequest)
-_FLOAT_REQUEST_DEPTH = 4
-# A client of binary tensors sends the same short header again and again.
-_decode_header = lru_cache(maxsize=256)(_FLOAT_REQUEST.decode)
-_SHORT_HEADER = 512
-_ENCODER = msgspec.json.Encoder()
 _NONE = Parameters()
+
+
+class Infer(Call, kw_only=True):
+    id: str | None
+    wanted: dict[str, bool]  # the outputs to send, and for each whether as bytes
+
+    def reply(self, run: Run, rows: slice) -> Reply:
+        model, tensors, blobs = self.model, [], []
+        for name, binary in self.wanted.items():
+            array = run.outputs[name][rows]
+            if model.manifest.length and is_ragged(array):
+                if len({row.shape for row in array}) > 1:
+                    raise InputError(
+                        f"The rows of {name!r} differ in shape. Send one row a request."
+                    )
+                array = np.stack(list(array))
+            tensor = Tensor(name, model.datatypes[name], [*array.shape])
+            if binary:
+                blobs.append(array.tobytes())
+                tensor.parameters = Parameters(array.nbytes)
+            elif array.size <= VALUES_AT_ONCE:
+                tensor.data = array.ravel().tolist()
+            else:
+                parts = np.array_split(array.ravel(), array.size // VALUES_AT_ONCE)
+                tensor.data = long_list(part.tolist() for part in parts)
+            tensors.append(tensor)
+        about = {"model_hash": model.model_hash}
+        header = to_json(Response(model.name, model.version, about, tensors, self.id))
+        if not blobs:
+            return header, [JSON]
+        return b"".join([header, *blobs]), [_BYTES, (HEADER_LENGTH, b"%d" % len(header))]
+
+    def row_bytes(self, outputs: list[TensorSpec]) -> int:
+        sent = [spec for spec in outputs if spec.name in self.wanted]
+        return sum(s.row_bytes if self.wanted[s.name] else json_bytes(s) for s in sent)
 
 
 def parse(body: bytes, headers: Headers, model: ServedModel, settings: Settings) -> Call:
     length = len(body)
     if HEADER_LENGTH in headers:
         length = _header_length(headers[HEADER_LENGTH], body)
-        if not length:
-            return _parse_raw(body, model, settings)
-    return _parse_floats(body, length, model, settings) or _parse_any(body, length, model, settings)
-
-
-def _parse_floats(body: bytes, length: int, model: ServedModel, settings: Settings) -> Call | None:
-    """The short way. It refuses nothing: what it cannot take, `_parse_any` takes or explains."""
-    floats = floats_of(model)
-    if floats is None or length > WHOLE or settings.max_depth < _FLOAT_REQUEST_DEPTH:
-        return None
-    read = (
-        _decode_header if length < len(body) and length < _SHORT_HEADER else _FLOAT_REQUEST.decode
-    )
-    try:
-        request = read(body[:length])
-        tensor = request.inputs[0]
-        shape, data = tensor.shape, tensor.data
-        if not (
-            tensor.name == floats.name
-            and tensor.datatype == "FP32"
-            and shape[1:] == floats.shape
-            and 0 < shape[0] <= settings.max_rows
-        ):
-            return None
-        count = shape[0] * floats.size
-        size = tensor.parameters.binary_data_size if tensor.parameters else None
-        if data is not None and size is None and len(data) == count and length == len(body):
-            pack = floats.pack if shape[0] == 1 else struct.Struct(f"<{count}f").pack
-            array: Array = np.ndarray(shape, floats.dtype, pack(*data))
-        elif data is None and size == 4 * count == len(body) - length:
-            array = np.ndarray(shape, floats.dtype, body[length:])
-            if 0 in np.isfinite(array).tobytes():
-                return None
-        else:
-            return None
-    except (ValueError, OverflowError, IndexError, msgspec.DecodeError):
-        return None
-    binary = request.parameters is not None and request.parameters.binary_data_output
-    wanted = floats.as_bytes if binary else floats.as_json
-    return Call({floats.name: array}, partial(_reply, model, wanted, request.id))
-
-
-def _parse_any(body: bytes, length: int, model: ServedModel, settings: Settings) -> Call:
-    if length <= WHOLE:
-        request = decode(body[:length], Request, settings)
-        given: _Given = [(tensor, tensor.data) for tensor in request.inputs]
+    if length or HEADER_LENGTH not in headers:
+        request, text = decode(body[:length], Request, "inputs", settings)
+        if text is not None:
+            request.inputs = _large_inputs(text, model)
     else:
-        request, given = _decode_large(memoryview(body)[:length], model, settings)
-    inputs = _inputs(given, memoryview(body)[length:], model, settings)
-    return Call(inputs, partial(_reply, model, _wanted(request, model), request.id))
+        request, body = _raw_request(body, model)
+    # A text that the model does not know leaves no trace in its tensor, so the log needs the text.
+    sent: Tensors | None = {} if settings.decision_log and model.scorer.schema.text_inputs else None
+    rows, values = _values(request.inputs, memoryview(body)[length:], model, settings, sent)
+    asked, wanted = Asked("", rows, by_row(sent) if sent else None), _wanted(request, model)
+    return Infer(
+        asked, [values], model.scorer.encode_flat, model=model, id=request.id, wanted=wanted
+    )
 
 
-def _parse_raw(body: bytes, model: ServedModel, settings: Settings) -> Call:
+def _raw_request(body: bytes, model: ServedModel) -> tuple[Request, bytes]:
     """Triton's raw request has no header. Its body is the only input, and it gets bytes back."""
     spec, *others = model.inputs.values()
     datatype = model.input_datatypes[spec.name]
@@ -197,57 +173,71 @@ def _parse_raw(body: bytes, model: ServedModel, settings: Settings) -> Call:
             )
         shape = [1, *spec.at(count).shape] if spec.is_open else [count, *spec.shape]
     tensor = Tensor(spec.name, datatype, shape, None, Parameters(binary_data_size=len(body)))
-    inputs = _inputs([(tensor, None)], memoryview(body), model, settings)
-    return Call(inputs, partial(_reply, model, dict.fromkeys(model.datatypes, True), None))
+    return Request([tensor], parameters=Parameters(binary_data_output=True)), body
 
 
-def _decode_large(
-    text: memoryview, model: ServedModel, settings: Settings
-) -> tuple[Request, _Given]:
-    check_depth(text, settings)
-    request, inputs = decode_around(text, Request, "inputs")
-    listed = LongList(inputs)
-    if listed.count > len(model.inputs) + _SPARE_INPUTS:
+def _large_inputs(text: memoryview, model: ServedModel) -> list[Tensor]:
+    """Each tensor's data is left as a `LongList`."""
+    count, tensors = len(LongList(text)), []
+    if count > len(model.inputs) + _SPARE_INPUTS:
         raise _wrong_inputs(model)
-    given: _Given = []
-    for item in decode_as(inputs, list[msgspec.Raw]):
+    for item in decode_as(text, list[msgspec.Raw]):
         tensor, data = decode_around(memoryview(item), Tensor, "data")
-        if len(item) - len(data) > WHOLE // listed.count:
+        if len(item) - len(data) > WHOLE // count:
             raise HttpError(413, f"The inputs take over {WHOLE} bytes, not counting their data.")
-        given.append((tensor, None if bytes(data[:4]) in (b"", b"null") else LongList(data)))
-    return request, given
+        tensor.data = None if bytes(data[:4]) in (b"", b"null") else LongList(data)  # type: ignore[assignment]
+        tensors.append(tensor)
+    return tensors
 
 
-def _inputs(given: _Given, binary: memoryview, model: ServedModel, settings: Settings) -> Tensors:
-    inputs: Tensors = {}
-    for tensor, data in given:
-        spec = model.inputs.get(tensor.name)
+def _values(
+    tensors: list[Tensor],
+    binary: memoryview,
+    model: ServedModel,
+    settings: Settings,
+    sent: Tensors | None,
+) -> tuple[int, dict[str, Flat]]:
+    """The number of rows, and each input's values. `sent` is filled with them as they came."""
+    inputs: dict[str, Flat] = {}
+    rows, length = 0, model.manifest.length
+    for tensor in tensors:
+        given = spec = model.inputs.get(tensor.name)
         # Export drops an input that has no values, and a client may still send it.
         if spec is None and 0 in tensor.shape[1:]:
             continue
         if spec is None or tensor.name in inputs:
             raise _wrong_inputs(model)
-        is_open = spec.is_open
-        if is_open and model.manifest.length:
-            spec = _at_length(tensor, spec, model.manifest.length)
-        rows = _count_rows(tensor, spec, model.input_datatypes[spec.name])
-        check_row_count(rows, settings)
-        size = (tensor.parameters or _NONE).binary_data_size
-        if data is not None and size is None:
-            array = _encode(_values(data, rows, spec, model), rows, spec, model)
-        elif data is not None or size is None:
+        if length and spec.is_open:
+            spec = _at_length(tensor, spec, length)
+        count = check_row_count(_count_rows(tensor, spec, model), settings)
+        if inputs and count != rows:
+            raise InputError("The inputs have different numbers of rows.")
+        rows, size = count, (tensor.parameters or _NONE).binary_data_size
+        values: Any = tensor.data
+        if (size is None) == (values is None):
             raise InputError(f"Input {spec.name!r} needs either data or a binary_data_size.")
-        elif tensor.datatype == TEXT:
-            array = _encode(texts_from_bytes(binary, size, rows, spec), rows, spec, model)
+        if size is not None:
+            read = texts_from_bytes if tensor.datatype == TEXT else numbers_from_bytes
+            values, binary = read(binary, size, rows, spec), binary[size:]
+        elif isinstance(values, LongList):
+            values = _batches(values, rows, spec, model)
         else:
-            array = array_from_bytes(binary, size, rows, spec)
-        inputs[spec.name] = ragged(array) if is_open else array
-        binary = binary[size or 0 :]
+            values = flatten(values, spec) if values and type(values[0]) is list else values
+            _check_value_count(len(values), rows, spec)
+        if sent is not None:
+            values = list(chain(*values)) if isinstance(values, GeneratorType) else values
+            kept = spec.rows_from(values) if isinstance(values, memoryview) else ragged(values)
+            sent[spec.name] = kept.reshape(rows, *spec.shape)
+        if isinstance(values, GeneratorType):  # of batches, which are never all held at once
+            values = _encode(values, rows, spec, model)
+        if spec is not given:
+            values = ragged(model.scorer.tensor([values], spec))
+        inputs[spec.name] = values
     if len(inputs) != len(model.inputs):
         raise _wrong_inputs(model)
     if binary:
         raise InputError(f"The body has {len(binary)} bytes that belong to no input.")
-    return model.scorer.schema.check(inputs)
+    return rows, inputs
 
 
 def _wrong_inputs(model: ServedModel) -> InputError:
@@ -273,7 +263,8 @@ def _at_length(tensor: Tensor, spec: TensorSpec, length: Length) -> TensorSpec:
     return spec.at(size)
 
 
-def _count_rows(tensor: Tensor, spec: TensorSpec, datatype: str) -> int:
+def _count_rows(tensor: Tensor, spec: TensorSpec, model: ServedModel) -> int:
+    datatype = model.input_datatypes[spec.name]
     if not spec.shape and tensor.shape[1:] == [1]:  # as /config describes a row of one value
         tensor.shape = tensor.shape[:1]
     elif spec.shape == (1,) and len(tensor.shape) == 1:
@@ -288,18 +279,13 @@ def _count_rows(tensor: Tensor, spec: TensorSpec, datatype: str) -> int:
     return tensor.shape[0]
 
 
-def _values(
-    data: list[Any] | LongList, rows: int, spec: TensorSpec, model: ServedModel
+def _batches(
+    data: LongList, rows: int, spec: TensorSpec, model: ServedModel
 ) -> Iterator[list[Any]]:
-    """A tensor's values, flat, in batches of whole rows."""
-    if isinstance(data, list):
-        values = flatten(data, spec) if data and type(data[0]) is list else data
-        _check_value_count(len(values), rows, spec)
-        yield values
-        return
+    """A large tensor's values, flat, in batches of whole rows."""
     nested = _NESTED.match(data.text)
-    _check_value_count(data.count * (spec.size if nested else 1), rows, spec)
-    values = []
+    _check_value_count(len(data) * (spec.size if nested else 1), rows, spec)
+    values: list[Any] = []
     for batch in row_batches(data, model, list[Any]):
         values += flatten(batch, spec) if nested else batch
         if whole := len(values) - len(values) % spec.size:
@@ -339,25 +325,3 @@ def _wanted(request: Request, model: ServedModel) -> dict[str, bool]:
             raise InputError("The classification and shared memory extensions are not supported.")
         wanted[output.name] = default if options.binary_data is None else options.binary_data
     return wanted
-
-
-def _reply(model: ServedModel, wanted: dict[str, bool], id: str | None, outputs: Tensors) -> Reply:
-    tensors, blobs = [], []
-    for name, binary in wanted.items():
-        array = outputs[name]
-        if is_ragged(array):
-            if len({row.shape for row in array}) > 1:
-                raise InputError(f"The rows of {name!r} differ in shape. Send one row a request.")
-            array = np.stack(list(array))
-        tensor = Tensor(name, model.datatypes[name], [*array.shape])
-        if binary:
-            blobs.append(array.tobytes())
-            tensor.parameters = Parameters(array.nbytes)
-        else:
-            tensor.data = array.ravel().tolist()
-        tensors.append(tensor)
-    response = Response(model.name, model.version, {"model_hash": model.model_hash}, tensors, id)
-    header = _ENCODER.encode(response)
-    if not blobs:
-        return header, [JSON]
-    return b"".join([header, *blobs]), [_BYTES, (HEADER_LENGTH, b"%d" % len(header))]

@@ -1,26 +1,41 @@
 """`:predict`: rows in, an answer for each out."""
 
-import struct
+from collections.abc import Iterator
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import msgspec
-import numpy as np
 from msgspec import Meta
-from msgspec.structs import astuple
 
+from batchproof.bundle.manifest import TensorSpec
+from batchproof.schema.answers import Answer, class_output
 from batchproof.serving import Settings
-from batchproof.tensors import Tensors
-from batchproof_service.http.body import Headers
-from batchproof_service.http.protocol.call import JSON, Call, Reply
-from batchproof_service.http.protocol.decoding import WHOLE, decode, decode_around
-from batchproof_service.http.protocol.floats import floats_of
-from batchproof_service.http.protocol.rows import check_row_count, encode_batches, row_batches
-from batchproof_service.http.protocol.structure import LongList, check_depth
+from batchproof.tensors import join, split
+from batchproof_service.errors import HttpError
+from batchproof_service.http.protocol.call import (
+    JSON,
+    VALUES_AT_ONCE,
+    Call,
+    Headers,
+    Reply,
+    json_bytes,
+    long_list,
+    to_json,
+)
+from batchproof_service.http.protocol.decoding import decode
+from batchproof_service.http.protocol.rows import (
+    Rows,
+    as_sent,
+    check_row_count,
+    encode_batches,
+    row_batches,
+)
+from batchproof_service.http.protocol.structure import LongList
+from batchproof_service.models.decisions import Asked
+from batchproof_service.models.queue import Run
 from batchproof_service.models.served import ServedModel
 
-_FLAT_ROWS_DEPTH = 3
-_ENCODER = msgspec.json.Encoder()
+_KEYS_BYTES = 64
 
 
 class Request(msgspec.Struct, gc=False):
@@ -35,6 +50,10 @@ class Request(msgspec.Struct, gc=False):
         ),
     ]
     prompt_name: Annotated[str | None, Meta(description="A prompt to put before each text.")] = None
+    row_ids: Annotated[
+        list[Annotated[str, Meta(min_length=1, max_length=256)] | int] | None,
+        Meta(description="Your own key for each row, which the decision log records."),
+    ] = None
 
 
 class Response(msgspec.Struct, gc=False):
@@ -55,44 +74,54 @@ class Response(msgspec.Struct, gc=False):
     model_hash: str
 
 
+class Predict(Call):
+    def reply(self, run: Run, rows: slice) -> Reply:
+        model = self.model
+        if self.asked.rows * model.output_size > VALUES_AT_ONCE:  # Such a run is not shared.
+            return self.written(long_list(self._in_parts(run)))
+        if run.answers is None:
+            run.answers = model.scorer.answers(run.inputs, run.outputs)
+        return self.written(run.answers[rows])
+
+    def written(self, answers: list[Answer]) -> Reply:
+        model = self.model
+        return to_json(Response(answers, model.name, model.version, model.model_hash)), [JSON]
+
+    def row_bytes(self, outputs: list[TensorSpec]) -> int:
+        """The first output is also the `prediction`, and a class's score follows its name."""
+        named = class_output(self.model.scorer.output)
+        classes = len(to_json(named.classes if named else ()))
+        return sum(map(json_bytes, [outputs[0], *outputs])) + 2 * classes + _KEYS_BYTES
+
+    def _in_parts(self, run: Run) -> Iterator[list[Answer]]:
+        scorer, doubts = self.model.scorer, [Answer() for _ in range(self.asked.rows)]
+        scorer.schema.mark_doubts(run.inputs, doubts)
+        each = iter(doubts)
+        for outputs in split(run.outputs, VALUES_AT_ONCE // self.model.output_size or 1):
+            yield [answer | next(each) for answer in scorer.output.answers(outputs)]
+
+
+P = TypeVar("P", bound=Predict)
+
+
 def parse(body: bytes, headers: Headers, model: ServedModel, settings: Settings) -> Call:
-    if len(body) > WHOLE:
-        inputs = _encode_large(body, model, settings)
-    else:
-        inputs = _encode_floats(body, model, settings) or _encode_any(body, model, settings)
-    return Call(inputs, partial(_reply, model, inputs))
+    return read(Predict, *decode(body, Request, "instances", settings), model, settings)
 
 
-def _encode_floats(body: bytes, model: ServedModel, settings: Settings) -> Tensors | None:
-    """The short way. It refuses nothing: what it cannot take, `_encode_any` takes or explains."""
-    floats = floats_of(model)
-    if floats is None or floats.instances is None or settings.max_depth < _FLAT_ROWS_DEPTH:
-        return None
-    packed = []
-    try:
-        for row in floats.instances.decode(body).instances:
-            packed.append(floats.pack(*(row if type(row) is list else astuple(row))))
-    except (ValueError, OverflowError, struct.error, msgspec.DecodeError):
-        return None
-    if not 0 < len(packed) <= settings.max_rows:
-        return None
-    return {floats.name: np.ndarray([len(packed), *floats.shape], floats.dtype, b"".join(packed))}
-
-
-def _encode_any(body: bytes, model: ServedModel, settings: Settings) -> Tensors:
-    request = decode(body, Request, settings)
-    check_row_count(len(request.instances), settings)
-    return model.scorer.encode(request.instances, request.prompt_name)
-
-
-def _encode_large(body: bytes, model: ServedModel, settings: Settings) -> Tensors:
-    check_depth(body, settings)
-    request, listed = decode_around(body, Request, "instances")
-    rows, encode = LongList(listed), partial(model.scorer.encode, prompt_name=request.prompt_name)
-    check_row_count(rows.count, settings)
-    return encode_batches(row_batches(rows, model, list[Any]), rows.count, encode)
-
-
-def _reply(model: ServedModel, inputs: Tensors, outputs: Tensors) -> Reply:
-    answers = model.scorer.answers(inputs, outputs)
-    return _ENCODER.encode(Response(answers, model.name, model.version, model.model_hash)), [JSON]
+def read(
+    kind: type[P], request: Request, text: memoryview | None, model: ServedModel, settings: Settings
+) -> P:
+    rows: Rows = request.instances if text is None else LongList(text)
+    count, ids, prompt = check_row_count(len(rows), settings), request.row_ids, request.prompt_name
+    if ids is not None and len(ids) != count:
+        raise HttpError(
+            400, f"There are {count:,} rows and {len(ids):,} row_ids. Give one for each."
+        )
+    asked = Asked("", count, as_sent(rows, settings), ids, prompt_name=prompt)
+    encode = model.scorer.encode
+    if prompt is not None:
+        encode = partial(encode, prompt_name=prompt)
+    if isinstance(rows, list):
+        return kind(asked, rows, encode, model=model)
+    inputs = encode_batches(row_batches(rows, model, list[Any]), count, encode)
+    return kind(asked, [inputs], join, model=model)

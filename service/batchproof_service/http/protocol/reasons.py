@@ -3,19 +3,21 @@
 from typing import Annotated, Any
 from weakref import WeakKeyDictionary
 
-import msgspec
 from msgspec import Meta
 
+from batchproof.bundle.manifest import TensorSpec
 from batchproof.errors import BatchproofError, DeviceError
 from batchproof.explain.explainer import Explainer
 from batchproof.serving import Settings
-from batchproof.tensors import Tensors, count_rows, join, take
 from batchproof_service.errors import HttpError
-from batchproof_service.http.body import Headers
 from batchproof_service.http.protocol import instances
-from batchproof_service.http.protocol.call import JSON, Call, Reply
+from batchproof_service.http.protocol.call import Call, Headers, Reply, long_list, to_json
+from batchproof_service.http.protocol.decoding import decode
+from batchproof_service.models.queue import Run
 from batchproof_service.models.served import ServedModel
 
+# What a column's reason and a row's `explained` take, as Python's values while they wait.
+_REASON_BYTES, _EXPLAINED_BYTES = 400, 1000
 _EXPLAINERS = WeakKeyDictionary[ServedModel, Explainer]()
 
 
@@ -32,19 +34,34 @@ class Response(instances.Response, gc=False):
     ]
 
 
+class Explain(instances.Predict):
+    """Its reasons are worked out first. Its rows then join a run, and are recorded as usual."""
+
+    def explain(self) -> None:
+        asked = self.asked
+        asked.explained = _explainer(self.model).explain(self.tensors())
+
+    def reply(self, run: Run, rows: slice) -> Reply:
+        return self.written(long_list([answer] for answer in self.asked.explained or ()))
+
+    def row_bytes(self, outputs: list[TensorSpec]) -> int:
+        names = self.model.scorer.schema.names
+        reasons = len(to_json(names)) + len(names) * _REASON_BYTES + _EXPLAINED_BYTES
+        return super().row_bytes(outputs) + reasons
+
+
 def parse(body: bytes, headers: Headers, model: ServedModel, settings: Settings) -> Call:
-    explainer = _explainer(model)
-    inputs = instances.parse(body, headers, model, settings).inputs
-    rows = count_rows(inputs)
-    _check_size(rows, explainer, settings)
-
-    def reply(outputs: Tensors) -> Reply:
-        real, made_up = take(outputs, slice(rows)), take(outputs, slice(rows, None))
-        answers = explainer.answers(inputs, real, made_up)
-        response = Response(answers, model.name, model.version, model.model_hash)
-        return msgspec.json.encode(response), [JSON]
-
-    return Call(join([inputs, explainer.make_up(inputs)]), reply, real=rows)
+    each = 1 + _explainer(model).made_up_rows
+    request, text = decode(body, instances.Request, "instances", settings)
+    call = instances.read(Explain, request, text, model, settings)
+    if call.asked.rows > (most := settings.max_rows // each or 1):
+        raise HttpError(
+            413,
+            f"Explaining a row takes {each:,} rows, and a request may have {settings.max_rows:,}. "
+            f"This one asks for {call.asked.rows:,}. Send at most {most:,} at a time, or use "
+            "`batchproof predict --reasons`.",
+        )
+    return call
 
 
 def _explainer(model: ServedModel) -> Explainer:
@@ -56,17 +73,3 @@ def _explainer(model: ServedModel) -> Explainer:
         except BatchproofError as error:
             raise HttpError(400, str(error)) from None
     return _EXPLAINERS[model]
-
-
-def _check_size(rows: int, explainer: Explainer, settings: Settings) -> None:
-    each = 1 + explainer.made_up_rows
-    size = each * explainer.row_bytes
-    most = min(settings.max_rows // each, settings.max_body_bytes // size)
-    if rows > most:
-        remedy = f"Send at most {most:,} at a time" if most else "Raise the server's limits"
-        raise HttpError(
-            413,
-            f"Explaining a row takes {each:,} rows and {size:,} bytes, and a request may have "
-            f"{settings.max_rows:,} rows and {settings.max_body_bytes:,} bytes. This one asks for "
-            f"{rows:,}. {remedy}, or use `batchproof predict --reasons`.",
-        )

@@ -1,21 +1,25 @@
 """`/v1/rerank` and `/v2/rerank`, as Cohere's clients send and read them."""
 
-from typing import Annotated, Any
+from itertools import chain
+from typing import Annotated
 
 import msgspec
 import numpy as np
 from msgspec import Meta
 
+from batchproof.bundle.manifest import TensorSpec
 from batchproof.schema.text_input import TextInput, Tokens
 from batchproof.serving import Settings
-from batchproof.tensors import Tensors
 from batchproof_service.errors import HttpError
-from batchproof_service.http.body import Headers
-from batchproof_service.http.protocol.call import JSON, Call, Reply
+from batchproof_service.http.protocol.call import JSON, Call, Headers, Reply, to_json
 from batchproof_service.http.protocol.decoding import decode
-from batchproof_service.http.protocol.rows import check_row_count
+from batchproof_service.http.protocol.rows import Rows, check_row_count, row_batches
+from batchproof_service.http.protocol.structure import LongList
+from batchproof_service.models.decisions import Asked
+from batchproof_service.models.queue import Run
 from batchproof_service.models.served import ServedModel
 
+_RESULT_BYTES = 96
 PATHS = ("/v1/rerank", "/v2/rerank")
 
 
@@ -53,32 +57,38 @@ class RerankResponse(msgspec.Struct, gc=False):
     model_hash: str
 
 
+class Rerank(Call, kw_only=True):
+    request: RerankRequest
+    documents: list[Document]
+
+    def reply(self, run: Run, rows: slice) -> Reply:
+        model, request = self.model, self.request
+        scores = run.outputs[model.manifest.outputs[0].name][rows].ravel()
+        cut = set(run.inputs.truncated if isinstance(run.inputs, Tokens) else ())
+        shown = request.return_documents
+        results = [
+            Result(i, float(scores[i]), self.documents[i] if shown else None, i in cut)
+            for i in np.argsort(-scores, kind="stable")[: request.top_n].tolist()
+        ]
+        return to_json(RerankResponse(results, model.name, model.version, model.model_hash)), [JSON]
+
+    def row_bytes(self, outputs: list[TensorSpec]) -> int:
+        shown = self.documents if self.request.return_documents else []
+        return _RESULT_BYTES + sum(len(x.text.encode()) for x in shown) // self.asked.rows
+
+
 def parse(body: bytes, headers: Headers, model: ServedModel, settings: Settings) -> Call:
     schema, output = model.scorer.schema, model.manifest.outputs[0]
     if not isinstance(schema, TextInput) or schema.text.pairs is False or output.size != 1:
         raise HttpError(400, f"Model {model.name!r} does not give one score for a pair of texts.")
-    request = decode(body, RerankRequest, settings)
-    refuse_given(request, "rank_fields", "max_chunks_per_doc", "max_tokens_per_doc")
-    check_row_count(len(request.documents), settings)
-    documents = [Document(x) if isinstance(x, str) else x for x in request.documents]
-    inputs = model.scorer.encode([(request.query, document.text) for document in documents])
-    cut = set(inputs.truncated if isinstance(inputs, Tokens) else ())
-
-    def reply(outputs: Tensors) -> Reply:
-        scores = outputs[output.name].ravel()
-        results = [
-            Result(
-                i, float(scores[i]), documents[i] if request.return_documents else None, i in cut
-            )
-            for i in np.argsort(-scores, kind="stable")[: request.top_n].tolist()
-        ]
-        response = RerankResponse(results, model.name, model.version, model.model_hash)
-        return msgspec.json.encode(response), [JSON]
-
-    return Call(inputs, reply)
-
-
-def refuse_given(request: Any, *names: str) -> None:
-    for name in names:
+    request, text = decode(body, RerankRequest, "documents", settings)
+    for name in ("rank_fields", "max_chunks_per_doc", "max_tokens_per_doc"):
         if getattr(request, name) not in (None, ["text"]):
             raise HttpError(400, f"`{name}` is not supported. Leave it out.")
+    rows: Rows = request.documents if text is None else LongList(text)
+    count = check_row_count(len(rows), settings)
+    given = chain.from_iterable(row_batches(rows, model, list[str | Document]))
+    documents = [Document(x) if isinstance(x, str) else x for x in given]
+    pairs = [(request.query, document.text) for document in documents]
+    asked, encode = Asked("", count, pairs), model.scorer.encode
+    return Rerank(asked, pairs, encode, model=model, request=request, documents=documents)

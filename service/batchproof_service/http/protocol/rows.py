@@ -17,6 +17,8 @@ from batchproof_service.http.protocol.decoding import WHOLE, decode_as
 from batchproof_service.http.protocol.structure import LongList, count_members, count_values
 from batchproof_service.models.served import ServedModel
 
+Rows = list[Any] | LongList
+
 # What a row over `WHOLE` bytes may hold, beyond what the model takes. The bytes are enough for a
 # pair of the longest texts with every character escaped.
 _SPARE_VALUES = 2**16
@@ -25,15 +27,26 @@ _BYTES_A_VALUE = 128
 _OBJECT = re.compile(rb"\s*+{")
 
 
-def check_row_count(rows: int, settings: Settings) -> None:
+def check_row_count(rows: int, settings: Settings) -> int:
     if rows < 1:
         raise HttpError(400, "The request has no rows.")
     if rows > settings.max_rows:
         raise HttpError(413, f"The request has {rows} rows, over the limit of {settings.max_rows}.")
+    return rows
 
 
-def row_batches(rows: LongList, model: ServedModel, kind: Any) -> Iterator[list[Any]]:
+def as_sent(rows: Rows, settings: Settings) -> list[Any] | None:
+    """The rows for the decision log. Those of a large body stay text."""
+    if isinstance(rows, list):
+        return rows
+    return decode_as(rows.text, list[msgspec.Raw]) if settings.decision_log else None
+
+
+def row_batches(rows: Rows, model: ServedModel, kind: Any) -> Iterator[list[Any]]:
     """Each part of a list, decoded as `kind`."""
+    if isinstance(rows, list):
+        yield rows
+        return
     for text, first in rows.parts:
         if len(text) <= WHOLE:
             yield decode_as(b"".join((b"[", text, b"]")), kind)

@@ -13,10 +13,11 @@ from batchproof.serving import Settings
 from batchproof.tensors import Array
 from batchproof_service.errors import HttpError
 
-Text = bytes | memoryview
+Text = bytes | bytearray | memoryview
 
 _BLOCK = 2**17
 _IS_MARK = bytes(code in b'[]{},"' for code in range(256))
+_IS_N = bytes(code in b'N"' for code in range(256))
 _STEP = np.zeros(256, np.int8)
 _STEP[list(b"[{")], _STEP[list(b"]}")] = 1, -1
 
@@ -46,7 +47,10 @@ class LongList:
             commas += len(between)
         if commas or bytes(text[1:-1]).strip():
             self.parts.append(Part(text[start:-1], first))
-        self.count = commas + bool(self.parts)
+        self._count = commas + bool(self.parts)
+
+    def __len__(self) -> int:
+        return self._count
 
 
 def check_depth(text: Text, settings: Settings) -> None:
@@ -63,8 +67,15 @@ def count_members(text: Text) -> int:
     return 1 + sum(int(np.count_nonzero((s == 0) & (depths == 1))) for _, s, depths in _marks(text))
 
 
-def _marks(text: Text) -> Iterator[tuple[Array, Array, Array]]:
-    """For each block, its brackets and commas outside strings.
+def nan_as_null(text: Text) -> bytearray:
+    marked = bytearray(text)
+    for places, _, _ in _marks(text, _IS_N):
+        np.frombuffer(marked, np.uint8)[places] = 0  # No JSON has this byte.
+    return marked.replace(b"\0a\0", b"null")
+
+
+def _marks(text: Text, is_mark: bytes = _IS_MARK) -> Iterator[tuple[Array, Array, Array]]:
+    """For each block, its brackets and commas outside strings, or other marks.
 
     Each has its place in the text, its step (1 opens, -1 closes, 0 is a comma) and the depth after.
     """
@@ -76,7 +87,7 @@ def _marks(text: Text) -> Iterator[tuple[Array, Array, Array]]:
         if b"\\" in block:
             block = block.replace(b"\\\\", b"__").replace(b'\\"', b"__")
         escaped = block.endswith(b"\\")
-        places = np.frombuffer(block.translate(_IS_MARK), bool).nonzero()[0]
+        places = np.frombuffer(block.translate(is_mark), bool).nonzero()[0]
         codes = np.frombuffer(block, np.uint8)[places]
         if in_string or b'"' in block:
             quotes = codes == ord('"')

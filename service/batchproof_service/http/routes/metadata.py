@@ -82,8 +82,8 @@ def _add_model_routes(
     @api.get(f"/v2{path}/ready", **options)
     async def ready(model: Annotated[ServedModel, found]) -> dict[str, str | bool]:
         """The model's name and readiness, as both of KServe's protocols have them."""
-        if state.lost_device:
-            raise HttpError(503, state.lost_device)
+        if reason := state.why_not_answering(model):
+            raise HttpError(503, reason)
         return {"name": model.name, "ready": True}
 
     @api.get(f"/v2{path}/config", **options)

@@ -1,4 +1,4 @@
-"""The routes that run a model. Both doors and the OpenAPI document read this one table."""
+"""The routes that run a model. The exchange and the OpenAPI document read this one table."""
 
 import re
 from collections.abc import Callable
@@ -32,7 +32,7 @@ class Route:
     request: type
     response: type
     word_error: Callable[[HttpError], Any] = str
-    grows: bool = False  # whether even a small body makes many rows, and is parsed in a thread
+    slow: bool = False  # whether even a small body is parsed in a thread
 
     @property
     def templates(self) -> list[str]:
@@ -53,7 +53,7 @@ ROUTES = [
         reasons.parse,
         instances.Request,
         reasons.Response,
-        grows=True,
+        slow=True,
     ),
     Route(
         "/v2/models/MODEL/infer",

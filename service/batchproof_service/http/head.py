@@ -1,0 +1,50 @@
+"""What a request's line and headers settle, whichever front read them."""
+
+import hmac
+import re
+
+from starlette.types import Scope
+
+from batchproof.serving import Settings
+from batchproof_service.errors import HttpError
+from batchproof_service.http.body import WINDOW_BITS, as_length, too_large
+from batchproof_service.http.routes.predictions import find_target
+
+_OPEN_PATHS = {"/v2/health/live", "/v2/health/ready"}
+# The decision log repeats an id for every row.
+_REQUEST_ID = re.compile(rb"[^\x00-\x1f\x7f]{0,512}")
+
+
+class Head:
+    """It holds nothing of one request alone, so all that send the same head may share it."""
+
+    def __init__(self, scope: Scope, settings: Settings, key: bytes | None) -> None:
+        self.scope = scope
+        self.headers = headers = {name: value.strip() for name, value in scope["headers"]}
+        path, prefix = scope["path"], scope.get("root_path", "")  # where the app is mounted
+        self.path: str = path[len(prefix) :] if prefix and path.startswith(f"{prefix}/") else path
+        self.target = find_target(self.path) if scope["method"] == "POST" else None
+        self.check = headers.get(b"x-batchproof-check") == b"1"
+        self.length = as_length(headers.get(b"content-length", b"0"))
+        self.encoding = headers.get(b"content-encoding", b"").lower().removeprefix(b"identity")
+        given = headers.get(b"x-request-id", b"")
+        # Any byte that is not UTF-8 is sent back as it came, and logged as an escape.
+        self.request_id: bytes | None = given if _REQUEST_ID.fullmatch(given) else None
+        self.refusal = self._refusal(settings, key)
+
+    def _refusal(self, settings: Settings, key: bytes | None) -> HttpError | None:
+        if key and self.path not in _OPEN_PATHS:
+            scheme, _, token = self.headers.get(b"authorization", b"").partition(b" ")
+            if not (hmac.compare_digest(token.strip(), key) and scheme.lower() == b"bearer"):
+                return HttpError(401, "Send the server's key, as Authorization: Bearer KEY.")
+        if self.target is None:
+            return None
+        if self.request_id is None:
+            return HttpError(400, "X-Request-Id may have 512 bytes, and no control character.")
+        if self.length is None:
+            return HttpError(400, "Content-Length must be a number of bytes.")
+        if self.length > settings.max_body_bytes:
+            return too_large(settings)
+        if self.encoding and self.encoding not in WINDOW_BITS:
+            return HttpError(415, "The body's encoding must be gzip or deflate.")
+        return None
