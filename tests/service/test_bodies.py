@@ -7,7 +7,6 @@ import re
 import shutil
 import threading
 from contextlib import ExitStack
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,7 +17,7 @@ from batchproof_service.http.body import Lanes, as_length
 from batchproof_service.http.protocol.structure import LongList
 from tests.graphs import export, simple
 from tests.loans import loans
-from tests.wire import connect, eventually, instances, predict, raw, read_answer, serving
+from tests.wire import connect, eventually, growth, instances, predict, raw, read_answer, serving
 
 LIMIT = 8 * 2**20
 SUMS, INFER, LOANS = "/v1/models/sums:predict", "/v2/models/sums/infer", "/v1/models/loss:predict"
@@ -50,18 +49,6 @@ def client(service):
 
 def filled(template, unit, size=LIMIT):
     return template.replace(b"@", unit * ((size - len(template)) // len(unit)))
-
-
-def growth(server, action):
-    """The action's result, and how far the server's peak memory rose above where it began."""
-    process = Path(f"/proc/{server.events('serving')[0]['pid']}")
-
-    def memory(field):
-        return 1024 * int(re.search(rf"{field}:\s*(\d+)", (process / "status").read_text())[1])
-
-    (process / "clear_refs").write_text("5")
-    before = memory("VmRSS")
-    return action(), memory("VmHWM") - before
 
 
 HEAVY = {

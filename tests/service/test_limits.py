@@ -2,18 +2,22 @@
 
 import gzip
 import os
+import resource
 import signal
 from contextlib import ExitStack
 from pathlib import Path
+from threading import Event
 
 import httpx
 import pytest
 
+from batchproof_service import create_app
 from tests.wire import (
     DOORS,
     connect,
     eventually,
     flood,
+    hosted,
     instances,
     metric,
     predict,
@@ -101,6 +105,36 @@ def test_a_request_that_waits_too_long_is_refused_and_never_run(door, slow_model
         statuses = [status for status, _ in flood(server.url, [(SLOW, instances([[1]] * 9))] * 64)]
         assert set(statuses) == {200, 503}
         assert metric(client, "batchproof_batch_rows_sum") == 9 * statuses.count(200)
+
+
+def test_running_out_of_descriptors_before_the_first_answer_stops_nothing(slow_models):
+    """With several workers, a metric's first count opens a file."""
+    with serving(slow_models / "sums", workers=2) as (server, client):
+        client.get("/v2").raise_for_status()
+        pids = [event["pid"] for event in server.events("serving")]
+        usual = [resource.prlimit(pid, resource.RLIMIT_NOFILE) for pid in pids]
+        for limits in ([(3, hard) for _, hard in usual], usual):
+            for pid, limit in zip(pids, limits, strict=True):
+                resource.prlimit(pid, resource.RLIMIT_NOFILE, limit)
+            for rows in (1, 1, 500):
+                assert predict(client, "sums", [[1, 2, 3]] * rows).status_code == 200
+        assert server.events("bookkeeping failed")
+
+
+def test_a_model_that_makes_no_progress_is_not_ready(slow_models):
+    app, gate = create_app(slow_models / "sums", device="cpu", max_queue_seconds=0.1), Event()
+    engine = app.state.repository.serving("sums", None).scorer.engine
+    run, engine.run = engine.run, lambda inputs: (gate.wait(60), run(inputs))[1]
+    with hosted(app) as (server, client), connect(server.url) as connection:
+
+        def readiness():
+            return {client.get(f"/v2/{x}/ready").status_code for x in ("health", "models/sums")}
+
+        connection.sendall(raw(SUMS, instances([[1, 2, 3]])))
+        eventually(lambda: readiness() == {503})
+        assert client.get("/v2/health/live").is_success
+        gate.set()
+        eventually(lambda: readiness() == {200})
 
 
 def test_disconnects_do_not_flood_the_log(slow_models):
