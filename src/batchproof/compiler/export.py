@@ -81,7 +81,7 @@ def export_model(
 
     progress("checking the result")
     library = imported.library
-    if options.tokenizer or options.head().items() - imported.options.items():
+    if options.tokenizer or any(imported.options.get(k) != x for k, x in options.head().items()):
         library = None  # It was asked to be another model.
     del imported
     large = sum(x.nbytes for x in compiled.lowered.graph.weights.values()) > _WORTH_RELEASING
