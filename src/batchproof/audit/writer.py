@@ -29,6 +29,7 @@ from batchproof.tensors import Tensors, by_row, split
 FILE_BYTES = 2**27
 _HEAD_SECONDS = 60
 _VALUES_A_STEP = 2**16
+_BYTES_A_WRITE = 2**20
 _SALT_BYTES = 16
 
 _encode = msgspec.json.Encoder().encode
@@ -119,6 +120,13 @@ class _File:
     publish_at: float = 0.0
 
 
+def _drain(text: bytearray, descriptor: int) -> int:
+    size = len(text)
+    while text:
+        del text[: os.write(descriptor, text)]
+    return size
+
+
 class Writer:
     """`tell(event, **fields)` hears of each head, and of the start and end of a failure."""
 
@@ -176,23 +184,24 @@ class Writer:
         self.sync()
 
     def _append(self, file: _File, records: Iterator[Record]) -> None:
-        head, hash, parts = self._head, self._chain.hash, list[bytes]()
-        for record in records:
-            if not (parts or file.size):
-                record.previous, record.key = head.decode(), self._chain.key
-            # A row that is still the caller's JSON may be spread over lines.
-            body = _encode(record)[:-1].replace(b"\n", b" ").replace(b"\r", b" ")
-            head = hash(head + hash(body))
-            parts += (body, SEAL % head, b"\n")
-        left = text = memoryview(b"".join(parts))
+        head, hash, text, count, size = self._head, self._chain.hash, bytearray(), 0, 0
         try:
-            while left:
-                left = left[os.write(file.descriptor, left) :]
-        except OSError:
+            for count, record in enumerate(records, start=1):
+                if count == 1 and not file.size:
+                    record.previous, record.key = head.decode(), self._chain.key
+                # A row that is still the caller's JSON may be spread over lines.
+                body = _encode(record)[:-1].replace(b"\n", b" ").replace(b"\r", b" ")
+                head = hash(head + hash(body))
+                text += body
+                text += SEAL % head + b"\n"
+                if len(text) > _BYTES_A_WRITE:
+                    size += _drain(text, file.descriptor)
+            size += _drain(text, file.descriptor)
+        except Exception:
             self._take_back(file)
             raise
-        file.size += len(text)
-        file.records += len(parts) // 3
+        file.size += size
+        file.records += count
         file.head = self._head = head
 
     def _current(self, now: str) -> _File:
