@@ -110,27 +110,29 @@ def _rows(batch: Recorded, other: Scorer) -> tuple[list[Any], list[str | None]]:
         alike = batch.scorer.manifest.files.get(TOKENIZER) == other.manifest.files.get(TOKENIZER)
         why = None if batch.sent or alike else "It has another tokenizer, and the log has tokens."
         return batch.sent or schema.decode(batch.inputs), [why] * count
-    named = [_by_name(row, schema) for row in batch.sent] if batch.sent else [None] * count
     unknown: list[str | None] = [None] * count
-    if None not in named:
-        return named, unknown
+    if batch.sent:
+        return [_by_name(row, schema) for row in batch.sent], unknown
     theirs = other.manifest.table.columns if other.manifest.table else ()
     for index, column in enumerate(schema.table.columns):
         if column.kind in ("category", "text") and column not in theirs:
             for row in np.flatnonzero(schema.columns.values(batch.inputs, index) < 0):
-                if named[row] is None:
-                    unknown[row] = f"The log does not say which unseen {column.name!r} was sent."
-    decoded = schema.decode(batch.inputs)
-    return [row or other for row, other in zip(named, decoded, strict=True)], unknown
+                unknown[row] = f"The log does not say which unseen {column.name!r} was sent."
+    return schema.decode(batch.inputs), unknown
 
 
-def _by_name(row: Any, schema: TableInput) -> dict[str, Any] | None:
-    """A row as it was sent, by column. None if it came as whole inputs."""
+def _by_name(row: Any, schema: TableInput) -> dict[str, Any]:
+    """A row that was sent by name, as a list, or as an imported model's whole inputs."""
     if isinstance(row, dict):
-        whole = schema.has_every_input(row) and not row.keys() >= set(schema.names)
-        return None if whole else row
-    flat = isinstance(row, list) and not any(isinstance(cell, list) for cell in row)
-    return dict(zip(schema.names, row, strict=True)) if flat else None
+        whole = schema.table.imported and schema.has_every_input(row)
+        if not whole or row.keys() >= set(schema.names):
+            return {k: v[0] if isinstance(v, list) and len(v) == 1 else v for k, v in row.items()}
+        row = [row[spec.name] for spec in schema.inputs]
+    return dict(zip(schema.names, _cells(row), strict=True))
+
+
+def _cells(value: Any) -> list[Any]:
+    return [cell for part in value for cell in _cells(part)] if isinstance(value, list) else [value]
 
 
 def _scores(answer: Answer, scorer: Scorer) -> dict[object, float]:

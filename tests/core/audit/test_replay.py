@@ -5,9 +5,10 @@ import shutil
 
 import pytest
 
-from batchproof import load, replay
+from batchproof import export, load, replay
 from batchproof_training import train
 from tests.decisions import Desk, files, lines, write_lines
+from tests.graphs import simple
 from tests.loans import OUTCOME, loans, records
 
 # The first version has never seen the islands, and the second knows them as risky.
@@ -84,6 +85,17 @@ def test_a_challenger_sees_the_categories_that_were_sent(desk, folder, run, rows
     moved = sum(a["prediction"] != b["prediction"] for a, b in zip(ours, theirs, strict=True))
     assert f"Version 2 of loans changes the label of {moved} of 40" in run("--against=2").out
     assert repr(theirs[5]["probabilities"]["default"]) in run("--against=2", "--id=p5").out
+
+
+def test_a_challenger_reads_rows_that_came_as_whole_inputs(desk, tmp_path):
+    model = tmp_path / "m"
+    (source := tmp_path / "m.onnx").write_bytes(
+        simple(2, "y = MatMul(x, w)", w=[[1.0], [0]]).SerializeToString()
+    )
+    for columns in (["a", "b"], ["b", "a"]):
+        export(source, out=model, columns=columns)
+    desk.ask(model / "1", [{"x": [1, 4]}])
+    assert replay(tmp_path / "log", model, against=2).challenges[0].largest_change == 3
 
 
 def test_a_category_that_the_log_lacks_is_not_guessed(desk, folder, run):
