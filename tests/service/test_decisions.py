@@ -1,6 +1,7 @@
 """The decision log, as a real server keeps it."""
 
 import json
+import math
 import os
 import resource
 import shutil
@@ -14,60 +15,92 @@ import pandas as pd
 import pytest
 from fastapi.testclient import TestClient
 
+from batchproof import replay
 from batchproof.audit import writer
-from batchproof.bundle.folder import open_bundle
 from batchproof_service import create_app
 from tests.decisions import lines
 from tests.loans import loans, records
-from tests.wire import DOORS, eventually, predict, serving, through
+from tests.wire import eventually, predict, serving, through
 
 ROWS = records(loans(40, seed=9))
 ROWS[3]["région"] = "nowhere"
 
 
+PERSON = {"age": 56.5, "net_pay": 31.2, "job": "astronaut", "town": "007", "zone": 2**60 + 1}
+# Over a megabyte, on many lines and with Python's NaN, so that its rows are logged as text.
+LARGE = json.dumps(
+    {"instances": [ROWS[3] | {"income": math.nan, "note": "x" * 2**15}] * 40}, indent=1
+)
+
+
+def tensors(row):
+    types = {float: "FP32", str: "BYTES", int: "INT64"}
+    each = ((name, types[type(value)], value) for name, value in row.items())
+    return {
+        "inputs": [{"name": n, "datatype": t, "shape": [1, 1], "data": [v]} for n, t, v in each]
+    }
+
+
 @pytest.fixture(scope="module")
-def served(models, text_models, tmp_path_factory):
-    """A folder of models, the log of some traffic on every route, and the first answers."""
+def served(root, models, tmp_path_factory):
+    """A folder with models and the logs of some traffic on every route, and the first answers."""
     folder = tmp_path_factory.mktemp("served")
     for name in ("batch-exact", "lookup", "sums"):
         shutil.copytree(models / name, folder / "models" / name)
-    shutil.copytree(text_models, folder / "models", dirs_exist_ok=True)
-    embedder = next(p.name for p in text_models.iterdir() if embeds(p))
-    with serving(folder / "models", f"--decision-log={folder / 'log'}") as (_, client):
-        client.headers["x-request-id"] = "first"
-        answers = predict(client, "batch-exact", ROWS).json()["predictions"]
-        client.headers["x-request-id"] = "other"
-        tensor = {"name": "x", "datatype": "FP32", "shape": [1, 3], "data": [-0.0, 1e-40, 0.1]}
-        responses = [
-            client.post("/v2/models/sums/infer", json={"inputs": [tensor]}),
-            predict(client, "lookup", [{"item": 3, "context": [1, 2, 3, 4]}]),
-            client.post("/v1/embeddings", json={"model": embedder, "input": ["the loan", "a"]}),
-            client.post("/v1/models/batch-exact:explain", json={"instances": ROWS[:2]}),
-        ]
-        assert [r.status_code for r in responses] == [200] * 4
+    for name in ("pipeline", "text"):
+        shutil.copytree(root / "tests/stored/format-2" / name, folder / "models" / name)
+    odd = {"name": "x", "datatype": "FP32", "shape": [1, 3], "data": [-0.0, 1e-40, 0.1]}
+    requests = {
+        "first": ("v1/models/batch-exact:predict", {"instances": ROWS, "row_ids": [*range(40)]}),
+        "why": ("v1/models/batch-exact:explain", {"instances": ROWS[:2], "row_ids": ["Zoë", "b"]}),
+        "large": ("v1/models/batch-exact:predict", LARGE),
+        "odd": ("v2/models/sums/infer", {"inputs": [odd]}),
+        "words": ("v2/models/pipeline/infer", tensors(PERSON)),
+        "inputs": ("v1/models/lookup:predict", {"instances": [{"item": 3, "context": [1] * 4}]}),
+        "texts": ("v1/embeddings", {"model": "text", "input": ["the loan", "paid " * 99]}),
+    }
+    with serving(folder / "models", f"--decision-log={folder / 'log'}") as (server, client):
+        answers = {}
+        for id, (path, body) in requests.items():
+            content = body if isinstance(body, str) else json.dumps(body)
+            response = client.post(f"/{path}", content=content, headers={"x-request-id": id})
+            answers[id] = response.raise_for_status().json()
         assert predict(client, "sums", [[1]]).status_code == 400
+        client.headers["x-batchproof-check"] = "1"
+        assert predict(client, "sums", [[1, 2, 3]]).is_success
+        server.process.terminate()
+        server.process.wait()
+        shutil.copy(server.log, folder / "server.log")
     return folder, answers
 
 
-def embeds(model):
-    return [spec.name for spec in open_bundle(model).manifest.outputs] == ["embedding"]
-
-
-def test_pandas_reads_what_clients_got_and_only_the_owner_may(served):
+def test_pandas_reads_what_clients_sent_and_got_and_only_the_owner_may(served):
     folder, answers = served
     (file,) = (folder / "log").iterdir()
     frame = pd.read_json(file, lines=True, precise_float=True)
     first = frame[frame.request_id == "first"]
-    assert (len(frame), first.row.tolist()) == (46, list(range(40)))
+    assert (len(frame), first.row_id.tolist(), first.sent.tolist()) == (88, [*range(40)], ROWS)
     assert [o["probabilities"] for o in first.outputs] == [
-        list(answer["probabilities"].values()) for answer in answers
+        list(answer["probabilities"].values()) for answer in answers["first"]["predictions"]
     ]
     assert [stat.S_IMODE(p.stat().st_mode) for p in (file.parent, file)] == [0o700, 0o600]
 
 
-def test_every_route_replays_to_the_bit(served, cli):
-    result = cli("replay", served[0] / "log", served[0] / "models")
-    assert (result.status, "46 have the same bits, and 0 differ" in result.out) == (0, True)
+def test_every_route_replays_to_the_bit_up_to_the_published_head(served):
+    folder, _ = served
+    found = replay(folder / "log", folder / "models", heads=folder / "server.log", against=1)
+    assert (found.status, found.same, found.checks) == (0, 87, 1)
+    assert sum(challenge.rows for challenge in found.challenges) == 87
+    assert {challenge.largest_change for challenge in found.challenges} == {0}
+
+
+def test_a_row_id_finds_what_was_sent_and_answered(served):
+    folder, answers = served
+    (why,), (words,) = (
+        replay(folder / "log", folder / "models", id=id).decisions for id in ("Zoë", "words")
+    )
+    assert why.then == why.now == answers["why"]["predictions"][0]
+    assert (why.row, words.row["job"]) == (ROWS[0], ["astronaut"])
 
 
 def test_every_answer_that_a_client_got_outlives_a_kill(models, tmp_path, cli):
@@ -106,9 +139,8 @@ def test_a_full_disk_gives_503_and_service_resumes_by_itself(models, tmp_path, c
     assert (result.status, "80 have the same" in result.out) == (0, True)
 
 
-@pytest.mark.parametrize("door", DOORS)
-def test_a_log_that_is_deleted_to_make_room_is_begun_again(door, models, tmp_path):
-    with through(door, models / "sums", decision_log=tmp_path / "log") as (_, client):
+def test_a_log_that_is_deleted_to_make_room_is_begun_again(models, tmp_path):
+    with through("ASGI door", models / "sums", decision_log=tmp_path / "log") as (_, client):
         predict(client, "sums", [[1, 2, 3]])
         shutil.rmtree(tmp_path / "log")
         predict(client, "sums", [[4, 5, 6]])

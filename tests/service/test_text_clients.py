@@ -62,7 +62,7 @@ def hub(tmp_path_factory):
     batchproof.export(folder_of(root / "b", scoring(), RERANKER), out=root / "models/reranker")
     bare = {"tokenizer": root / "b/tokenizer.json", "max_length": 16}
     batchproof.export(root / "b/model.onnx", out=root / "models/bare", **bare)
-    with serving(root / "models") as (server, client):
+    with serving(root / "models", f"--decision-log={root / 'log'}") as (server, client):
         yield root / "models", server.url, client
 
 
@@ -184,3 +184,16 @@ def test_a_reranker_does_not_take_a_pair_for_two_lone_texts(hub):
 def test_a_folder_that_export_cannot_follow_is_refused(change, message, tmp_path):
     with pytest.raises(BatchproofError, match=message):
         batchproof.export(folder_of(tmp_path / "a", bert(), EMBEDDER | change), out=tmp_path / "o")
+
+
+def test_prompts_token_ids_and_pairs_replay_from_the_log(hub):
+    models, _, client = hub
+    with_id = {"x-request-id": "logged"}
+    for path, body in [
+        ("embeddings", {"model": "embedder", "input": "the card", "prompt_name": "query"}),
+        ("embeddings", {"model": "embedder", "input": [2, 4, 6, 3]}),
+        ("rerank", {"model": "reranker", "query": "late", "documents": ["the card", "paid"]}),
+    ]:
+        assert client.post(f"/v1/{path}", json=body, headers=with_id).is_success
+    found = batchproof.replay(models.with_name("log"), models, id="logged")
+    assert (found.status, found.same) == (0, 4)
