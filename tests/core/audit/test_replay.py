@@ -146,3 +146,10 @@ def test_what_cannot_be_replayed_hides_nothing_else(desk, folder, models, run, t
 def test_a_log_of_format_1_replays(root):
     found = replay(root / "tests/logs/format-1", root / "tests/stored/format-1", device="cpu")
     assert (found.status, found.same, found.log.unchained) == (0, 18, 18)
+
+
+def test_a_log_of_format_2_replays(root, monkeypatch):
+    monkeypatch.setenv("BATCHPROOF_LOG_KEY", "stored")
+    log = root / "tests/logs/format-2"
+    found = replay(log / "decisions", root / "tests/stored/format-2", heads=log / "server.log")
+    assert (found.status, found.same, found.checks, found.log.erased) == (0, 5, 1, 1)
