@@ -14,10 +14,16 @@ from batchproof_training import train
 from tests.graphs import export, graph, simple
 from tests.loans import OUTCOME, loans, records
 from tests.pipelines import people, pipeline
-from tests.wire import predict, serving
+from tests.wire import predict, serving, through
 
 TAG = "<img src=x onerror=alert(1)>"
-OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+OFFLINE = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-quic",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+    "--no-proxy-server",
+]
 PROVED = "All 24 rows have the same bits"
 
 expect.set_options(timeout=10_000)
@@ -48,7 +54,7 @@ def live(tmp_path_factory):
     """One server, to whose folder each test adds a model of its own."""
     folder = tmp_path_factory.mktemp("live")
     times(1, folder / "first")
-    with serving(folder, "--poll-seconds=0.05") as (server, client):
+    with through("ASGI door", folder, poll_seconds=0.05) as (server, client):
         yield folder, server.url, client
 
 
@@ -62,7 +68,7 @@ def poll(page, selector, text):
         if page.locator(selector, has_text=text).count():
             return
         page.clock.fast_forward(500)
-        page.wait_for_timeout(50)
+        page.wait_for_timeout(30)
     expect(page.locator(selector)).to_contain_text(text)
 
 
