@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from batchproof.bundle.folder import open_bundle
+from batchproof.runtime.engine import Engine
 from batchproof.serving import Server, launch
 from batchproof.tensors import take
 from batchproof_service.models.drift.monitor import Monitor
@@ -55,11 +56,12 @@ def starting(models: Path) -> Lines:
 
 def drift(network: Network) -> Lines:
     """The monitor takes on a fixed amount each second, however heavy the traffic."""
-    monitor, rows = Monitor(open_bundle(READY)), take({"features": network.rows}, slice(25))
+    bundle, rows = open_bundle(READY), take({"features": network.rows}, slice(25))
+    monitor, outputs = Monitor(bundle), Engine(bundle, device="cpu", threads=1).run(rows)
     began = time.process_time()
     for _ in range(20):
         for _ in range(1000):
-            monitor.observe(rows)
+            monitor.observe(rows, outputs)
         monitor.digest()
     yield "Drift at 25,000 rows a second", f"{(time.process_time() - began) / 20:.1%} of a core"
 

@@ -215,7 +215,7 @@ def test_drift_in_a_column_and_in_the_score_reaches_the_metrics(models):
     with through("ASGI door", models / "loss") as (_, client):
         predict(client, "loss", records(loans(200, seed=9).assign(rate=9))).raise_for_status()
         eventually(lambda: metric(client, "batchproof_drift_rows") == 200)
-        for kind in ("column",):
+        for kind in ("column", "output"):
             assert metric(client, "batchproof_drift_flagged", kind=kind) == 1
 
 

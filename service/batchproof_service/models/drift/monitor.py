@@ -53,7 +53,7 @@ class Monitor:
         key = sha256(f"{bundle.path} {bundle.model_hash}".encode())
         self._shared = Path(shared, f"drift-{key}") if shared else None
 
-    def observe(self, inputs: Tensors, outputs: Tensors | None = None) -> None:
+    def observe(self, inputs: Tensors, outputs: Tensors) -> None:
         """Set some rows aside, with their scores. This is all that drift costs a run."""
         if self._room > 0:
             rows = count_rows(inputs)
@@ -61,10 +61,8 @@ class Monitor:
             sample = {name: inputs[name][::step].copy() for name in self._kept}
             for name in self._open:  # A row may be a view that keeps its whole request alive.
                 sample[name] = ragged(row.copy() for row in sample[name])
-            scored = outputs and self.stats.outputs
-            scores = (outputs[self._scores.output] if scored else np.empty((rows, 0)))[
-                ::step
-            ].copy()
+            scored = outputs[self._scores.output] if self.stats.outputs else np.empty((rows, 0))
+            scores = scored[::step].copy()
             self._room -= len(scores)
             self._pending.append((sample, scores))
 
