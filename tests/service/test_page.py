@@ -106,6 +106,15 @@ def test_the_form_starts_typical_and_shows_doubts_and_reasons(page, server):
     assert all(request.headers["x-batchproof-check"] == "1" for request in fetched[1:])
 
 
+def test_a_value_has_the_digits_that_the_api_gives(page, live):
+    folder, url, client = live
+    times(1.2345678e-7, folder / "small")
+    show(page, url, "small")
+    page.get_by_label("as JSON").fill("[1]")
+    ((sent,),) = (answer["y"] for answer in predict(client, "small", [[1]]).json()["predictions"])
+    assert float(press(page, "Predict").locator("b").inner_text()) == sent
+
+
 def test_control_the_proof_fails_when_answers_depend_on_their_batch(page, server):
     def by_batch(route):
         rows = json.loads(route.request.post_data)["instances"]

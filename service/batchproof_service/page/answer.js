@@ -1,7 +1,5 @@
 // One row's answer: its outputs, its doubts, its reasons, and every digit.
 
-const MOST_SHOWN = 10;
-
 function drawAnswer(model, { predictions: [answer], model_version: version }) {
   const digits = Object.entries(answer).map(([name, value]) => `${name}: ${exactly(value)}`);
   return [
@@ -23,14 +21,16 @@ function drawOutputs({ table, prediction: named, outputs }, answer) {
   return [...drawn.slice(0, named.form === "first" ? 1 : 0), ...others(({ name }) => name !== named.output), ...drawn.slice(1)];
 }
 
-const headline = (name, value) => element("p", "headline", `${name}: `, element("b", "", readable(value)));
+// With every digit that the server sent.
+const headline = (name, value) => element("p", "headline", `${name}: `, element("b", "", String(value)));
 
 function drawPrediction({ target, classes, threshold }, { prediction, probabilities }) {
   const parts = [headline(target, prediction)];
   if (probabilities) parts.push(...drawRanked(Object.entries(probabilities)));
   if (threshold) {
     const [rarer, least] = threshold;
-    parts.push(element("p", "quiet", `The model answers ${classes[rarer]} from a probability of ${percent(least)}.`));
+    const [from, here] = apart(least, probabilities[classes[rarer]]);
+    parts.push(element("p", "quiet", `The model answers “${classes[rarer]}” from a probability of ${from}, and this row's is ${here}.`));
   }
   return parts;
 }
@@ -41,7 +41,7 @@ function drawOutput(name, output) {
   const title = element("p", "headline", name, element("span", "quiet", ` ${counted(values.length, "value")}`));
   const scores = !name.includes("embedding") && output.every((value) => typeof value === "number");
   if (scores) return [title, ...drawRanked(values.map((value, place) => [`[${place}]`, value]))];
-  const first = values.slice(0, MOST_SHOWN).map(readable).join(", ");
+  const first = values.slice(0, MOST_SHOWN).map((value) => readable(value)).join(", ");
   return [title, element("p", "", values.length > MOST_SHOWN ? `${first}, …` : first)];
 }
 
@@ -52,22 +52,6 @@ function drawRanked(entries) {
   const shown = entries.toSorted(([, a], [, b]) => b - a).slice(0, MOST_SHOWN);
   const lines = shown.map(([label, value]) => [label, value, shares ? percent(value) : readable(value)]);
   return [drawBars(lines, shares ? 1 : 0), ...theRest(entries)];
-}
-
-// Lines of [label, value, text], on one axis that holds 0 and `reach`.
-function drawBars(lines, reach = 0) {
-  const values = lines.map(([, value]) => value);
-  const low = Math.min(0, ...values);
-  const place = (value) => (value - low) / (Math.max(reach, ...values) - low || 1);
-  return element("div", "bars", ...lines.flatMap(([label, value, text]) => [
-    element("span", "", label),
-    bar(value < 0 ? "against" : "now", place(Math.min(0, value)), place(Math.max(0, value))),
-    element("span", "figure", text),
-  ]));
-}
-
-function theRest({ length }) {
-  return length > MOST_SHOWN ? [element("p", "quiet", `${length - MOST_SHOWN} more are under “Every digit”.`)] : [];
 }
 
 function doubts({ unseen, out_of_range: far, truncated, unpaired }) {

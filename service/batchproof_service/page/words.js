@@ -1,5 +1,7 @@
 // Values as people read them. Names come from users' files, so they enter the page only as text.
 
+const MOST_SHOWN = 10;
+
 function element(tag, className, ...children) {
   const node = document.createElement(tag);
   if (className) node.className = className;
@@ -36,13 +38,20 @@ function exactly(value) {
   return typeof value === "string" ? JSON.stringify(value) : String(value);
 }
 
-function readable(value) {
+// A whole number may be a class or a code, so it keeps every digit and gets no commas.
+function readable(value, digits = 4) {
   if (value === null || value === undefined) return "missing";
-  if (typeof value !== "number") return String(value);
+  if (typeof value !== "number" || Number.isSafeInteger(value)) return String(value);
   const size = Math.abs(value);
-  if (size && (size < 1e-4 || size >= 1e15)) return value.toExponential(2);
-  const digits = size < 1000 ? { maximumSignificantDigits: 4 } : { maximumFractionDigits: 0 };
-  return value.toLocaleString("en", { ...digits, useGrouping: size >= 10000 });
+  if (size < 1e-4 || size >= 1e15) return Number(value.toPrecision(digits)).toExponential();
+  return String(size >= 10 ** digits ? Math.round(value) : Number(value.toPrecision(digits)));
+}
+
+// Two values, with enough digits that they look the same only if they are.
+function apart(one, other) {
+  let digits = 4;
+  while (digits < 17 && one !== other && readable(one, digits) === readable(other, digits)) digits++;
+  return [readable(one, digits), readable(other, digits)];
 }
 
 // Rounding never makes a share look impossible or certain.
@@ -54,3 +63,20 @@ function percent(share) {
 
 const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 const listed = (names) => new Intl.ListFormat("en-GB").format(names);
+const capitalised = (text) => text[0].toUpperCase() + text.slice(1);
+
+// Lines of [label, value, text], on one axis that holds 0 and `reach`.
+function drawBars(lines, reach = 0) {
+  const values = lines.map(([, value]) => value);
+  const low = Math.min(0, ...values);
+  const place = (value) => (value - low) / (Math.max(reach, ...values) - low || 1);
+  return element("div", "bars", ...lines.flatMap(([label, value, text]) => [
+    element("span", "", label),
+    bar(value < 0 ? "against" : "now", place(Math.min(0, value)), place(Math.max(0, value))),
+    element("span", "figure", text),
+  ]));
+}
+
+function theRest({ length }) {
+  return length > MOST_SHOWN ? [element("p", "quiet", `“Every digit” has ${length - MOST_SHOWN} more.`)] : [];
+}
