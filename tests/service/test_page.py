@@ -3,11 +3,14 @@ import os
 import re
 import shutil
 
+import numpy as np
 import onnx
+import pandas as pd
 import pytest
 from playwright.sync_api import expect, sync_playwright
 from sklearn.preprocessing import OneHotEncoder
 
+import batchproof
 from batchproof.bundle.folder import promote
 from batchproof.compiler.export import export_model
 from batchproof_training import train
@@ -62,6 +65,15 @@ def times(factor, model):
     export(simple(1, "y = Mul(x, k)", k=float(factor)), model)
 
 
+def calibrated(model, body, columns, width=1, **options):
+    """An imported model of named columns, each of which has a mean of 2."""
+    source = model.parent / f".{model.name}.onnx"
+    signature = f"(float[N,{len(columns)}] x) => (float[N,{width}] y)"
+    onnx.save(graph(signature, body, w=options.pop("w")), source)
+    rows = pd.DataFrame(dict.fromkeys(columns, np.tile([1.5, 2.5], 30)))
+    batchproof.export(source, out=model, calibrate=rows, **options)
+
+
 def poll(page, selector, text):
     """Wind the page's clock on until it shows the text."""
     for _ in range(300):
@@ -99,7 +111,7 @@ def test_the_form_starts_typical_and_shows_doubts_and_reasons(page, server):
     page.get_by_label("région", exact=True).select_option(label="Other…")
     page.get_by_label("Another value for région").fill("west")
     answer = press(page, "Give reasons")
-    for text in ("outcome: ", "never saw: région", "range: age", "age 4000, not "):
+    for text in ("outcome: ", "never saw: région", "range: age", "age 4000", "région new to the"):
         expect(answer).to_contain_text(text)
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
     assert all(request.url.startswith(server.url) for request in fetched)
@@ -113,6 +125,43 @@ def test_a_value_has_the_digits_that_the_api_gives(page, live):
     page.get_by_label("as JSON").fill("[1]")
     ((sent,),) = (answer["y"] for answer in predict(client, "small", [[1]]).json()["predictions"])
     assert float(press(page, "Predict").locator("b").inner_text()) == sent
+
+
+def test_reasons_for_a_class_are_a_sentence_that_names_it(page, live):
+    folder, url, _ = live
+    body, w = "z = MatMul(x, w); y = Softmax(z)", [[0, 1.0], [0, -0.5], [0, -0.2], [0, 1e-4]]
+    columns = ["debt", "years", "income", "age"]
+    calibrated(folder / "coded", body, columns, 2, w=w, classes=[10001, 10002])
+    show(page, url, "coded")
+    for column, value in zip(columns, ("3.25", "1", "3", "2.5"), strict=True):
+        page.get_by_label(column).fill(value)
+    expect(press(page, "Give reasons").locator("b")).to_have_text("10002")
+    expect(page.locator("h4")).to_have_text("Reasons")
+    expect(page.locator(".sentence")).to_have_text(
+        "The main reasons for “10002” are that debt is 3.25 (typically 2) "
+        "and years is 1 (typically 2)."
+    )
+
+    # Beside an income that speaks against the class, the age is too slight to be called a reason.
+    for column in ("debt", "years"):
+        page.get_by_label(column).fill("2")
+    expect(press(page, "Give reasons").locator(".sentence")).to_have_text(
+        "Nothing in this row counts much more towards “10002” than is typical."
+    )
+
+
+def test_reasons_that_are_estimates_say_so(page, live):
+    folder, url, _ = live
+    w = [[0.5], [-0.25]] + [[0.1]] * 10
+    calibrated(folder / "wide", "z = MatMul(x, w); y = Tanh(z)", list("abcdefghijkl"), w=w)
+    show(page, url, "wide")
+    for column in "ab":
+        page.get_by_label(column, exact=True).fill("0")
+    expect(press(page, "Give reasons").locator("h4")).to_have_text("Estimated reasons")
+    expect(page.locator(".sentence")).to_have_text(
+        re.compile(r"^By an estimate, .* up mainly because b is 0 .*, and down mainly because a is")
+    )
+    expect(page.locator(".answer .figure")).to_contain_text(["≈ -", "≈ +"])
 
 
 def test_control_the_proof_fails_when_answers_depend_on_their_batch(page, server):

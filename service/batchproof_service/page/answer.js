@@ -5,7 +5,7 @@ function drawAnswer(model, { predictions: [answer], model_version: version }) {
   return [
     ...drawOutputs(model, answer),
     ...doubts(answer).map((text) => element("p", "doubt", text)),
-    ...(answer.explained ? drawReasons(answer) : []),
+    ...(answer.explained ? drawReasons(model, answer) : []),
     element("details", "", element("summary", "", `Every digit, from version ${version}`), element("pre", "", digits.join("\n"))),
   ];
 }
@@ -61,26 +61,4 @@ function doubts({ unseen, out_of_range: far, truncated, unpaired }) {
     truncated && "The text was too long, and lost its end.",
     unpaired && "This was one text alone. If the model is a reranker, give it a pair.",
   ].filter(Boolean);
-}
-
-function contrast(value, reference) {
-  const [here, there] = [value, reference].map(readable);
-  return here === there ? here : `${here}, not ${there}`;
-}
-
-function drawReasons({ reasons, explained }) {
-  const moved = reasons.filter(({ contribution }) => contribution);
-  const largest = moved.toSorted((a, b) => Math.abs(b.contribution) - Math.abs(a.contribution));
-  const lines = largest.slice(0, MOST_SHOWN).map(({ column, value, reference, contribution }) => [
-    element("span", "", wrappable(column), element("small", "quiet", ` ${contrast(value, reference)}`)),
-    contribution,
-    `${contribution > 0 ? "+" : ""}${readable(Number(contribution.toPrecision(3)))}`,
-  ]);
-  const { score, at_row: here, at_reference: there, reference } = explained;
-  return [
-    element("h4", "", "Reasons"),
-    element("p", "quiet", `The ${score} is ${readable(here)} for this row, and ${readable(there)} with ${reference}.`),
-    drawBars(lines),
-    ...theRest(moved),
-  ];
 }
