@@ -186,13 +186,25 @@ def test_drift_says_what_changed_and_leaves_out_the_pages_own_rows(page, live):
     predict(client, "loans", records(shifted[:10]))
     poll(page, ".verdict", "Not judged: 10 recent rows")
     predict(client, "loans", records(shifted))
-    poll(page, ".verdict", "2 of 5 columns drifted")
+    poll(page, ".verdict", "The model's answers and 2 of 5 columns drifted, in 510 recent rows.")
+    expect(page.locator(".outputs .finding").first).to_contain_text("probability of ")
     number, category = page.locator(".drifted .finding").all()
     expect(number).to_contain_text(TAG)
     expect(number.locator(".figure").last).to_contain_text("79 ± ")
     expect(category.locator(".figure").first).to_contain_text("→ 100.0%")
     expect(page.locator(".norms summary")).to_contain_text("batch-norm layer")
     assert page.locator("img").count() == 0
+
+
+def test_a_sudden_change_turns_the_verdict_from_green_to_red(page, live, models):
+    folder, url, client = live
+    shutil.copytree(models / "none-exact", folder / "sudden")
+    show(page, url, "sudden")
+    predict(client, "sudden", records(loans(1000, seed=9)))
+    poll(page, ".verdict .good", "No drift found in 1,000 recent rows.")
+    later = loans(300, seed=10)
+    predict(client, "sudden", records(later.assign(age=later.age + 15)))
+    poll(page, ".verdict .bad", "1 of 5 columns drifted, in the latest 300 of 1,300 recent rows.")
 
 
 def test_the_page_follows_versions_and_keeps_what_was_typed(page, live):

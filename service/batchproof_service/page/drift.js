@@ -1,4 +1,4 @@
-// Drift: what each column was in training, and what it is now.
+// Drift: what the answers and each column were when the model was made, and what they are now.
 
 const MOST_CATEGORIES = 4;
 const VERDICT_STYLES = { ok: "good", drifted: "bad", "not judged": "quiet" };
@@ -7,10 +7,11 @@ const hasDrifted = ({ verdict }) => verdict === "drifted";
 
 // Fills the fixed parts of `root`, so that what the user unfolded stays open.
 function showDrift(root, stats) {
-  const { columns, norms } = stats.drift;
+  const { columns, outputs, norms } = stats.drift;
   const others = columns.filter((finding) => !hasDrifted(finding));
   const part = (selector) => root.querySelector(selector);
   redraw(part(".verdict"), overall(stats), ([style, text]) => [element("span", style, text)]);
+  redraw(part(".outputs"), outputs, drawFindings);
   redraw(part(".drifted"), columns.filter(hasDrifted), drawFindings);
   showFolded(part(".others"), others, counted(others.length, others.length < columns.length ? "other column" : "column"));
   showFolded(part(".norms"), norms, `Inside the model: ${counted(norms.length, "batch-norm layer")}`);
@@ -26,16 +27,26 @@ function showFolded(details, findings, title) {
   redraw(details.querySelector(".findings"), findings, drawFindings);
 }
 
-function overall({ columns, norms, drift }) {
-  if (!columns.length && !norms.length) return ["quiet", "Not judged: this model has no statistics to compare with."];
-  if (!drift.rows) return ["quiet", "Not judged: no traffic yet. Rows sent from this page do not count."];
-  const rows = counted(drift.rows, "recent row");
-  if (drift.rows < drift.fewest_rows) return ["quiet", `Not judged: ${rows}, and it takes ${drift.fewest_rows}.`];
-  const drifted = drift.columns.filter(hasDrifted).length;
-  if (drifted) return ["bad", `${drifted} of ${counted(drift.columns.length, "column")} drifted, in ${rows}.`];
-  if (drift.norms.some(hasDrifted)) return ["bad", `Values inside the model drifted, in ${rows}.`];
-  const judged = [...drift.columns, ...drift.norms].some(({ verdict }) => verdict === "ok");
-  return judged ? ["good", `No drift found in ${rows}.`] : ["quiet", `Nothing could be judged in ${rows}.`];
+// Green only if the score, every column and every layer was judged, and none drifted.
+function overall(stats) {
+  const { rows, fewest_rows: fewest, columns, outputs, norms } = stats.drift;
+  if (![stats.columns, stats.outputs, stats.norms].flat().length) return ["quiet", "Not judged: this model has no statistics to compare with."];
+  if (!rows) return ["quiet", "Not judged: no traffic yet. Rows sent from this page do not count."];
+  const recent = counted(rows, "recent row");
+  if (rows < fewest) return ["quiet", `Not judged: ${recent}, and it takes ${fewest}.`];
+  const having = (verdict) => {
+    const [scores, inputs, layers] = [outputs, columns, norms].map((all) => all.filter((one) => one.verdict === verdict).length);
+    const parts = [scores && "the model's answers", inputs && `${inputs} of ${counted(columns.length, "column")}`];
+    return listed(parts.filter(Boolean)) || (layers && "values inside the model");
+  };
+  const drifted = [...outputs, ...columns, ...norms].filter(hasDrifted);
+  if (drifted.length) {
+    const where = drifted.every(({ latest }) => latest) ? `the latest ${drifted[0].rows} of ${recent}` : recent;
+    return ["bad", `${capitalised(having("drifted"))} drifted, in ${where}.`];
+  }
+  if (!having("ok")) return ["quiet", `Nothing could be judged in ${recent}.`];
+  const found = `No drift found in ${recent}`;
+  return having("not judged") ? ["", `${found}, but ${having("not judged")} could not be judged.`] : ["good", `${found}.`];
 }
 
 function drawFindings(findings) {
@@ -56,7 +67,7 @@ function spreadPicture(then, now) {
   const low = Math.min(...all);
   const width = Math.max(...all) - low;
   const lines = sides.map(([when, side]) => [
-    element("span", "", when === "then" ? "training" : "now"),
+    element("span", "", when === "then" ? "before" : "now"),
     bar(when, ...ends(side).map((end) => (width ? (end - low) / width : 0.5))),
     element("span", "figure", readable(side.mean) + (Number.isFinite(side.std) ? ` ± ${readable(side.std)}` : "")),
   ]);
