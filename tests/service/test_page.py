@@ -14,9 +14,11 @@ import batchproof
 from batchproof.bundle.folder import promote
 from batchproof.compiler.export import export_model
 from batchproof_training import train
+from tests.bert import bert
 from tests.graphs import export, graph, simple
 from tests.loans import OUTCOME, loans, records
 from tests.pipelines import people, pipeline
+from tests.service.test_text_clients import EMBEDDER, RERANKER, folder_of, scoring
 from tests.wire import predict, serving, through
 
 TAG = "<img src=x onerror=alert(1)>"
@@ -308,14 +310,28 @@ def test_an_imported_pipeline_gets_a_form_and_shows_every_output(page, live, tmp
     expect(press(page, "Send rows")).to_contain_text(PROVED)
 
 
-def test_a_text_model_says_when_it_cut_a_text_and_is_proved_on_many_lengths(
-    page, live, text_models
-):
+def test_an_embedder_takes_one_text_with_its_prompt_and_says_when_it_cut(page, live, tmp_path):
     folder, url, _ = live
-    shutil.copytree(text_models / "bert", folder / "bert")
-    show(page, url, "bert")
-    page.get_by_label("A text").fill("the card " * 500)
+    model = batchproof.export(folder_of(tmp_path, bert(), EMBEDDER), out=folder / "embedder")
+    show(page, url, "embedder")
+    expect(page.locator(".note")).to_contain_text("This embedder")
+    page.locator("textarea").fill(text := "the card " * 500)
+    page.get_by_label("Prompt").select_option("query")
     expect(press(page, "Predict")).to_contain_text(re.compile("^embedding.*lost its end"))
+    shown = json.loads(page.locator(".answer pre").text_content().split("\n")[0].split(": ")[1])
+    assert shown == batchproof.load(model).predict([f"late {text}"])[0]["embedding"]
+    expect(press(page, "Send rows")).to_contain_text(PROVED)
+
+
+def test_a_reranker_takes_a_query_and_a_document(page, live, tmp_path):
+    folder, url, _ = live
+    model = batchproof.export(folder_of(tmp_path, scoring(), RERANKER), out=folder / "reranker")
+    show(page, url, "reranker")
+    expect(page.locator(".note")).to_contain_text("This reranker")
+    page.get_by_label("Query").fill("card")
+    page.get_by_label("Document").fill("never came")
+    (answer,) = batchproof.load(model).predict([["card", "never came"]])
+    assert float(press(page, "Predict").locator("b").inner_text()) == answer["prediction"]
     expect(press(page, "Send rows")).to_contain_text(PROVED)
 
 

@@ -2,10 +2,11 @@
 
 const MOST_FIELDS = 200;
 
-// Returns the form's `note` and `fields`, and `read`, which gives the row as JSON.
+// Returns the form's `note` and `fields`, and `read`, which gives the row as JSON. A text model's
+// may have `prompt`, which gives the name of the prompt that was chosen.
 function makeForm(model, typed) {
   const start = makeRow(model, TYPICAL);
-  if (model.tokenizer) return textForm(start, typed);
+  if (model.tokenizer) return textForm(model, start, typed);
   const note = model.columnStats.length
     ? "Grey values are typical: a number's mean, rounded, or the commonest category."
     : "This model has no statistics, so grey values are only placeholders.";
@@ -13,16 +14,27 @@ function makeForm(model, typed) {
   return { note, ...(byColumn ? columnForm(model, start, typed) : jsonForm(start, typed)) };
 }
 
-function textForm(start, typed) {
-  const fields = [
-    textField("A text", "textarea", start, typed),
-    textField("A second text, for a pair", "textarea", "", typed),
-  ];
+function textForm({ text, outputs }, start, typed) {
+  const [note, ...labels] = text?.pairs
+    ? ["This reranker scores how well a document answers a query. A higher score is a better match.", "Query", "Document"]
+    : outputs.some(({ name }) => name.includes("embedding"))
+      ? ["This embedder turns a text into a vector. Texts that mean much the same get vectors that lie close.", "Text"]
+      : ["Give one text, or two if the model was made for pairs, such as a query and a document.", "Text", "Second text (optional)"];
+  const texts = labels.map((label, index) => textField(label, "textarea", [start].flat()[index] ?? "", typed));
   const read = () => {
-    const [first, second] = fields.map((field) => field.value());
-    return JSON.stringify(second ? [first, second] : first);
+    const [first, second] = texts.map((field) => field.value());
+    return JSON.stringify(second || text?.pairs ? [first, second] : first);
   };
-  return { note: "The grey text is an example.", fields, read };
+  const prompt = Object.keys(text?.prompts ?? {}).length ? promptField(text, typed) : null;
+  return { note, fields: prompt ? [prompt, ...texts] : texts, read, prompt: prompt?.value };
+}
+
+function promptField({ prompts, default_prompt: usual = "" }, typed) {
+  const name = "Prompt before the text";
+  const options = Object.entries(prompts).map(([key, text]) => new Option(`${key}: “${text}”`, key));
+  const list = element("select", "wide", ...(usual ? [] : [new Option("(none)", "")]), ...options);
+  list.value = Object.hasOwn(prompts, typed.get(name)) ? typed.get(name) : usual;
+  return makeField(name, list, () => list.value, typed);
 }
 
 function jsonForm(start, typed) {

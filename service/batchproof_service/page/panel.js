@@ -62,7 +62,7 @@ class Panel {
     const model = this.#model;
     for (const { control } of this.#form.fields) control.ariaInvalid = null;
     await this.#fill(".answer", async () =>
-      drawAnswer(model, await post(`v1/${modelPath(model.name)}:${verb}`, [this.#form.read()])));
+      drawAnswer(model, await post(`v1/${modelPath(model.name)}:${verb}`, [this.#form.read()], this.#form.prompt?.())));
     if (this.#part(".answer").hasChildNodes()) this.#part(".answer").scrollIntoView({ block: "nearest" });
   }
 

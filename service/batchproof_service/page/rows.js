@@ -13,6 +13,7 @@ const TYPICAL = {
   place: (shares) => shares.indexOf(Math.max(...shares)),
   length: (shortest) => Math.max(shortest, 4),
   text: () => "The card never came.",
+  query: () => "Where is my new card?",
 };
 const RANDOM = {
   deviation: normal,
@@ -22,13 +23,14 @@ const RANDOM = {
   },
   length: (shortest) => shortest + Math.floor(Math.random() * MOST_PLACES),
   text: (length) => Array.from({ length }, () => pick(WORDS)).join(" "),
+  query: () => RANDOM.text(3),
 };
 
 function makeRow(model, choose) {
   if (model.table) return tableRow(model, choose);
   const { shortest = 1, longest = 1, masks = [] } = model.length ?? {};
   const length = Math.min(longest, choose.length(shortest));
-  if (model.tokenizer) return choose.text(length);
+  if (model.tokenizer) return model.text?.pairs ? [choose.query(), choose.text(length)] : choose.text(length);
   const fill = ([size, ...rest], cell) =>
     (size === undefined ? cell() : Array.from({ length: size < 0 ? length : size }, () => fill(rest, cell)));
   return Object.fromEntries(model.inputs.map(({ name, shape, datatype }) => {

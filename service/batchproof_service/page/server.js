@@ -51,8 +51,10 @@ const keepDigits = (_, value, context) =>
 const get = async (path) => JSON.parse(await fetchText(path));
 
 // Each row is JSON already, so what was typed arrives digit for digit.
-const post = async (path, rows) =>
-  JSON.parse(await fetchText(path, `{"instances": [${rows.join(", ")}]}`), keepDigits);
+async function post(path, rows, prompt) {
+  const named = prompt ? `, "prompt_name": ${JSON.stringify(prompt)}` : "";
+  return JSON.parse(await fetchText(path, `{"instances": [${rows.join(", ")}]${named}}`), keepDigits);
+}
 
 const modelPath = (name) => `models/${encodeURIComponent(name)}`;
 const versionPath = (model) => `${modelPath(model.name)}/versions/${model.model_version}`;
