@@ -335,6 +335,16 @@ def test_a_reranker_takes_a_query_and_a_document(page, live, tmp_path):
     expect(press(page, "Send rows")).to_contain_text(PROVED)
 
 
+def test_an_encoders_starting_row_is_real_text_and_masks_nothing(page, live):
+    folder, url, _ = live
+    signature = "(float[N,3] x, float[N,3] attention_mask) => (float[N,3] y)"
+    export(graph(signature, "y = Mul(x, attention_mask)"), folder / "encoder")
+    show(page, url, "encoder")
+    field = page.get_by_label("as JSON")
+    assert json.loads(field.input_value())["attention_mask"] == [1, 1, 1]
+    expect(field).to_have_css("color", page.evaluate("getComputedStyle(document.body).color"))
+
+
 @pytest.mark.slow
 def test_an_open_length_without_a_tokenizer_takes_json(page, live, tmp_path):
     folder, url, _ = live

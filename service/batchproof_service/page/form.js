@@ -8,8 +8,8 @@ function makeForm(model, typed) {
   const start = makeRow(model, TYPICAL);
   if (model.tokenizer) return textForm(model, start, typed);
   const note = model.columnStats.length
-    ? "Grey values are typical: a number's mean, rounded, or the commonest category."
-    : "This model has no statistics, so grey values are only placeholders.";
+    ? "The form starts from a typical row: each number's mean, rounded, and the commonest category."
+    : "This model has no statistics, so the form starts from made-up values.";
   const byColumn = model.table && model.table.columns.length <= MOST_FIELDS;
   return { note, ...(byColumn ? columnForm(model, start, typed) : jsonForm(start, typed)) };
 }
@@ -62,11 +62,7 @@ function columnForm({ table, columnStats }, start, typed) {
 function makeField(name, control, value, typed) {
   const node = element("div", "field", element("label", "", wrappable(name), control));
   control.ariaLabel = name;
-  node.classList.toggle("typed", typed.has(name));
-  node.oninput = () => {
-    typed.set(name, value());
-    node.classList.add("typed");
-  };
+  node.oninput = () => typed.set(name, value());
   return { name, node, control, value };
 }
 

@@ -6,6 +6,9 @@ const WORDS = "the a my new card loan was never came paid late early and today".
 const pick = (items) => items[Math.floor(Math.random() * items.length)];
 const normal = () => Math.sqrt(-2 * Math.log(1 - Math.random())) * Math.cos(2 * Math.PI * Math.random());
 const isFloat = (datatype) => datatype.startsWith("FP");
+// Export finds the masks only of an open length. A mask of zeros would hide the whole row, except
+// for PyTorch's padding masks, which mark what to hide.
+const isMask = (name) => /(?<!padding_)mask/i.test(name);
 
 // How to choose: a number in standard deviations from the mean, a place among shares, a text.
 const TYPICAL = {
@@ -34,21 +37,21 @@ function makeRow(model, choose) {
   const fill = ([size, ...rest], cell) =>
     (size === undefined ? cell() : Array.from({ length: size < 0 ? length : size }, () => fill(rest, cell)));
   return Object.fromEntries(model.inputs.map(({ name, shape, datatype }) => {
-    const number = () => (masks.includes(name) ? 1 : anyNumber(datatype, choose));
+    const number = () => (masks.includes(name) || isMask(name) ? 1 : anyNumber(datatype, choose));
     return [name, fill(shape.slice(1), datatype === "BOOL" ? () => Boolean(number()) : number)];
   }));
 }
 
 function tableRow({ table, inputs, columnStats }, choose) {
-  const datatypes = inputs.flatMap(({ shape, datatype }) =>
-    Array(shape.slice(1).reduce((a, b) => a * b, 1)).fill(datatype));
-  const cell = ({ categories, index_into: entries }, seen, datatype) => {
+  const owners = inputs.flatMap((input) => Array(input.shape.slice(1).reduce((a, b) => a * b, 1)).fill(input));
+  const cell = ({ categories, index_into: entries }, seen, { name, datatype }) => {
     if (categories) return categories[choose.place(seen?.shares ?? categories.map(() => 1))];
     if (seen) return seen.missing === 1 ? null : numberLike(seen, datatype, choose);
+    if (isMask(name)) return 1;
     return entries ? choose.place(Array(Math.min(entries, 256)).fill(1)) : anyNumber(datatype, choose);
   };
   return Object.fromEntries(table.columns.map((column, index) =>
-    [column.name, cell(column, columnStats[index], datatypes[index])]));
+    [column.name, cell(column, columnStats[index], owners[index])]));
 }
 
 function anyNumber(datatype, choose) {
