@@ -225,12 +225,27 @@ def test_the_page_follows_versions_and_keeps_what_was_typed(page, live):
     times(3, model)
     poll(page, ".version", re.compile("Version 1, which is promoted. Waiting.*3"))
     shutil.rmtree(model / "1")
-    poll(page, ".identity", "A problem with version 1")
+    poll(page, ".identity", "Version 1 has a problem")
     shutil.rmtree(model)
     poll(page, ".identity", "no model of this name")
     times(5, model)
     poll(page, ".work:visible", "Predict")
     expect(page.get_by_label("as JSON")).to_have_value("[7]")
+
+
+def test_a_broken_version_is_named_and_does_not_count_as_waiting(page, live):
+    folder, url, _ = live
+    times(1, model := folder / "damaged")
+    promote(model, "1")
+    times(3, model)
+    shutil.copytree(model / "1", model / "3")
+    (model / "2/model.onnx").write_bytes(b"half")
+    show(page, url, "damaged")
+    poll(page, "[aria-current] .bad", "version 2 is broken")
+    facts = ["serving version 1", "version 3 waiting", "version 2 is broken"]
+    expect(page.locator("[aria-current] small")).to_have_text(facts)
+    expect(page.locator(".version")).to_contain_text("Waiting to be promoted: version 3.")
+    expect(page.locator(".identity .bad")).to_contain_text(re.compile("^Version 2.*model.onnx"))
 
 
 def test_the_page_says_when_the_server_is_gone_and_recovers(page, server):

@@ -54,14 +54,15 @@ async function showModels() {
   await panel.follow(models.find((entry) => entry.name === name));
 }
 
-function drawLink({ name, serving, waiting, problems }) {
-  const broken = Object.keys(problems).length;
+function drawLink(entry) {
+  const { name, serving, problems } = entry;
+  const waiting = soundAndWaiting(entry);
   const facts = [
-    serving ? `version ${serving.model_version}` : "not served",
-    waiting.length && `${waiting.length} waiting`,
-    broken && `${broken} broken`,
+    serving ? ["quiet", `serving version ${serving.model_version}`] : ["bad", "not served"],
+    ...(waiting.length ? [["quiet", `${versionsNamed(waiting)} waiting`]] : []),
+    ...Object.keys(problems).map((version) => ["bad", whatIsWrong(entry, version)]),
   ];
-  const link = element("a", "", name, element("small", broken || !serving ? "bad" : "quiet", facts.filter(Boolean).join(", ")));
+  const link = element("a", "", name, ...facts.map(([style, text]) => element("small", style, text)));
   return Object.assign(link, { href: addressOf(name), ariaCurrent: name === chosenName() ? "page" : null });
 }
 

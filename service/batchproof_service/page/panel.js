@@ -92,14 +92,25 @@ class Panel {
   }
 }
 
+const soundAndWaiting = ({ waiting, problems }) => waiting.filter((version) => !(version in problems));
+const versionsNamed = (numbers) => `version${numbers.length > 1 ? "s" : ""} ${listed(numbers)}`;
+
+// A problem that is with no one version has the key "promoted".
+function whatIsWrong({ serving }, version) {
+  if (version === "promoted") return "the promotion is broken";
+  return `version ${version} ${version === serving?.model_version ? "has a problem" : "is broken"}`;
+}
+
 function drawIdentity(entry) {
   if (!entry) return [element("p", "bad", "The server has no model of this name now.")];
-  const { serving, promoted, waiting } = entry;
+  const { serving, promoted } = entry;
   const problems = Object.entries(entry.problems).map(([version, why]) =>
-    element("p", "bad", `A problem with version ${version}. ${why}`));
+    element("p", "bad", `${capitalised(whatIsWrong(entry, version))}. ${why}`));
   if (!serving) return [element("p", "bad", "No version is served."), ...problems];
   const role = promoted === serving.model_version ? ", which is promoted." : promoted ? `. Version ${promoted} is promoted.` : ".";
-  const queue = waiting.length ? ` Waiting to be promoted: ${listed(waiting)}.` : "";
+  const waiting = soundAndWaiting(entry);
+  const queue = waiting.length ? ` Waiting to be promoted: ${versionsNamed(waiting)}.` : "";
+  const precision = serving.arithmetic === "exact" ? ` at ${serving.precision} precision` : "";
   return [
     element("p", "version", element("b", "", `Version ${serving.model_version}`), role + queue),
     element("p", "promise", `${serving.arithmetic} arithmetic on ${serving.device}: ${serving.promise}.`),
