@@ -101,6 +101,7 @@ def test_the_form_starts_typical_and_shows_doubts_and_reasons(page, server):
     page.on("request", lambda request: fetched.append(request))
     page.set_viewport_size({"width": 360, "height": 700})
     show(page, server.url, "batch-exact")
+    expect(page.locator(".promise")).to_contain_text("Exact arithmetic at full precision, on cpu")
     expect(page.get_by_label("age")).to_have_value(str(round(loans().age.mean())))
     expect(page.get_by_label("région", exact=True)).to_have_value(loans()["région"].mode()[0])
 

@@ -113,7 +113,7 @@ function drawIdentity(entry) {
   const precision = serving.arithmetic === "exact" ? ` at ${serving.precision} precision` : "";
   return [
     element("p", "version", element("b", "", `Version ${serving.model_version}`), role + queue),
-    element("p", "promise", `${serving.arithmetic} arithmetic on ${serving.device}: ${serving.promise}.`),
+    element("p", "promise", `${capitalised(serving.arithmetic)} arithmetic${precision}, on ${serving.device}: ${serving.promise}.`),
     ...[`Hash ${serving.model_hash}`, ...serving.notes].map((text) => element("p", "quiet", text)),
     ...problems,
   ];
