@@ -255,10 +255,13 @@ def test_the_page_says_when_the_server_is_gone_and_recovers(page, server):
     page.context.set_offline(True)
     poll(page, "#status", "cannot be reached")
     expect(page.locator(".verdict")).to_be_hidden()
+    for button in ("Predict", "Send rows"):
+        expect(press(page, button)).to_contain_text("cannot be reached")
 
     page.context.set_offline(False)
     poll(page, ".verdict:visible", re.compile("."))
     expect(page.locator("#status")).to_be_empty()
+    assert "cannot be reached" not in page.locator("section").inner_text()
     expect(page.get_by_label("age")).to_have_value("33")
 
 

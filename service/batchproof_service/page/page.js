@@ -18,6 +18,7 @@ async function poll() {
   showConnection(listing.error);
   if (!listing.error) {
     ({ models } = listing);
+    for (const panel of panels.values()) panel.serverAnswers();
     await showModels();
   }
   // Asking again with a refused key would only fill the server's log.

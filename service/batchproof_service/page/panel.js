@@ -27,7 +27,7 @@ class Panel {
     const serving = entry?.serving;
     redraw(this.#part(".identity"), entry, drawIdentity);
     this.#part(".work").hidden = !serving || !this.#model;
-    if (!serving) return;
+    if (!serving) return this.#withdraw(".trouble");
     const same = ["model_version", "model_hash"].every((field) => serving[field] === this.#model?.[field]);
     if (!same) this.#withdraw(".answer", ".proof");
     try {
@@ -39,6 +39,12 @@ class Panel {
     } catch (error) {
       this.#part(".drift").hidden = true;
       this.#part(".trouble").textContent = `This model's statistics could not be read. ${error.message}`;
+    }
+  }
+
+  serverAnswers() {
+    for (const note of this.node.querySelectorAll(".unreachable")) {
+      note.replaceWith(element("p", "quiet", "The server answers again. Send this once more."));
     }
   }
 
@@ -75,7 +81,7 @@ class Panel {
     } catch (error) {
       const { column, text } = inPlainWords(error.message);
       if (waiting.parentNode) this.#field(column)?.control.setAttribute("aria-invalid", "true");
-      waiting.replaceWith(element("p", "bad", text));
+      waiting.replaceWith(element("p", error.unreachable ? "bad unreachable" : "bad", text));
     }
   }
 

@@ -28,9 +28,8 @@ async function fetchText(path, body) {
     response = await fetch(ROOT + path, { method, headers, body, signal, cache: "no-store" });
     text = await response.text();
   } catch {
-    throw new Error(signal.aborted
-      ? `The server did not answer within ${PATIENCE_SECONDS[method]} seconds.`
-      : "The server cannot be reached.");
+    if (signal.aborted) throw new Error(`The server did not answer within ${PATIENCE_SECONDS[method]} seconds.`);
+    throw Object.assign(new Error("The server cannot be reached."), { unreachable: true });
   }
   if (response.ok) return text;
   throw Object.assign(new Error(refusal(text, response.status)), { status: response.status });
