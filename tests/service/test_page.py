@@ -249,6 +249,25 @@ def test_a_broken_version_is_named_and_does_not_count_as_waiting(page, live):
     expect(page.locator(".identity .bad")).to_contain_text(re.compile("^Version 2.*model.onnx"))
 
 
+def test_the_keyboard_keeps_its_place_when_a_version_takes_over(page, live):
+    folder, url, _ = live
+    times(1, model := folder / "keyed")
+    show(page, url, "keyed")
+    page.get_by_role("link", name="keyed").focus()
+    times(2, model)
+    poll(page, "nav a:focus", "serving version 2")
+
+    page.locator("nav a").last.focus()
+    for key in ("Tab", "Control+a", "[", "7", "]", "ArrowLeft"):
+        page.keyboard.press(key)
+    times(3, model)
+    with page.expect_response("**/keyed/versions/3/stats"):
+        poll(page, ".version", "Version 3")
+    for key in ("0", "Tab", "Enter"):
+        page.keyboard.press(key)
+    expect(page.locator(".answer")).to_contain_text("y: 210")
+
+
 def test_the_page_says_when_the_server_is_gone_and_recovers(page, server):
     show(page, server.url, "loss")
     page.get_by_label("age").fill("33")

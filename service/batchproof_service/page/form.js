@@ -92,7 +92,6 @@ function categoryField({ name, categories, missing = true }, start, typed) {
   other.value = other.hidden ? "" : text;
   list.onchange = () => {
     other.hidden = list.selectedIndex < choices.length;
-    if (!other.hidden) other.focus();
   };
   const field = makeField(name, list, () => choices[list.selectedIndex] ?? other.value, typed);
   field.node.append(other);

@@ -32,7 +32,9 @@ function pollIfSeen() {
 function showConnection(error) {
   const locked = error?.status === 401;
   if (!error) heardAt = new Date();
+  const asking = locked && byId("unlock").hidden;
   byId("unlock").hidden = !locked;
+  if (asking) byId("key").focus();
   byId("models").hidden = locked;
   document.body.classList.toggle("stale", Boolean(error));
   const age = heardAt ? ` What is shown is from ${heardAt.toLocaleTimeString()}.` : "";

@@ -57,11 +57,13 @@ class Panel {
   }
 
   #makeForm() {
-    const focused = this.#form?.fields.find(({ node }) => node.contains(document.activeElement));
+    const { ariaLabel, selectionStart, selectionEnd } = focusIn(this.#part(".fields")) ?? {};
     this.#form = makeForm(this.#model, this.#typed);
     this.#part(".note").textContent = this.#form.note;
     this.#part(".fields").replaceChildren(...this.#form.fields.map(({ node }) => node));
-    this.#field(focused?.name)?.control.focus();
+    const focused = [...this.#part(".fields").querySelectorAll("[aria-label]")].find((control) => control.ariaLabel === ariaLabel);
+    focused?.focus({ preventScroll: true });
+    focused?.setSelectionRange?.(selectionStart, selectionEnd);
   }
 
   async #ask(verb) {

@@ -19,12 +19,19 @@ function bar(className, from, to) {
   return element("span", "track", fill);
 }
 
-// Redraws `node` only if `data` has changed, so that a poll keeps the focus and the selection.
+// Unlike `:focus`, this holds while the user is in another window, such as a terminal.
+const focusIn = (node) => (node.contains(document.activeElement) ? document.activeElement : null);
+
+// Redraws `node` only if `data` has changed, so that a poll keeps the selection. If a link had the
+// focus, the new link to the same place takes it.
 const drawn = new WeakMap();
 function redraw(node, data, draw) {
   const state = exactly(data);
-  if (drawn.get(node) !== state) node.replaceChildren(...draw(data));
+  if (drawn.get(node) === state) return;
   drawn.set(node, state);
+  const focused = focusIn(node)?.href;
+  node.replaceChildren(...draw(data));
+  [...node.querySelectorAll("a")].find(({ href }) => href === focused)?.focus({ preventScroll: true });
 }
 
 // JSON in which two numbers look the same only if they have the same bits.
