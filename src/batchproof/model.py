@@ -51,13 +51,14 @@ class Model:
         inputs = self._scorer.schema.prompted(prompt_name).encode(rows)
         return self._scorer.answers(inputs, self._scorer.run(inputs))
 
-    def explain(self, rows: Any) -> list[dict[str, Any]]:
+    def explain(self, rows: Any, *, explain_class: str | int | None = None) -> list[dict[str, Any]]:
         """The answers of `predict` with their `reasons`, as the `:explain` route gives them.
 
-        Each column's contribution is its Shapley value against a reference row. Together they make
-        up the difference in the score that `explained` names.
+        Each column's contribution is its Shapley value against the model's reference. Together they
+        make up the difference in the score that `explained` names: that of `explain_class`, or else
+        of the predicted class.
         """
-        return self._explainer.explain(self._scorer.schema.encode(rows))
+        return self._explainer.explain(self._scorer.schema.encode(rows), explain_class)
 
     def run(self, inputs: Mapping[str, Any]) -> Tensors:
         """The graph's output tensors for its input tensors, both by name.

@@ -32,6 +32,7 @@ class Extras:
 
     keep: Sequence[str] = ()  # columns of the data, which come first
     reasons: int = 0  # for each row
+    explain_class: str | None = None
     stamp: bool = False  # whether the model's version and hash are columns
 
 
@@ -40,6 +41,7 @@ class FileCounts:
     rows: int = 0
     truncated: int = 0
     unpaired: int = 0
+    unsettled: int = 0  # rows with an estimated reason that may be out of place
     unseen: Counter[str] = field(default_factory=Counter)
     out_of_range: Counter[str] = field(default_factory=Counter)
     notices: list[str] = field(default_factory=list)
@@ -63,7 +65,17 @@ def score_file(
     tally, keep, bundle = FileCounts(), extras.keep, scorer.bundle
     schema = scorer.schema.prompted(prompt_name)
     explainer = Explainer(scorer) if extras.reasons else None
+    if explainer:
+        explainer.entry_of(extras.explain_class)  # An unknown class is no fault of the data's.
     stamp = {"model_version": bundle.version, "model_hash": bundle.model_hash}
+
+    def reasons(explainer: Explainer, inputs: Tensors) -> CellsByName:
+        answers, shown = explainer.explain(inputs, extras.explain_class), extras.reasons
+        columns = reason_columns(answers, shown, errors=explainer.states_errors)
+        if explainer.estimates:
+            settled = columns.get(f"{EXPLAINED}_settled", [0] * len(answers))
+            tally.unsettled += int((np.array(settled) < min(shown, schema.width)).sum())
+        return columns
 
     def answer(inputs: Tensors) -> CellsByName:
         columns = {
@@ -75,7 +87,7 @@ def score_file(
             columns[TRUNCATED] = np.isin(np.arange(rows), list(cut))
             tally.truncated += len(cut)
             tally.unpaired += len(inputs.unpaired) if isinstance(inputs, Tokens) else 0
-        added = reason_columns(explainer.explain(inputs), extras.reasons) if explainer else {}
+        added = reasons(explainer, inputs) if explainer else {}
         if extras.stamp:
             added |= {name: ArrowCells(pa.repeat(value, rows)) for name, value in stamp.items()}
         if clash := added.keys() & columns.keys():
@@ -113,19 +125,23 @@ def _ahead(items: Iterator[T]) -> Iterator[T]:
             yield item
 
 
-def reason_columns(answers: list[Answer], most: int) -> CellsByName:
+def reason_columns(answers: list[Answer], most: int, *, errors: bool) -> CellsByName:
     """Values are written as text, since one rank holds numbers and categories alike."""
     columns: CellsByName = {
         f"{EXPLAINED}_{key}": [answer[EXPLAINED][key] for answer in answers]
         for key in ("score", "at_row", "at_reference")
     }
+    if errors:  # A row's exact values have no error, and are all in their place.
+        settled = [answer[EXPLAINED].get("settled", len(answer[REASONS])) for answer in answers]
+        columns[f"{EXPLAINED}_settled"] = settled
     ranks = zip(*(answer[REASONS][:most] for answer in answers), strict=True)
     for rank, reasons in enumerate(ranks, 1):
         columns[f"reason_{rank}"] = [reason["column"] for reason in reasons]
         for key in ("value", "reference"):
             cells = (reason[key] for reason in reasons)
             columns[f"reason_{rank}_{key}"] = [None if c is None else str(c) for c in cells]
-        columns[f"reason_{rank}_contribution"] = [reason["contribution"] for reason in reasons]
+        for key in ("contribution", "error")[: 1 + errors]:
+            columns[f"reason_{rank}_{key}"] = [reason.get(key, 0.0) for reason in reasons]
     return columns
 
 

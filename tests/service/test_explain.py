@@ -22,8 +22,8 @@ def client(folder):
         yield client
 
 
-def explain(client, model, rows):
-    return client.post(f"/v1/models/{model}:explain", json={"instances": rows})
+def explain(client, model, rows, **more):
+    return client.post(f"/v1/models/{model}:explain", json={"instances": rows, **more})
 
 
 @pytest.mark.parametrize("count", [1, 625])
@@ -32,6 +32,15 @@ def test_the_route_gives_the_reasons_that_python_does(client, folder, count):
     response = explain(client, "categories/versions/1", rows).json()
     assert response["predictions"] == model.explain(rows)
     assert response["model_hash"] == model.model_hash
+
+
+def test_a_request_may_name_the_class(client, folder):
+    rows, model = records(loans(4)), load(folder / "categories")
+    response = explain(client, "categories", rows, **{"class": "repaid"}).json()
+    assert response["predictions"] == model.explain(rows, explain_class="repaid")
+    assert response["predictions"] != model.explain(rows)
+    refused = explain(client, "categories", rows, **{"class": "late"})
+    assert (refused.status_code, "no class 'late'" in refused.json()["error"]) == (400, True)
 
 
 def test_made_up_rows_count_against_the_limit(client):

@@ -80,7 +80,7 @@ class Recorded:
         self.now = scorer.run(self.inputs)
         self.explained: list[Answer] = []
         if first.reasons is not None:
-            self.explained = Explainer(scorer).explain(self.inputs)
+            self.explained = Explainer(scorer).explain(self.inputs, first.explain_class)
 
     @cached_property
     def answers(self) -> list[Answer]:

@@ -36,6 +36,7 @@ SOURCE = "source.onnx"
 NORMS = "norms.onnx"
 REPORT = "report.html"
 TOKENIZER = "tokenizer.json"
+REASONS = "reasons.msgpack"
 
 # An empty file beside the versions of a model that has had a promotion. Its name sorts first, so
 # most tools copy it before any version, and a copy that still lacks its history is known for one.
@@ -208,7 +209,7 @@ def _open(path: Path) -> Bundle:
     except (OSError, ValueError, KeyError, TypeError, msgspec.DecodeError) as error:
         raise BatchproofError(f"Cannot read {path / MANIFEST}: {first_line(error)}.") from error
     needed = {MODEL, STATS, TOKENIZER} if manifest.tokenizer else {MODEL, STATS}
-    if not needed <= manifest.files.keys() <= needed | {SOURCE, NORMS, REPORT}:
+    if not needed <= manifest.files.keys() <= needed | {SOURCE, NORMS, REPORT, REASONS}:
         raise BatchproofError(f"{path / MANIFEST} does not list the files of a bundle.")
     if manifest.table and len(manifest.table.columns) != sum(s.size for s in manifest.inputs):
         raise BatchproofError(f"{path / MANIFEST} does not have a column for each input value.")

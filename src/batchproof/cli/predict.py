@@ -26,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--keep", action="append", default=[], metavar="COLUMN", help="copy a column to the output")
     add("--reasons", type=positive, default=0, metavar="K", help="add each row's K main reasons")
+    add("--explain-class", metavar="CLASS", help="give reasons for it (default: the predicted one)")
     add("--prompt-name", metavar="NAME", help="put this prompt of the model before each text")
     add("--stamp", action="store_true", help="add the model's version and hash as columns")
     add("--encoding", metavar="NAME", help="of a text file, such as cp1252 (default: UTF-8)")
@@ -43,9 +44,13 @@ def run(args: argparse.Namespace) -> None:
     from batchproof.score_file import Extras, score_file
     from batchproof.scorer import Scorer
 
+    if args.explain_class is not None and not args.reasons:
+        raise BatchproofError("--explain-class says what --reasons K explains. Add that.")
     bundle = open_bundle(args.model)
     engine = Engine(bundle, device=args.device, bulk=True)
-    extras = Extras(keep=args.keep, reasons=args.reasons, stamp=args.stamp)
+    extras = Extras(
+        keep=args.keep, reasons=args.reasons, explain_class=args.explain_class, stamp=args.stamp
+    )
     bar = tqdm(desc="Scoring", unit=" rows", unit_scale=True, leave=False, disable=None)
     with _unwinding_when_stopped(), bar:
         tally = score_file(
@@ -62,6 +67,11 @@ def run(args: argparse.Namespace) -> None:
         warn(f"Column {name!r}: {count:,} of the rows had a category unseen in training.")
     for name, count in tally.out_of_range.items():
         warn(f"Column {name!r}: {count:,} of the rows had a number far outside training's range.")
+    if tally.unsettled:
+        warn(
+            f"The reasons are estimates, and in {tally.unsettled:,} of the rows their order is not "
+            "known to be right."
+        )
     if tally.unpaired:
         warn(f"{tally.unpaired:,} rows were lone texts. If the model is a reranker, give it pairs.")
     if tally.truncated:

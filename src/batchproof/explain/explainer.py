@@ -1,141 +1,153 @@
-"""Answers with their reasons: how far each column moved the score from the reference row's."""
+"""Answers with their reasons: how far each column moved the score from the reference's."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from batchproof.bundle.manifest import Column, Manifest, TensorSpec
-from batchproof.bundle.stats import ColumnStats, Stats
-from batchproof.errors import BatchproofError, InputError
-from batchproof.explain.shapley import contributions, plan_for
-from batchproof.schema import (
-    Schema,
-    SequenceInput,
-    TableInput,
-)
-from batchproof.schema.answers import Answer, class_output, predicted_classes
-from batchproof.schema.cells import UNSEEN
+from batchproof.bundle import folder
+from batchproof.bundle.manifest import Label, Prediction, TensorSpec
+from batchproof.bundle.reasons import Basis
+from batchproof.errors import BatchproofError, InputError, brief
+from batchproof.explain import shapley
+from batchproof.explain.additive import Additive
+from batchproof.explain.mixtures import Estimated, Mixtures, Planned
+from batchproof.explain.reference import basis_from_stats
+from batchproof.explain.shapley import Attribution
+from batchproof.schema import Schema, SequenceInput, TableInput
+from batchproof.schema.answers import Answer, class_index, class_output, predicted_classes
 from batchproof.scorer import Scorer
 from batchproof.tensors import Array, Tensors, count_rows, take
 
 REASONS = "reasons"
 EXPLAINED = "explained"
 
-# The most that the made-up rows of one run hold, with their outputs.
-RUN_BYTES = 2**22
+_EVERY_ORDER = "Shapley values over every order of the columns"
+# Rows that are explained together. An estimate holds up to half a megabyte for each.
+_ROWS_AT_ONCE, _ESTIMATES_AT_ONCE = 1024, 32
 
 
 class Explainer:
     """Creating one raises, with the remedy, for a model that cannot give reasons."""
 
     def __init__(self, scorer: Scorer) -> None:
-        self._scorer = scorer
-        manifest, stats = scorer.manifest, scorer.bundle.stats()
-        self._schema = _named_table(scorer.schema, stats)
-        self._output, self._named = _score_output(manifest), class_output(scorer.output)
-        self._plan = plan_for(self._schema.width)
-        self._reference = reference_row(self._schema, stats.columns)
-        (self._usual,) = self._schema.decode(self._reference)
-        data = "calibration" if self._schema.table.imported else "training"
-        self._about = {
-            "reference": f"each number at its mean and each category at its commonest, in {data}",
-            "method": self._plan.method,
-        }
-        self.made_up_rows = self._plan.count  # for each row
-        self.row_bytes = sum(spec.row_bytes for spec in (*manifest.inputs, *manifest.outputs))
+        self._scorer, manifest = scorer, scorer.manifest
+        self._schema = named_table(scorer.schema)
+        self._output = score_output(manifest.outputs, manifest.prediction)
+        self._named = class_output(scorer.output)
+        self.basis = basis = _basis(scorer, self._schema)
+        (self._usual,) = self._schema.decode(basis.typical)
+        # Bundles of formats 1 and 2 keep the reasons that they gave, and their keys too.
+        self._unchanged = manifest.format < 3
         try:
-            scorer.run(scorer.schema.check(self._reference))
+            scorer.run(scorer.schema.check(basis.reference))
         except InputError as error:
             raise BatchproofError(
-                "This model cannot give reasons, since it refuses its reference row, which has "
-                f"{self._about['reference']}. {error.problem}"
+                f"This model cannot give reasons, since it refuses its reference: {basis.about}. "
+                f"{error.problem} Export it with other rows as --reference DATA."
             ) from None
+        self.estimates = not basis.terms and self._schema.width > shapley.MOST_ENUMERATED
+        self.states_errors = self.estimates and not self._unchanged
+        self.method, self._method = self._choose_method()
+        self.made_up_rows = self._method.made_up_rows  # for each row, before any doubling
 
-    def explain(self, inputs: Tensors) -> list[Answer]:
-        """Run checked rows and the made-up ones, of which only a few exist at a time."""
+    def explain(self, inputs: Tensors, explain_class: Label | None = None) -> list[Answer]:
+        """For checked rows. The class to explain is each row's predicted one, unless given."""
+        chosen = self.entry_of(explain_class)
+        if not (total := count_rows(inputs)):
+            return []
         outputs = self._scorer.run(inputs)
-        room = max(1, RUN_BYTES // self.row_bytes)
-        step, answers = max(1, room // self.made_up_rows), list[Answer]()
-        for start in range(0, count_rows(inputs), step):
+        answers = self._scorer.answers(inputs, outputs)
+        entries = self._predicted(outputs) if chosen is None else np.full(total, chosen)
+        step = _ESTIMATES_AT_ONCE if self.estimates else _ROWS_AT_ONCE
+        for start in range(0, total, step):
             part = slice(start, start + step)
             try:
-                answers += self._explain(take(inputs, part), take(outputs, part), room)
+                found = self._method.attribute(take(inputs, part), entries[part])
             except InputError as error:
                 raise error.shifted(start) from None
+            rows = self._schema.decode(take(inputs, part))
+            for answer, row, entry, one in zip(
+                answers[part], rows, entries[part].tolist(), found, strict=True
+            ):
+                answer[REASONS] = self._reasons(row, one)
+                answer[EXPLAINED] = self._explained(entry, one)
         return answers
 
-    def make_up(self, inputs: Tensors, part: slice = slice(None)) -> Tensors:
-        """For each row in turn, its mixtures with the reference row, or a part of them."""
-        numbers = np.arange(*part.indices(self.made_up_rows))
-        return mix(self._schema, inputs, self._reference, self._plan.members(numbers))
+    def entry_of(self, explain_class: Label | None) -> int | None:
+        """An output of several values and no classes has their places for names."""
+        if explain_class is None:
+            return None
+        if self._output.size == 1:
+            raise InputError(f"There is no class {brief(explain_class)}: the model gives a value.")
+        classes = self._named.classes if self._named else range(self._output.size)
+        return class_index(classes, explain_class)
 
-    def answers(self, inputs: Tensors, outputs: Tensors, made_up: Tensors) -> list[Answer]:
-        """For a caller that has run the rows, and all of `make_up`'s, for itself."""
-        answers = self._scorer.answers(inputs, outputs)
-        entries = self._entries(answers, outputs)
-        scores = [self._scores(made_up, entries), self._scores(outputs, entries)]
-        return self._with_reasons(answers, inputs, entries, scores)
+    def _choose_method(self) -> tuple[str, Additive | Planned | Estimated]:
+        basis, width = self.basis, self._schema.width
+        if terms := basis.terms:
+            source = "trees" if terms.trees else "coefficients"
+            return f"Shapley values from the {source}", Additive(terms, basis.reference, width)
+        mixtures = Mixtures(self._scorer, self._schema, self._output, basis.reference)
+        if not self.estimates:
+            every = Planned(mixtures, shapley.every_order(width))
+            return _EVERY_ORDER, every
+        if self._unchanged:
+            pairs = shapley.FIRST_PAIRS
+            fixed = Planned(mixtures, shapley.paired_orders(width, range(pairs)))
+            return f"Shapley values over {2 * pairs} fixed orders of the columns", fixed
+        method = "Shapley values estimated from some orders of the columns"
+        return method, Estimated(mixtures, self._weigh)
 
-    def _explain(self, inputs: Tensors, outputs: Tensors, room: int) -> list[Answer]:
-        answers = self._scorer.answers(inputs, outputs)
-        entries, scores = self._entries(answers, outputs), []
-        for start in range(0, self.made_up_rows, room):
-            made_up = self.make_up(inputs, slice(start, start + room))
-            try:
-                scores.append(self._scores(self._scorer.run(made_up), entries))
-            except InputError as error:
-                row = (error.row or 0) * len(answers) // count_rows(made_up)
-                problem = "The model refuses a mixture of this row and the reference row."
-                raise InputError(f"{problem} {error.problem}", row) from None
-        scores.append(self._scores(outputs, entries))
-        return self._with_reasons(answers, inputs, entries, scores)
-
-    def _entries(self, answers: list[Answer], outputs: Tensors) -> list[int]:
+    def _predicted(self, outputs: Tensors) -> Array:
         """Which entry of the output each row's score is: its class's, or else the largest."""
-        if self._named:
-            return list(
-                predicted_classes(outputs[self._output.name], self._named.threshold).tolist()
-            )
-        return list(outputs[self._output.name].reshape(len(answers), -1).argmax(axis=1).tolist())
+        scores = outputs[self._output.name].reshape(-1, self._output.size)
+        return predicted_classes(scores, self._named.threshold if self._named else None)
 
-    def _scores(self, outputs: Tensors, entries: list[int]) -> Array:
-        """[rows, copies], from outputs in which each row has equally many copies."""
-        values = outputs[self._output.name].reshape(len(entries), -1, self._output.size)
-        return values[np.arange(len(entries)), :, entries].astype(np.float64)
+    def _weigh(self, contributions: Array) -> Array:
+        """What speaks most for the class comes first. For a value, what moves it most."""
+        return np.abs(contributions) if self._output.size == 1 else contributions
 
-    def _with_reasons(
-        self, answers: list[Answer], inputs: Tensors, entries: list[int], parts: list[Array]
-    ) -> list[Answer]:
-        scores = np.concatenate(parts, axis=1)
-        effects, rows = contributions(self._plan, scores).tolist(), self._schema.decode(inputs)
-        for index, answer in enumerate(answers):
-            answer[REASONS] = self._reasons(rows[index], effects[index])
-            answer[EXPLAINED] = {
-                "score": self._score_name(entries[index]),
-                "at_row": scores[index, -1].item(),
-                "at_reference": scores[index, 0].item(),
-                **self._about,
-            }
-        return answers
-
-    def _reasons(self, row: dict[str, Any], effects: list[float]) -> list[dict[str, Any]]:
-        """What speaks most for the chosen class comes first. For a value, what moves it most."""
-        weigh = abs if self._output.size == 1 else float
-        ranked = sorted(zip(row, effects, strict=True), key=lambda pair: -weigh(pair[1]))
-        return [
-            {"column": name, "value": row[name], "reference": self._usual[name], "contribution": c}
-            for name, c in ranked
+    def _reasons(self, row: dict[str, Any], found: Attribution) -> list[dict[str, Any]]:
+        reasons = [
+            {"column": name, "value": value, "reference": self._usual[name], "contribution": effect}
+            for (name, value), effect in zip(row.items(), found.contributions.tolist(), strict=True)
         ]
+        if found.errors is not None:
+            for reason, error in zip(reasons, found.errors.tolist(), strict=True):
+                reason["error"] = error
+        ranked = np.argsort(-self._weigh(found.contributions), kind="stable")
+        return [reasons[index] for index in ranked.tolist()]
+
+    def _explained(self, entry: int, found: Attribution) -> dict[str, Any]:
+        about: dict[str, Any] = {
+            "score": self._score_name(entry),
+            "at_row": found.at_row,
+            "at_reference": found.at_reference,
+            "reference": self.basis.about,
+            "method": self.method,
+        }
+        if self._unchanged:
+            return about
+        if self._named:
+            about["class"] = self._named.classes[entry]
+        about["estimate"] = found.errors is not None
+        if about["estimate"]:
+            about |= {"orders": found.orders, "settled": found.settled}
+        elif self.estimates:
+            about["method"] = _EVERY_ORDER
+        return about
 
     def _score_name(self, entry: int) -> str:
+        scale = self.basis.terms.scale if self.basis.terms else "output"
         if self._named:
-            return f"{self._named.prefix} of {self._named.classes[entry]}"
-        return self._output.name + f"[{entry}]" * (self._output.size > 1)
+            kind = self._named.prefix if scale == "output" else scale
+            return f"{kind} of {self._named.classes[entry]}"
+        name = self._output.name + f"[{entry}]" * (self._output.size > 1)
+        return name if scale == "output" else f"{scale} of {name}"
 
 
-def _named_table(schema: Schema, stats: Stats) -> TableInput:
+def named_table(schema: Schema) -> TableInput:
     if isinstance(schema, SequenceInput):
         raise BatchproofError(
             "Reasons are given by column, and this model takes texts or rows of an open length."
@@ -145,23 +157,18 @@ def _named_table(schema: Schema, stats: Stats) -> TableInput:
             "This model cannot give reasons, since it has no column names. Export it again with "
             "--calibrate DATA, and with --columns a,b,c if that file's header does not name them."
         )
-    if [seen.name for seen in stats.columns] != schema.names:
-        raise BatchproofError(
-            "This model cannot give reasons, since it has no statistics to take a reference row "
-            "from. Export it again with --calibrate DATA."
-        )
     return schema
 
 
-def _score_output(manifest: Manifest) -> TensorSpec:
-    for spec in manifest.outputs:
+def score_output(outputs: Sequence[TensorSpec], prediction: Prediction | None) -> TensorSpec:
+    for spec in outputs:
         if spec.name in (REASONS, EXPLAINED):
             raise BatchproofError(
                 f"This model cannot give reasons, since they would replace its output "
                 f"{spec.name!r}. Rename that output, and export the model again."
             )
-    for spec in manifest.outputs:
-        chosen = manifest.prediction is None or manifest.prediction.output == spec.name
+    for spec in outputs:
+        chosen = prediction is None or prediction.output == spec.name
         if chosen and np.dtype(spec.dtype).kind == "f" and spec.size:
             return spec
     raise BatchproofError(
@@ -170,41 +177,13 @@ def _score_output(manifest: Manifest) -> TensorSpec:
     )
 
 
-def reference_row(schema: TableInput, stats: Sequence[ColumnStats]) -> Tensors:
-    by_name, row = {seen.name: seen for seen in stats}, {}
-    for spec in schema.inputs:
-        dtype = np.dtype(spec.dtype)
-        values = [_usual(column, by_name[column.name], dtype) for column in schema.columns.of(spec)]
-        row[spec.name] = np.array(values, dtype).reshape(1, *spec.shape)
-    return row
-
-
-def mix(schema: TableInput, rows: Tensors, reference: Tensors, kept: Array) -> Tensors:
-    """For each row in turn, a copy for each line of `kept`, which is [copies, columns].
-
-    A copy has the row's value in the columns that it keeps, and the reference's in the others.
-    """
-    mixed = {}
-    for spec in schema.inputs:
-        own = kept[:, schema.columns.span(spec)]
-        values = rows[spec.name].reshape(-1, 1, spec.size)
-        copies = np.where(own, values, reference[spec.name].reshape(spec.size))
-        mixed[spec.name] = copies.reshape(-1, *spec.shape)
-    return mixed
-
-
-def _usual(column: Column, seen: ColumnStats, dtype: np.dtype[Any]) -> float:
-    floating = dtype.kind == "f"
-    if seen.missing == 1 and column.missing and floating:
-        return math.nan
-    if column.kind == "number":
-        if floating and not (column.index_into or column.whole):
-            return seen.mean
-        # The largest int64 rounds up in float64, to a number that does not fit.
-        return min(round(seen.mean), np.iinfo(dtype).max if dtype.kind in "iu" else math.inf)
-    if not seen.shares:
-        return UNSEEN
-    commonest = seen.shares.index(max(seen.shares))
-    if column.kind == "code":
-        return (float if floating else int)(column.categories[commonest])
-    return commonest
+def _basis(scorer: Scorer, schema: TableInput) -> Basis:
+    if folder.REASONS in scorer.manifest.files:
+        return Basis.from_bytes(scorer.bundle.read(folder.REASONS))
+    stats = scorer.bundle.stats().columns
+    if [seen.name for seen in stats] != schema.names:
+        raise BatchproofError(
+            "This model cannot give reasons, since it has no statistics to take a reference row "
+            "from. Export it again with --reference DATA or --calibrate DATA."
+        )
+    return basis_from_stats(schema, stats)

@@ -16,29 +16,40 @@ import numpy as np
 
 from batchproof.tensors import Array
 
-# Changing either changes the reasons that every stored model gives.
-ORDERS = 32
-# Up to here, all 2^n coalitions cost about what the fixed orders do.
+# Changing any of these changes the reasons that stored models give.
+# The pairs of orders that an estimate starts with. Bundles of formats 1 and 2 stop there.
+FIRST_PAIRS = 16
+# Up to here, all 2^n coalitions cost about what those orders do.
 MOST_ENUMERATED = 8
+# The standard errors by which an estimate is taken to be off, at most.
+MARGIN = 2
+
+
+@dataclass(frozen=True)
+class Attribution:
+    """One row's Shapley values, and the two scores whose difference they make up."""
+
+    contributions: Array
+    at_row: float
+    at_reference: float
+    # Of an estimate: its standard errors, its orders, and the leading places that are sure.
+    errors: Array | None = None
+    orders: int = 0
+    settled: int = 0
 
 
 @dataclass(frozen=True)
 class Plan:
     """The coalitions to score, and the differences to take.
 
-    Coalition 0 is empty. Number `count` is full: it is the row itself, and need not be made up.
+    Coalition 0 is empty. Number `count` is full: it is the row itself.
     """
 
-    method: str
     count: int
     members: Callable[[Array], Array]  # coalitions' numbers -> [coalitions, columns] of bool
     before: Array  # [terms, columns]: the coalition that a column joins
     after: Array  # and the one that it then makes
     weights: Sequence[int]  # how many orders each term stands for
-
-
-def plan_for(columns: int) -> Plan:
-    return every_order(columns) if columns <= MOST_ENUMERATED else fixed_orders(columns)
 
 
 def every_order(columns: int) -> Plan:
@@ -47,7 +58,6 @@ def every_order(columns: int) -> Plan:
     before = others % bits + others // bits * 2 * bits  # with a zero put in at the column's bit
     sizes = [term.bit_count() for term in range(len(others))]
     return Plan(
-        "Shapley values over every order of the columns",
         2**columns - 1,
         lambda numbers: numbers[:, None] & bits != 0,
         before,
@@ -56,25 +66,24 @@ def every_order(columns: int) -> Plan:
     )
 
 
-def fixed_orders(columns: int) -> Plan:
+def paired_orders(columns: int, pairs: range) -> Plan:
     """Each order comes with its reverse, which shares any interaction of two columns evenly."""
-    forward = np.array([_places(columns, pair) for pair in range(ORDERS // 2)], np.int32)
+    forward = np.array([_places(columns, pair) for pair in pairs], np.int32)
     places = np.concatenate([forward, columns - 1 - forward])
     inner = columns - 1  # the coalitions along an order that are neither empty nor full
-    count, first = 1 + ORDERS * inner, np.arange(ORDERS)[:, None] * inner
+    count, first = 1 + len(places) * inner, np.arange(len(places))[:, None] * inner
 
     def members(numbers: Array) -> Array:
         order, last = np.divmod(numbers[:, None] - 1, inner)
-        kept: Array = (places[order[:, 0]] <= last) & (order >= 0)
-        return kept
+        along = (places[order[:, 0] % len(places)] <= last) & (order >= 0)
+        return np.asarray(along | (order == len(places)))
 
     return Plan(
-        f"Shapley values over {ORDERS} fixed orders of the columns",
         count,
         members,
         np.where(places == 0, 0, first + places),
         np.where(places == inner, count, first + places + 1),
-        [1] * ORDERS,
+        [1] * len(places),
     )
 
 
@@ -84,6 +93,38 @@ def contributions(plan: Plan, scores: Array) -> Array:
     for weight, before, after in zip(plan.weights, plan.before, plan.after, strict=True):
         total += weight * (scores[:, after] - scores[:, before])
     return total / sum(plan.weights)
+
+
+def pair_effects(plan: Plan, scores: Array) -> Array:
+    """[rows, pairs, columns]: the mean effects along each order of `paired_orders` and back."""
+    forward, back = np.split(scores[:, plan.after] - scores[:, plan.before], 2, axis=1)
+    return np.asarray((forward + back) / 2)
+
+
+def mean_and_error(effects: Array) -> tuple[Array, Array]:
+    """[rows, columns] of each, from effects as [rows, references, pairs, columns].
+
+    Every reference row has an equal part, so only the spread within each is an error.
+    """
+    _, references, pairs, _ = effects.shape
+    means = _sum(effects, 2) / pairs
+    spread = effects - means[:, :, None]
+    variances = _sum(spread * spread, 2) / (pairs * (pairs - 1))
+    return _sum(means, 1) / references, np.sqrt(_sum(variances, 1)) / references
+
+
+def settled_places(weights: Array, errors: Array) -> Array:
+    """For each row, how many of the largest weights stay above all later ones, errors and all."""
+    ranked = np.argsort(-weights, axis=1, kind="stable")
+    weights, reach = (np.take_along_axis(x, ranked, 1) for x in (weights, MARGIN * errors))
+    rivals = np.maximum.accumulate((weights + reach)[:, :0:-1], axis=1)[:, ::-1]
+    sure = np.logical_and.accumulate((weights - reach)[:, :-1] >= rivals, axis=1)
+    return np.asarray(sure.sum(axis=1) + sure[:, -1])
+
+
+def _sum(values: Array, axis: int) -> Array:
+    """From first to last. The order of `np.sum` depends on the array's shape."""
+    return np.asarray(np.cumsum(values, axis).take(-1, axis))
 
 
 def _places(columns: int, pair: int) -> Array:

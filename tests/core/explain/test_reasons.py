@@ -1,24 +1,20 @@
 import hashlib
 import io
 import json
-import math
 import tracemalloc
+from functools import partial
 
 import numpy as np
 import onnx
 import pandas as pd
 import pyarrow.parquet
 import pytest
-from skl2onnx.common.data_types import FloatTensorType
-from sklearn.ensemble import RandomForestClassifier
-from sklearn.preprocessing import OneHotEncoder
 
 from batchproof import BatchproofError, InputError, load
-from batchproof.compiler.export import export_model
-from batchproof.explain import explainer, shapley
+from batchproof.explain import mixtures, shapley
+from tests.explaining import assert_explains, effects, imported
 from tests.graphs import simple
 from tests.loans import loans, records
-from tests.pipelines import converted, people, pipeline
 
 PINNED = {"loans": "2d72d7fe46eeb430", "cancer": "62d1f97767d038f7"}
 
@@ -35,31 +31,8 @@ def stored(root, ready):
     }
 
 
-def imported(folder, model, frame):
-    onnx.save(model, folder / "in.onnx")
-    frame.to_csv(folder / "rows.csv", index=False)
-    export_model(folder / "in.onnx", folder / "m", calibrate=folder / "rows.csv")
-    return load(folder / "m")
-
-
-def effects(answers):
-    by_name = [{r["column"]: r["contribution"] for r in answer["reasons"]} for answer in answers]
-    return np.array([[row[name] for name in sorted(row)] for row in by_name])
-
-
 def digest(answers):
     return hashlib.sha256(effects(answers).astype("<f8").tobytes()).hexdigest()[:16]
-
-
-def assert_explains(model, rows):
-    answers = model.explain(rows)
-    for answer, plain in zip(answers, model.predict(rows), strict=True):
-        reasons, about = answer["reasons"], answer["explained"]
-        assert answer == plain | {"reasons": reasons, "explained": about}
-        gap = about["at_row"] - about["at_reference"]
-        assert math.fsum(r["contribution"] for r in reasons) == pytest.approx(gap, 1e-13, 1e-13)
-        assert all(r["contribution"] == 0 for r in reasons if r["value"] == r["reference"])
-    return answers
 
 
 @pytest.mark.parametrize("name", PINNED)
@@ -68,18 +41,22 @@ def test_a_stored_bundle_gives_the_reasons_it_gave_in_any_batch(stored, name, de
     model = load(path, device=device)
     answers = assert_explains(model, rows)
     assert digest(answers) == PINNED[name]
-    monkeypatch.setattr(explainer, "RUN_BYTES", 700)
+    monkeypatch.setattr(mixtures, "RUN_BYTES", 2**14 if name == "cancer" else 700)
+    model = load(path, device=device)
     assert [model.explain([row])[0] for row in rows[:3]] == answers[:3]
 
 
 def test_control_the_order_of_the_sum_shows_in_the_bits():
-    plan, scores = shapley.plan_for(30), np.random.default_rng(0).random((1, 930)) ** 9
+    plan, scores = (
+        shapley.paired_orders(30, range(16)),
+        np.random.default_rng(0).random((1, 930)) ** 9,
+    )
     turned = shapley.Plan(**vars(plan) | {"before": plan.before[::-1], "after": plan.after[::-1]})
     assert (shapley.contributions(plan, scores) != shapley.contributions(turned, scores)).any()
 
 
 def test_control_other_orders_give_other_reasons(stored, monkeypatch):
-    monkeypatch.setattr(shapley, "ORDERS", 30)
+    monkeypatch.setattr(shapley, "FIRST_PAIRS", 15)
     path, rows = stored["cancer"]
     assert digest(load(path).explain(rows)) != PINNED["cancer"]
 
@@ -98,12 +75,18 @@ def test_the_stated_reference_row_has_the_stated_score(stored):
     assert model.explain([]) == []
 
 
-def test_fixed_orders_come_close_to_every_order(stored, monkeypatch):
-    rows = records(loans(100))
-    full = effects(load(stored["loans"][0]).explain(rows))
-    monkeypatch.setattr(shapley, "MOST_ENUMERATED", 0)
-    sampled = effects(load(stored["loans"][0]).explain(rows))
-    assert 0 < abs(sampled - full).max() < 0.02 < abs(full).max() / 10
+def test_a_caller_may_name_the_class(stored, cli, tmp_path):
+    path, rows = stored["loans"]
+    model = load(path)
+    default, repaid = (model.explain(rows, explain_class=name) for name in ("default", "repaid"))
+    assert {answer["explained"]["score"] for answer in default} == {"probability of default"}
+    np.testing.assert_allclose(effects(default), -effects(repaid), atol=1e-6)
+
+    loans(9).to_csv(tmp_path / "in.csv", index=False)
+    predict = partial(cli, "predict", path, tmp_path / "in.csv", "--explain-class")
+    assert predict("repaid", "--reasons", 1).out.count("probability of repaid") == 9
+    assert "error: There is no class 'late'" in predict("late", "--reasons", 1).err
+    assert "what --reasons K explains" in predict("repaid").err
 
 
 def test_a_regression_explains_its_value(root):
@@ -111,40 +94,29 @@ def test_a_regression_explains_its_value(root):
     (answer,) = assert_explains(model, records(loans(1)))
     assert answer["explained"]["at_row"] == answer["prediction"]
     assert np.diff([abs(r["contribution"]) for r in answer["reasons"]]).max() <= 0
-
-
-def test_a_pipeline_with_texts_codes_and_gaps_is_explained(tmp_path):
-    model = imported(tmp_path, pipeline(OneHotEncoder)[1], people())
-    answer = assert_explains(model, people(20))[0]
-    reference = {r["column"]: r["reference"] for r in answer["reasons"]}
-    assert reference["zone"] == people().zone.mode()[0]
-    assert reference["job"] == people().job.mode()[0]
-    assert answer["explained"]["score"] == f"probability of {answer['prediction']}"
-
-
-def test_a_forest_is_explained(tmp_path):
-    frame = pd.DataFrame(np.random.default_rng(0).random((60, 10), "f4")).add_prefix("c")
-    forest = RandomForestClassifier(3, max_depth=3, random_state=0)
-    _, source = converted(forest, frame, [("X", FloatTensorType([None, 10]))])
-    assert effects(assert_explains(imported(tmp_path, source, frame), frame[:5])).any()
+    with pytest.raises(InputError, match="no class 0: the model gives a value"):
+        model.explain(records(loans(1)), explain_class=0)
 
 
 def test_a_wide_models_made_up_rows_are_never_all_in_memory(tmp_path, monkeypatch):
-    monkeypatch.setattr(explainer, "RUN_BYTES", 2**17)
+    monkeypatch.setattr(mixtures, "RUN_BYTES", 2**17)
+    monkeypatch.setattr(mixtures, "MOST_ROWS", 0)
     frame = pd.DataFrame(np.random.default_rng(0).random((4, 200), "f4")).add_prefix("c")
-    model = imported(tmp_path, simple(200, "y = MatMul(x, w)", w=(200, 1)), frame)
+    model = imported(
+        tmp_path, simple(200, "s = MatMul(x, w); y = Abs(s)", w=(200, 1)), calibrate=frame
+    )
     tracemalloc.start()
     model.explain(frame[:1])
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < shapley.ORDERS * 199 * 200 * 4 / 2
+    assert peak < 2 * shapley.FIRST_PAIRS * 199 * 200 * 4 / 2
 
 
 def test_a_refused_mixture_names_the_callers_row(tmp_path):
     frame = pd.DataFrame({"a": [1.0, 3.0], "b": [0.0, 2.0]})
     source = simple(2, "d = MatMul(x, w); y = Sqrt(d)", w=[[1.0], [-1.0]])
     with pytest.raises(InputError, match="row 1: The model refuses a mixture"):
-        imported(tmp_path, source, frame).explain([[2, 1], [9, 8]])
+        imported(tmp_path, source, calibrate=frame).explain([[2, 1], [9, 8]])
 
 
 def test_a_model_that_cannot_give_reasons_says_what_to_export_with(root, cli, tmp_path):

@@ -4,12 +4,21 @@ from itertools import permutations
 import numpy as np
 import pytest
 
-from batchproof.explain.shapley import contributions, every_order, fixed_orders
+from batchproof.explain.shapley import (
+    contributions,
+    every_order,
+    mean_and_error,
+    paired_orders,
+    settled_places,
+)
+
+
+def fixed_orders(columns):
+    return paired_orders(columns, range(16))
 
 
 def played(plan, game):
-    columns = plan.before.shape[1]
-    members = np.vstack([plan.members(np.arange(plan.count)), np.ones(columns, bool)])
+    members = plan.members(np.arange(plan.count + 1))
     return contributions(plan, np.array([[game(kept) for kept in members]], float))[0].tolist()
 
 
@@ -35,3 +44,22 @@ def test_control_they_are_not_for_interactions_of_three():
     sampled, full = (played(p(10), lambda k: k[:3].all()) for p in (fixed_orders, every_order))
     assert sampled != full
     assert sum(sampled) == 1
+
+
+def test_the_error_is_the_spread_of_the_mean_however_far_apart_the_references_lie():
+    effects = np.random.default_rng(0).normal(size=(4000, 5, 2, 1)) + np.arange(5)[:, None, None]
+    means, errors = mean_and_error(effects)
+    assert np.mean(errors**2) == pytest.approx(means.var(), rel=0.06)
+
+
+@pytest.mark.parametrize(
+    ("weights", "errors", "settled"),
+    [
+        ([1, 9, 5], [0.5, 0.5, 0.5], 3),
+        ([4, 9, 5], [0.5, 0.5, 0.5], 1),
+        ([1, 9, 5], [4, 0.5, 0.5], 0),
+        ([0, 9, 0], [0, 0.5, 0], 3),
+    ],
+)
+def test_a_place_is_settled_once_no_later_column_could_take_it(weights, errors, settled):
+    assert settled_places(np.array([weights]), np.array([errors])).tolist() == [settled]

@@ -21,6 +21,14 @@ _REASON_BYTES, _EXPLAINED_BYTES = 400, 1000
 _EXPLAINERS = WeakKeyDictionary[ServedModel, Explainer]()
 
 
+class Request(instances.Request, gc=False, rename={"explain_class": "class"}):
+    """Rows to score and explain."""
+
+    explain_class: Annotated[
+        str | int | None, Meta(description="The class to explain, if not the predicted one.")
+    ] = None
+
+
 class Response(instances.Response, gc=False):
     """An answer for each row, in order, with its reasons, and the model that gave them."""
 
@@ -29,7 +37,8 @@ class Response(instances.Response, gc=False):
         Meta(
             description="Each is the answer of `:predict`, and two more keys. `reasons` has each "
             "`column`, its `value`, its `reference` and its `contribution`. `explained` names the "
-            "`score`, and gives it `at_row` and `at_reference`."
+            "`score`, and gives it `at_row` and `at_reference`. If it is an `estimate`, each "
+            "reason has an `error`, and the first `settled` reasons are sure of their place."
         ),
     ]
 
@@ -39,7 +48,7 @@ class Explain(instances.Predict):
 
     def explain(self) -> None:
         asked = self.asked
-        asked.explained = _explainer(self.model).explain(self.tensors())
+        asked.explained = _explainer(self.model).explain(self.tensors(), asked.explain_class)
 
     def reply(self, run: Run, rows: slice) -> Reply:
         return self.written(long_list([answer] for answer in self.asked.explained or ()))
@@ -52,7 +61,7 @@ class Explain(instances.Predict):
 
 def parse(body: bytes, headers: Headers, model: ServedModel, settings: Settings) -> Call:
     each = 1 + _explainer(model).made_up_rows
-    request, text = decode(body, instances.Request, "instances", settings)
+    request, text = decode(body, Request, "instances", settings)
     call = instances.read(Explain, request, text, model, settings)
     if call.asked.rows > (most := settings.max_rows // each or 1):
         raise HttpError(
@@ -61,6 +70,7 @@ def parse(body: bytes, headers: Headers, model: ServedModel, settings: Settings)
             f"This one asks for {call.asked.rows:,}. Send at most {most:,} at a time, or use "
             "`batchproof predict --reasons`.",
         )
+    call.asked.explain_class = request.explain_class
     return call
 
 

@@ -51,7 +51,7 @@ ROUTES = [
         "/v1/models/MODEL:explain",
         "Score rows, and give the reasons",
         reasons.parse,
-        instances.Request,
+        reasons.Request,
         reasons.Response,
         slow=True,
     ),
