@@ -95,9 +95,7 @@ def test_classes_get_their_names_and_the_keys_that_existed_stay(listed, cli, tmp
         header
         == "prediction,probabilities_0,probabilities_1,probability_default,probability_repaid"
     )
-    assert (
-        load(path).explain(ROWS[:1])[0]["explained"]["score"] == f"probability of {answer['label']}"
-    )
+    assert load(path).explain(ROWS[:1])[0]["explained"]["score"] == f"log-odds of {answer['label']}"
 
 
 def test_the_prediction_follows_the_threshold_and_no_label_contradicts_it(tmp_path):

@@ -25,8 +25,8 @@ PROMISES: dict[Arithmetic, str] = {
 # A graph carries these fields of its manifest in its metadata, so that its hash covers them.
 CARRIED = {name: f"batchproof.{name}" for name in ("table", "prediction", "text")}
 TABLE_KEY = CARRIED["table"]
-# The key under which it carries the SHA-256 of its tokenizer, so that the model's hash covers it.
-TOKENIZER_KEY = "batchproof.tokenizer"
+# It carries the SHA-256 of these files too, for the same reason.
+CARRIED_FILES = {"tokenizer.json": "batchproof.tokenizer", "reasons.msgpack": "batchproof.reasons"}
 # The output that counts how many of the manifest's `checks` a row passed before it failed one.
 PASSED = "batchproof.passed"
 
@@ -81,7 +81,7 @@ class Prediction(msgspec.Struct, frozen=True, omit_defaults=True):
     form: Literal["alone", "first", "beside"]
     classes: tuple[Label, ...] = ()
     probabilities: bool = True  # whether the scores are
-    positive: int | None = None  # the index of the class that is decided on and explained
+    positive: int | None = None  # the index of the class that is decided on
     threshold: float | None = None  # the probability from which that class is predicted
 
 

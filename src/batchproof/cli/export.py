@@ -52,6 +52,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--classes", type=_names, default=[], metavar="a,b", help="in the model's order")
     add("--positive", metavar="CLASS", help="the class that is decided on, such as a default")
     add("--threshold", type=float, metavar="P", help="predict --positive from this probability on")
+    add(
+        "--reference",
+        type=Path,
+        metavar="DATA",
+        help="the rows that reasons compare with, such as approved applicants; up to 100 are "
+        "kept in the model (default: one typical row of --calibrate)",
+    )
     add_shape(parser)
     add(
         "--max-length",

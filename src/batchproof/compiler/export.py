@@ -21,6 +21,7 @@ from batchproof.compiler.options import ExportOptions
 from batchproof.compiler.origin import record_origin
 from batchproof.compiler.pipeline import compile_model
 from batchproof.compiler.publish import pack, publish
+from batchproof.compiler.reasons import describe_reasons, find_basis
 from batchproof.compiler.stages import Compiled
 from batchproof.errors import BatchproofError
 from batchproof.memory import release_memory
@@ -42,8 +43,8 @@ def export(
 
     `source` is a file, a folder or a Hugging Face name, or in memory a PyTorch module or a fitted
     model of LightGBM, XGBoost, CatBoost or scikit-learn. The options are those of `batchproof
-    export`, with `shapes` and `prompts` as dicts. `calibrate` is a path, or rows as
-    `Model.predict` takes them. Raises `ParityError` if the result is not the original's answers.
+    export`, with `shapes` and `prompts` as dicts. `calibrate` and `reference` are paths, or rows
+    as `Model.predict` takes them. Raises `ParityError` if the answers are not the original's.
     """
     bundle, notes = export_model(source, Path(out), **options)
     if verbose:
@@ -77,7 +78,9 @@ def export_model(
         without_labels=options.threshold is not None,
         progress=progress,
     )
-    compiled = _described(compiled, imported, options, intake)
+    compiled, files = _described(compiled, imported, options, intake), intake.files
+    if basis := find_basis(compiled, schema, intake.reference):
+        files = files | {folder.REASONS: basis.to_bytes()}
 
     progress("checking the result")
     library = imported.library
@@ -87,16 +90,18 @@ def export_model(
     large = sum(x.nbytes for x in compiled.lowered.graph.weights.values()) > _WORTH_RELEASING
     if large:
         release_memory()
-    packed, notes = pack(compiled, intake.files), notes + compiled.notes
+    packed, notes = pack(compiled, files), notes + compiled.notes
     own = from_source(compiled)
     del compiled
     if large:
         release_memory()
 
-    def compare_all(scorer: Scorer) -> list[Parity]:
+    def check(scorer: Scorer) -> list[Parity]:
+        if basis:
+            notes.append(describe_reasons(scorer, asked=bool(intake.reference)))
         return [compare(scorer, x) for x in (*own, *expectations(scorer.schema, library, real))]
 
-    return publish(packed, out, compare_all if own or library or options.expected else None), notes
+    return publish(packed, out, check), notes
 
 
 def _described(

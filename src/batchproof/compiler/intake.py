@@ -18,6 +18,7 @@ from batchproof.compiler.onnx_file import input_specs, read_onnx
 from batchproof.compiler.options import ExportOptions
 from batchproof.compiler.origin import file_input, source_inputs
 from batchproof.compiler.pipeline import carried
+from batchproof.compiler.reasons import Reference, read_reference
 from batchproof.errors import BatchproofError, InputError
 from batchproof.schema import (
     Schema,
@@ -37,6 +38,7 @@ class Intake:
     options: dict[str, Any]
     schema: Schema
     calibration: Calibration | None
+    reference: Reference | None
     classes: Sequence[Label]
     files: dict[str, bytes]  # that go into the bundle as they are
     inputs: list[Input]
@@ -49,9 +51,12 @@ def take_in(imported: Imported, options: ExportOptions) -> Intake:
     model = read_onnx(file) if isinstance(file, Path) else file
     inputs = [*imported.inputs] or source_inputs(Path(str(file)))
     trained, before = carried(model)
-    meanings = options.columns, options.ignore, options.classes, options.threshold, options.positive
-    if trained and any(meanings):
-        raise BatchproofError("A model that was trained here already has its columns and classes.")
+    decides = (options.threshold, options.positive) != (None, None)
+    if trained and (options.columns or options.ignore or options.classes or decides):
+        raise BatchproofError(
+            "A model that was trained here already has its columns and classes."
+            + " Its cutoff is set by `train --threshold`." * decides
+        )
     files = {folder.SOURCE: model.SerializeToString()} if trained else {}
     if options.tokenizer:
         files[folder.TOKENIZER] = _read(Path(options.tokenizer))
@@ -96,10 +101,12 @@ def take_in(imported: Imported, options: ExportOptions) -> Intake:
         inputs.append(
             file_input("calibration", data, count) if isinstance(data, Path) else in_memory
         )
+    reference = None if options.reference is None else read_reference(options.reference, schema)
+    if reference:
+        inputs, notes = [*inputs, reference.source], notes + reference.notes
     classes = imported.classes or classes_in(model)
-    return Intake(
-        asked | {"max_length": longest}, schema, real, classes, files, inputs, before.origin, notes
-    )
+    asked["max_length"] = longest
+    return Intake(asked, schema, real, reference, classes, files, inputs, before.origin, notes)
 
 
 def _text(imported: Imported, options: ExportOptions) -> Text:

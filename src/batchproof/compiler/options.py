@@ -79,14 +79,16 @@ class ExportOptions:
     dimensions: Sequence[int] = ()
     # These are recorded by their content, and not as options.
     calibrate: Any = None
+    reference: Any = None
     tokenizer: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
         for name in ("columns", "ignore", "expected", "classes", "dimensions"):
             given = getattr(self, name)
             setattr(self, name, [given] if isinstance(given, str | int) else list(given))
-        if isinstance(self.calibrate, str | os.PathLike):
-            self.calibrate = Path(self.calibrate)
+        for name in ("calibrate", "reference"):
+            if isinstance(getattr(self, name), str | os.PathLike):
+                setattr(self, name, Path(getattr(self, name)))
         if self.calibrate is None and (self.ignore or self.expected):
             option = "--ignore" if self.ignore else "--expected"
             raise BatchproofError(f"{option} names a column of the file that --calibrate gives.")
@@ -96,4 +98,5 @@ class ExportOptions:
         return {key: x for key in ("pooling", "normalize") if (x := getattr(self, key))}
 
     def recorded(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self).items() if k not in ("calibrate", "tokenizer")}
+        by_content = ("calibrate", "reference", "tokenizer")
+        return {name: value for name, value in vars(self).items() if name not in by_content}

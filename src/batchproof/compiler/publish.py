@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from batchproof.bundle import folder
-from batchproof.bundle.manifest import CARRIED, TOKENIZER_KEY, Manifest, Probe
+from batchproof.bundle.manifest import CARRIED, CARRIED_FILES, Manifest, Probe
 from batchproof.bundle.stats import Parity, Stats
 from batchproof.compiler.analysis.sample_rows import probe_rows
 from batchproof.compiler.fold.batch_norms import norms_in
@@ -62,8 +62,7 @@ def pack(compiled: Compiled, extra: Mapping[str, bytes]) -> Packed:
     )
     carried = {key: getattr(manifest, name) for name, key in CARRIED.items()}
     metadata = {key: msgspec.json.encode(value).decode() for key, value in carried.items() if value}
-    if manifest.tokenizer:
-        metadata[TOKENIZER_KEY] = folder.sha256(extra[folder.TOKENIZER])
+    metadata |= {key: folder.sha256(extra[n]) for n, key in CARRIED_FILES.items() if n in extra}
     files = {
         folder.MODEL: lowered.graph.to_bytes(manifest.graph_outputs, metadata),
         **extra,

@@ -6,7 +6,7 @@ import msgspec
 import numpy as np
 
 from batchproof.bundle.folder import MODEL, TOKENIZER, Bundle
-from batchproof.bundle.manifest import CARRIED, TOKENIZER_KEY, Manifest
+from batchproof.bundle.manifest import CARRIED, CARRIED_FILES, Manifest
 from batchproof.errors import BatchproofError, InputError, first_line
 from batchproof.runtime.binding import run_shapes
 from batchproof.runtime.devices import device_error, gist
@@ -135,7 +135,7 @@ class Engine:
         try:
             runner = open_runner(model, manifest, sizes, self._card, threads=self._threads_in_a_run)
             self._check_carried(runner.metadata)
-            self._check_tokenizer(runner.metadata)
+            self._check_files(runner.metadata)
         except BatchproofError:
             raise
         except Exception as error:
@@ -163,14 +163,15 @@ class Engine:
                     "not those of its model. Restore the manifest, or export the model again."
                 )
 
-    def _check_tokenizer(self, metadata: Mapping[str, str]) -> None:
-        manifest = self.manifest
-        carried = metadata.get(TOKENIZER_KEY)
-        if carried != manifest.files.get(TOKENIZER) or manifest.tokenizer != bool(carried):
-            raise BatchproofError(
-                f"The tokenizer of {self.bundle.path} is not the one that its model was exported "
-                "with. Restore the bundle, or export the model again."
-            )
+    def _check_files(self, metadata: Mapping[str, str]) -> None:
+        files = self.manifest.files
+        for name, key in CARRIED_FILES.items():
+            unused = name == TOKENIZER and self.manifest.tokenizer != (name in files)
+            if metadata.get(key) != files.get(name) or unused:
+                raise BatchproofError(
+                    f"The {name} of {self.bundle.path} is not the one that its model was exported "
+                    "with. Restore the bundle, or export the model again."
+                )
 
     def _replay_probe(self, sizes: Sequence[int]) -> None:
         inputs, expected = self.manifest.probe_rows()
