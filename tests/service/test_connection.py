@@ -6,6 +6,7 @@ import signal
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
+from http.client import HTTPResponse
 from pathlib import Path
 
 import pytest
@@ -31,7 +32,7 @@ def talk(server):
         def talk(*pieces, answers=1):
             for piece in pieces:
                 connection.sendall(piece)
-                time.sleep(0.01)
+                time.sleep(0.002)
             return [read_answer(file) for _ in range(answers)]
 
         talk.file = file
@@ -97,6 +98,19 @@ def test_spaces_around_a_headers_value_mean_nothing(doors, header):
 def test_a_request_id_comes_back_as_it_was_sent(doors, given):
     answer = doors[1].post(PATH, content=BODY, headers={"x-request-id": given.encode()})
     assert (answer.status_code, answer.headers["x-request-id"]) == (200, given)
+
+
+def test_no_request_gets_the_id_of_another_with_the_same_head(server):
+    ids = ["one", "two", "", "two", "a b", "one", ""]
+    with connect(server.url) as connection:
+        answers = []
+        for given in ids:
+            connection.sendall(raw(PATH, BODY, f"X-Request-Id: {given}", "accept: */*"))
+            (answer := HTTPResponse(connection)).begin()
+            answer.read()
+            answers.append(answer.headers["x-request-id"])
+    assert [answer if answer in ids else "" for answer in answers] == ids
+    assert answers[2] != answers[6]
 
 
 def test_a_request_id_that_cannot_be_kept_is_refused(doors):

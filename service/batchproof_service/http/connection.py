@@ -5,6 +5,7 @@ while the client is not reading, so what it holds is bounded.
 """
 
 import asyncio
+import re
 import socket
 import time
 from collections import deque
@@ -27,8 +28,9 @@ IDLE_SECONDS = 75
 _SILENCE_SECONDS_AT_STOP = 2
 
 # How many heads are remembered, and how long one of them may be.
-_MOST_HEADS = 1024
-_UNUSUAL = {b"expect", b"transfer-encoding", b"x-request-id"}
+_MOST_HEADS, _USUAL_HEAD_BYTES = 1024, 4096
+_UNUSUAL = {b"expect", b"transfer-encoding"}
+_OWN_ID = re.compile(rb"\r\n(?i:x-request-id): ([!-~]{1,512})(?=\r\n|\Z)")
 _STATUS = {s.value: f"HTTP/1.1 {s.value} {s.phrase}\r\n".encode() for s in HTTPStatus}
 
 
@@ -38,17 +40,16 @@ class Front:
     def __init__(self, service: Service) -> None:
         self.service = service
         self.connections: set[Connection] = set()
-        self.heads: dict[bytes, Head] = {}
+        self.heads: dict[object, Head] = {}  # by their text, or the text around their id
         self.sweep()
 
     def __call__(self, **_: Any) -> "Connection":
         return Connection(self)
 
-    def remember(self, text: bytes, head: Head) -> None:
-        if head.target and _UNUSUAL.isdisjoint(head.headers) and len(text) < _MOST_HEADS:
-            if len(self.heads) >= _MOST_HEADS:
-                self.heads.clear()
-            self.heads[text] = head
+    def remember(self, key: object, head: Head) -> None:
+        if len(self.heads) >= _MOST_HEADS:
+            self.heads.clear()
+        self.heads[key] = head
 
     def sweep(self, *, stopping: bool = False) -> None:
         self.date = formatdate(usegmt=True).encode()
@@ -109,9 +110,10 @@ class Connection(asyncio.Protocol):
             self._front.date,
             b"" if stay else b"connection: close\r\n",
         )
-        self.transport.write(head + body) if size < SMALL else self.transport.writelines(
-            [head, body]
-        )
+        if size < SMALL:
+            self.transport.write(head + body)
+        else:
+            self.transport.writelines([head, body])
         self._answers, self._early = self._answers + 1, 0
         if not stay:
             self.transport.close()
@@ -152,14 +154,12 @@ class Connection(asyncio.Protocol):
         if self._exchanges and not (first := self._exchanges[0]).started and self._writing:
             if first.complete or first.refusal:
                 first.start()
-            elif (
-                first.head.headers.pop(b"expect", None) and first.head.scope["http_version"] > "1.0"
-            ):
+            elif first.head.headers.pop(b"expect", None) and first.head.version > "1.0":
                 self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         reading = self._writing and len(self._exchanges) < 2
         if self._reading != reading and not (self._ended or self.transport.is_closing()):
             self._reading = reading
-            self.transport.resume_reading() if reading else self.transport.pause_reading()
+            (self.transport.resume_reading if reading else self.transport.pause_reading)()
 
     def _refuse(self, status: int, message: str) -> None:
         """For what is not even a request. Those before it on the connection get no answer."""
@@ -205,9 +205,13 @@ class Connection(asyncio.Protocol):
         if self._midway or self._exchanges or not self._writing or len(data) > SMALL:
             return self._feed(data)
         text, _, body = data.partition(b"\r\n\r\n")
-        head = self._front.heads.get(text)
+        key: object = text
+        head, own_id = self._front.heads.get(text), b""
+        if head is None and (found := _OWN_ID.search(text)):
+            key, own_id = (text[: found.start()], text[found.end() :]), found[1]
+            head = self._front.heads.get(key)
         if head and head.length == len(body):
-            exchange = Exchange(self._service, head, self._loop, self._respond)
+            exchange = Exchange(self._service, head, own_id, self._loop, self._respond)
             self._exchanges.append(exchange)
             exchange.add(body)
             exchange.complete = True
@@ -215,8 +219,9 @@ class Connection(asyncio.Protocol):
         self._feed(data)
         if len(self._exchanges) == 1 and not (self._midway or self._last):
             head = self._exchanges[0].head
-            if head.length == len(body) and body:
-                self._front.remember(text, head)
+            usual = _UNUSUAL.isdisjoint(head.headers) and len(text) < _USUAL_HEAD_BYTES
+            if usual and body and (head.length, head.request_id) == (len(body), own_id):
+                self._front.remember(key, head)
         return None
 
     def _feed(self, data: bytes) -> None:
@@ -278,7 +283,7 @@ class Connection(asyncio.Protocol):
             "headers": list(headers.items()),
         }
         head = Head(scope, service.settings, service.key)
-        self._arriving = Exchange(service, head, self._loop, self._respond)
+        self._arriving = Exchange(service, head, head.request_id, self._loop, self._respond)
         self._exchanges.append(self._arriving)
         if not (self._last or (parser.should_keep_alive() and scope["http_version"] == "1.1")):
             self._last = self._arriving

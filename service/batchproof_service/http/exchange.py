@@ -31,6 +31,7 @@ from batchproof_service.models.state import State
 from batchproof_service.page import PAGE, PAGE_HEADERS
 
 Respond = Callable[[int, bytes, list[Header], bytes], None]  # status, body, headers, request id
+_Loop = asyncio.AbstractEventLoop
 
 _CLIENT_GONE = 499  # as nginx logs it
 # The rows of a larger body are encoded at once: as Python's values they take many times its size.
@@ -64,10 +65,10 @@ class Exchange:
     _task: asyncio.Task[None] | None = None
 
     def __init__(
-        self, service: Service, head: Head, loop: asyncio.AbstractEventLoop, respond: Respond
+        self, service: Service, head: Head, id: bytes | None, loop: _Loop, respond: Respond
     ) -> None:
         self._service, self.head, self._loop, self._respond = service, head, loop, respond
-        self._id = head.request_id or next(service.ids)
+        self._id = id or next(service.ids)
         self._pieces: list[bytes] = []
         self.refusal = head.refusal  # With one, it may be started before its body is complete.
 

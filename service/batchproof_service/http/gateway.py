@@ -23,7 +23,7 @@ class Gateway:
         self.state.start()  # A host that mounts this app gives it no lifespan.
         answer = asyncio.Future[tuple[int, bytes, list[Header], bytes]]()
         head = Head(scope, service.settings, service.key)
-        exchange = Exchange(service, head, loop, lambda *parts: answer.set_result(parts))
+        exchange = Exchange(service, head, head.request_id, loop, lambda *x: answer.set_result(x))
         watcher = loop.create_task(_feed(exchange, receive))
         try:
             either: list[asyncio.Future[Any]] = [answer, watcher]

@@ -16,10 +16,10 @@ _REQUEST_ID = re.compile(rb"[^\x00-\x1f\x7f]{0,512}")
 
 
 class Head:
-    """It holds nothing of one request alone, so all that send the same head may share it."""
+    """Requests that differ only in their body and their `request_id` may share one."""
 
     def __init__(self, scope: Scope, settings: Settings, key: bytes | None) -> None:
-        self.scope = scope
+        self.scope, self.version = scope, scope.get("http_version", "1.1")
         self.headers = headers = {name: value.strip() for name, value in scope["headers"]}
         path, prefix = scope["path"], scope.get("root_path", "")  # where the app is mounted
         self.path: str = path[len(prefix) :] if prefix and path.startswith(f"{prefix}/") else path
