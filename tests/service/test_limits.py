@@ -2,6 +2,7 @@
 
 import gzip
 import os
+import re
 import resource
 import signal
 from contextlib import ExitStack
@@ -72,6 +73,12 @@ def test_a_body_over_the_limit_is_refused_before_it_has_arrived(strict, rest):
     with connect(strict[0].url) as connection, connection.makefile("rb") as file:
         connection.sendall(f"POST {SUMS} HTTP/1.1\r\n".encode() + rest + b" " * 3000)
         assert read_answer(file)[0] == 413
+
+
+@pytest.mark.parametrize("ids", [[1], [1, 2, 3], [1, 2.5], [1, None], [1, ""], [1, True], "ab"])
+def test_row_ids_are_one_key_for_each_row(strict, ids):
+    refused = strict[1].post(SUMS, json={"instances": [[1, 2, 3]] * 2, "row_ids": ids})
+    assert (refused.status_code, bool(re.search("row.id", refused.text))) == (400, True)
 
 
 def occupy(stack, server, client, rows):

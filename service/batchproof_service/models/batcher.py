@@ -54,7 +54,7 @@ class Pace:
 
 
 class Batcher:
-    """`record` sees answers before they leave, and may refuse them. `on_run` hears of them after,
+    """`record` sees answers before they leave, and may refuse them. `on_run` hears of each run,
     with the longest wait and the run's duration. `on_depth` hears of changes in the queue's rows.
     """
 
@@ -176,10 +176,13 @@ class Batcher:
             self._score(parts[: len(parts) // 2], here)
             return self._score(parts[len(parts) // 2 :], here)
         rows, took = count_rows(inputs), self._clock() - began
-        busy = time.thread_time() - spent
-        _hand_out(self._finish(parts, run, shared=rows <= self._shared_rows), here)
-        self._pace.learn(rows, took, busy)
-        return self._on_run(parts, run, began - min([job.queued_at for job, _, _ in parts]), took)
+        self._pace.learn(rows, took, time.thread_time() - spent)
+        finished = self._finish(parts, run, shared=rows <= self._shared_rows)
+        # A client that has its answer finds it counted: the loop takes no request in between.
+        if here:
+            _hand_out(finished, here)
+        self._on_run(parts, run, began - min([job.queued_at for job, _, _ in parts]), took)
+        return None if here else _hand_out(finished, here)
 
     def _finish(self, parts: list[Part], run: Run, *, shared: bool) -> list[tuple[Job, Outcome]]:
         """The jobs whose last rows were in this run, once they are on record."""

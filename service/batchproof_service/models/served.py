@@ -57,7 +57,7 @@ class ServedModel:
 
 
 class _Bookkeeper:
-    """The metrics and drift of each run, once its answers have left."""
+    """The metrics and drift of each run."""
 
     def __init__(self, name: str, scorer: Scorer, monitor: Monitor, metrics: Metrics) -> None:
         self._name, self._schema, self._monitor = name, scorer.schema, monitor

@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 
 from batchproof.bundle.manifest import TensorSpec
+from batchproof.errors import counted
 from batchproof.serving import Settings
 from batchproof.tensors import row_lengths
 from batchproof_service.errors import HttpError
@@ -51,7 +52,7 @@ class Call(Job, kw_only=True):
             )
             raise HttpError(
                 413,
-                f"The answer to these {rows:,} rows could take {totals[-1]:,} bytes, over the "
+                f"The answer to {counted(rows, 'row')} could take {totals[-1]:,} bytes, over the "
                 f"server's limit of {settings.max_answer_bytes:,}. {remedy}.",
             )
         return int(totals[-1])

@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Meta
 
 from batchproof.bundle.manifest import TensorSpec
+from batchproof.errors import counted
 from batchproof.schema.answers import Answer, class_output
 from batchproof.serving import Settings
 from batchproof.tensors import join, split
@@ -114,9 +115,8 @@ def read(
     rows: Rows = request.instances if text is None else LongList(text)
     count, ids, prompt = check_row_count(len(rows), settings), request.row_ids, request.prompt_name
     if ids is not None and len(ids) != count:
-        raise HttpError(
-            400, f"There are {count:,} rows and {len(ids):,} row_ids. Give one for each."
-        )
+        sizes = f"{counted(count, 'row')} and {counted(len(ids), 'row id')}"
+        raise HttpError(400, f"The request has {sizes}. Give one for each row.")
     asked = Asked("", count, as_sent(rows, settings), ids, prompt_name=prompt)
     encode = model.scorer.encode
     if prompt is not None:
