@@ -11,7 +11,7 @@ def slow_models(tmp_path_factory, models):
     """`slow` takes milliseconds for each row of one number, and `sums` is quick."""
     folder = tmp_path_factory.mktemp("slow")
     body = "e = Expand(x, size); s = Sin(e); y = ReduceMax(s, axes)"
-    export(simple(1, body, size=[1, 2**21], axes=[1]), folder / "slow", arithmetic="float32")
+    export(simple(1, body, size=[1, 2**20], axes=[1]), folder / "slow", arithmetic="float32")
     shutil.copytree(models / "sums", folder / "sums")
     return folder
 

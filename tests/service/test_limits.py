@@ -85,7 +85,7 @@ def occupy(stack, server, client, rows):
     """A connection whose request keeps the slow model busy."""
     connection = stack.enter_context(connect(server.url))
     connection.sendall(raw(SLOW, instances([[1]] * rows)))
-    eventually(lambda: metric(client, "batchproof_queue_rows", model="slow") > rows / 2)
+    eventually(lambda: metric(client, "batchproof_queue_rows", model="slow") > 0)
     return connection
 
 

@@ -6,11 +6,11 @@ import pytest
 
 from batchproof.bundle.folder import open_bundle
 from tests.loans import loans, records
-from tests.wire import eventually, flood, instances, metric, predict, serving
+from tests.wire import eventually, flood, instances, metric, predict, serving, through
 
 
 def drift_after(models, frame):
-    with serving(models / "batch-exact") as (_, client):
+    with through("ASGI door", models / "batch-exact") as (_, client):
         predict(client, "batch-exact", records(frame)).raise_for_status()
         drift = client.get("/v1/models/batch-exact/stats").json()["drift"]
         flagged = [column["name"] for column in drift["columns"] if column["flagged"]]

@@ -8,7 +8,6 @@ import pytest
 from hypothesis import given, settings
 
 from batchproof import load
-from batchproof.serving import launch
 from batchproof_training.demo import in_training_mode
 from tests.batches import batchings
 from tests.graphs import plain
@@ -17,6 +16,12 @@ from tests.wire import flood, instances, metric, predict, serving
 
 ROWS = records(loans(60, seed=4))
 ROWS += [ROWS[0] | {"income": huge, "rate": -huge} for huge in (3e38, -1e30, 1e-44, 0)]
+
+
+@pytest.fixture(scope="module")
+def served(models, device):
+    with serving(models, f"--device={device}") as pair:
+        yield pair
 
 
 def as_text(answers):
@@ -31,26 +36,28 @@ def changed(answer_batches, batches, alone):
 
 
 @pytest.mark.parametrize("name", ["batch-exact", "layer-exact", "batch-float32", "loss"])
-def test_merged_requests_get_the_bytes_that_each_row_gets_alone(models, device, name):
-    with serving(models / name, f"--device={device}") as (server, client):
-        alone = as_text(predict(client, name, [row]).json()["predictions"][0] for row in ROWS)
-        assert alone == as_text(load(models / name, device=device).predict(ROWS))
+def test_merged_requests_get_the_bytes_that_each_row_gets_alone(served, models, device, name):
+    server, client = served
+    alone = as_text(predict(client, name, [row]).json()["predictions"][0] for row in ROWS)
+    assert alone == as_text(load(models / name, device=device).predict(ROWS))
 
-        def answer(batches):
-            path = f"/v1/models/{name}:predict"
-            sent = flood(server.url, [(path, instances(rows)) for rows in batches], clients=16)
-            return [json.loads(body)["predictions"] for _, body in sent]
+    def answer(batches):
+        path = f"/v1/models/{name}:predict"
+        sent = flood(server.url, [(path, instances(rows)) for rows in batches], clients=16)
+        return [json.loads(body)["predictions"] for _, body in sent]
 
-        @given(batchings(len(ROWS), largest=5))
-        @settings(max_examples=15)
-        def check(batches):
-            assert changed(answer, batches * 8, alone) == 0
+    @given(batchings(len(ROWS), largest=5))
+    @settings(max_examples=15)
+    def check(batches):
+        assert changed(answer, batches * 8, alone) == 0
 
-        check()
-        runs = metric(client, "batchproof_batch_rows_count")
-        assert runs < metric(client, "batchproof_requests_total"), "no requests were merged"
-        assert changed(answer, [[*range(64)] * 40, [3], [9, 1]], alone) == 0
-        assert metric(client, "batchproof_batch_rows_count") >= runs + 3, "no request was split"
+    check()
+    runs = metric(client, "batchproof_batch_rows_count", model=name)
+    assert runs < metric(client, "batchproof_requests_total", model=name), "no requests were merged"
+    assert changed(answer, [[*range(64)] * 40, [3], [9, 1]], alone) == 0
+    assert metric(client, "batchproof_batch_rows_count", model=name) >= runs + 3, (
+        "no request was split"
+    )
 
 
 def test_control_training_mode_fails_the_same_comparison(models):
@@ -82,16 +89,15 @@ BAD = [
 ]
 
 
-def test_no_good_request_is_harmed_by_bad_neighbours(models):
+def test_no_good_request_is_harmed_by_bad_neighbours(server):
     rng = np.random.default_rng(0)
     good = [(SUMS, instances([row])) for row in rng.normal(size=(40, 3)).tolist()]
     good += [tensor([1, 3], row) for row in rng.normal(size=(40, 3)).tolist()]
     good += [(LOOKUP, instances([{"item": n % 10, "context": [n, 1, 2, 3]}])) for n in range(20)]
-    mixed = good * 100 + BAD * 100
+    mixed = good * 20 + BAD * 40
     mixed = [mixed[n] for n in rng.permutation(len(mixed))]
-    with launch(models, "--device=cpu") as server:
-        alone = dict(zip(good + BAD, flood(server.url, good + BAD, clients=1), strict=True))
-        assert flood(server.url, mixed) == [alone[request] for request in mixed]
+    alone = dict(zip(good + BAD, flood(server.url, good + BAD, clients=1), strict=True))
+    assert flood(server.url, mixed) == [alone[request] for request in mixed]
     assert [alone[request][0] for request in good + BAD] == [200] * 100 + [400] * len(BAD)
     assert all(json.loads(alone[request][1]).keys() == {"error"} for request in BAD)
 

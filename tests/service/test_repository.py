@@ -16,7 +16,7 @@ from batchproof_service.errors import HttpError
 from batchproof_service.metrics import Metrics
 from batchproof_service.models.repository import Repository
 from tests.graphs import export, simple
-from tests.wire import eventually, metric, predict, serving
+from tests.wire import eventually, metric, predict, serving, through
 
 
 def times(factor, out):
@@ -31,7 +31,7 @@ def ask(client, name="m"):
 @pytest.fixture
 def live(tmp_path):
     times(1, tmp_path / "models" / "m")
-    with serving(tmp_path / "models", "--poll-seconds=0.05") as (_, client):
+    with through("ASGI door", tmp_path / "models", poll_seconds=0.05) as (_, client):
         yield client, tmp_path / "models" / "m"
 
 
