@@ -162,6 +162,12 @@ def test_rerank_gives_the_scores_of_the_pairs_best_first(hub, version):
         assert client.post(f"/{version}/rerank", json=body | wrong).status_code == 400
 
 
+def test_a_long_query_is_not_repeated_without_limit(hub):
+    body = {"model": "reranker", "query": "a" * 100_000, "documents": ["a"] * 60_000}
+    refused = hub[2].post("/v1/rerank", json=body)
+    assert (refused.status_code, "at most 83 documents" in refused.text) == (413, True)
+
+
 def test_a_reranker_does_not_take_a_pair_for_two_lone_texts(hub):
     with pytest.raises(InputError, match="each row is a pair"):
         load(hub[0] / "reranker").predict(["card", "late"])

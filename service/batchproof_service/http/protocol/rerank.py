@@ -20,6 +20,8 @@ from batchproof_service.models.queue import Run
 from batchproof_service.models.served import ServedModel
 
 _RESULT_BYTES = 96
+# The query is tokenised and logged once for each document, so a small body could make much text.
+_QUERY_CHARACTERS = 2**23
 PATHS = ("/v1/rerank", "/v2/rerank")
 
 
@@ -60,6 +62,7 @@ class RerankResponse(msgspec.Struct, gc=False):
 class Rerank(Call, kw_only=True):
     request: RerankRequest
     documents: list[Document]
+    shown_bytes: int  # of the documents in the answer
 
     def reply(self, run: Run, rows: slice) -> Reply:
         model, request = self.model, self.request
@@ -73,8 +76,7 @@ class Rerank(Call, kw_only=True):
         return to_json(RerankResponse(results, model.name, model.version, model.model_hash)), [JSON]
 
     def row_bytes(self, outputs: list[TensorSpec]) -> int:
-        shown = self.documents if self.request.return_documents else []
-        return _RESULT_BYTES + sum(len(x.text.encode()) for x in shown) // self.asked.rows
+        return _RESULT_BYTES + self.shown_bytes // self.asked.rows
 
 
 def parse(body: bytes, headers: Headers, model: ServedModel, settings: Settings) -> Call:
@@ -87,8 +89,13 @@ def parse(body: bytes, headers: Headers, model: ServedModel, settings: Settings)
             raise HttpError(400, f"`{name}` is not supported. Leave it out.")
     rows: Rows = request.documents if text is None else LongList(text)
     count = check_row_count(len(rows), settings)
+    if count > (most := _QUERY_CHARACTERS // (len(request.query) or 1)):
+        raise HttpError(413, f"So long a query can be paired with at most {most:,} documents.")
     given = chain.from_iterable(row_batches(rows, model, list[str | Document]))
     documents = [Document(x) if isinstance(x, str) else x for x in given]
     pairs = [(request.query, document.text) for document in documents]
     asked, encode = Asked("", count, pairs), model.scorer.encode
-    return Rerank(asked, pairs, encode, model=model, request=request, documents=documents)
+    shown = len(to_json(documents)) if request.return_documents else 0
+    return Rerank(
+        asked, pairs, encode, model=model, request=request, documents=documents, shown_bytes=shown
+    )

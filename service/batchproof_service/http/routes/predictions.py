@@ -32,7 +32,7 @@ class Route:
     request: type
     response: type
     word_error: Callable[[HttpError], Any] = str
-    slow: bool = False  # whether even a small body is parsed in a thread
+    slow: bool = False  # whether a small body can take long to parse, and so needs a thread
 
     @property
     def templates(self) -> list[str]:
@@ -77,6 +77,7 @@ ROUTES = [
             rerank.parse,
             rerank.RerankRequest,
             rerank.RerankResponse,
+            slow=True,
         )
         for path in rerank.PATHS
     ),
