@@ -8,6 +8,7 @@ import shutil
 import signal
 import stat
 import threading
+import time
 from contextlib import suppress
 
 import httpx
@@ -133,7 +134,10 @@ def test_a_full_disk_gives_503_and_service_resumes_by_itself(models, tmp_path, c
         size, unlimited = next(tmp_path.iterdir()).stat().st_size, resource.RLIM_INFINITY
         resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (size + 100, unlimited))
         assert [predict(client, "batch-exact", ROWS).status_code for _ in range(2)] == [503, 503]
+        time.sleep(1.2)  # The server tries the disk each second, and part of a write must not do.
+        assert "log cannot be written" in client.get("/v2/health/ready").text
         resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (unlimited, unlimited))
+        eventually(lambda: client.get("/v2/health/ready").is_success)
         assert predict(client, "batch-exact", ROWS).is_success
     result = cli("replay", tmp_path, models)
     assert (result.status, "80 have the same" in result.out) == (0, True)

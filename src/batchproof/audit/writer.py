@@ -242,8 +242,9 @@ class Writer:
 
     def _try_the_disk(self) -> None:
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.TemporaryFile(dir=self._folder, buffering=0) as scratch:
+        with tempfile.TemporaryFile(dir=self._folder) as scratch:
             scratch.write(bytes(2**16))
+            scratch.flush()
             os.fsync(scratch.fileno())
         self._report(None)
 
