@@ -13,9 +13,8 @@ from batchproof import BatchproofError, load
 from batchproof.bundle.folder import MODEL, open_bundle
 from batchproof.runtime import session
 from batchproof.runtime.rounding import (
-    GRAPH,
+    CHECK,
     OPERATIONS,
-    build_graph,
     constants,
     hard_cases,
     misrounded,
@@ -60,7 +59,7 @@ def test_the_device_rounds_as_written(device):
 
 
 def test_the_stored_graph_is_the_one_that_the_code_describes():
-    assert GRAPH.read_bytes() == build_graph()
+    assert CHECK.file.read_bytes() == CHECK.build()
 
 
 def test_the_expected_values_are_the_rationals_rounded_once_an_operation():
