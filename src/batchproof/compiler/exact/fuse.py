@@ -1,6 +1,7 @@
-"""Finding the layer norms and Gelus that exporters spell out. Whole, they are far cheaper."""
+"""Finding the layers that exporters spell out. Whole, they are far cheaper."""
 
 import math
+from dataclasses import replace
 from itertools import permutations
 
 import numpy as np
@@ -22,6 +23,21 @@ def fuse_layers(graph: Graph, layouts: Layouts) -> Graph:
         elif node.op == "Mul" and (x := finder.gelu(node)):
             node.op, node.inputs = "Gelu", [x]
             graph.opsets = graph.opsets | {"": max(20, graph.opsets[""])}
+        elif node.op == "Reshape" and (x := finder.flattened_softmax(node, layouts)):
+            node.op, node.inputs, node.attrs = "Softmax", [x], {"axis": -1}
+    return _scale_queries(graph.pruned(), layouts)
+
+
+def _scale_queries(graph: Graph, layouts: Layouts) -> Graph:
+    """Move attention's scale to the queries from the scores, of which there are far more."""
+    finder = _Finder(graph)
+    for node in [node for node in graph.nodes if node.op in ("Div", "Mul")]:
+        (scores, scale), (queries, keys) = node.inputs, finder.reads("MatMul", node.inputs[0])
+        plain = queries and finder.scalar(scale) > 0 and graph.only_reader(scores)
+        if plain and layouts[scores].is_open(-1) and layouts[scores].dtype == np.float32:
+            scaled = Node(node.op, [queries, scale], [graph.fresh("queries")], name=node.name)
+            product = replace(finder.makers[scores], inputs=[scaled.output, keys])
+            graph.replace_node(node, scaled, replace(product, outputs=node.outputs))
     return graph.pruned()
 
 
@@ -56,6 +72,15 @@ class _Finder:
                 if x and inner == x and self.scalar(half) == 0.5:
                     return x
         return ""
+
+    def flattened_softmax(self, node: Node, layouts: Layouts) -> str:
+        """x, if the node is its softmax along the last axis, as opsets before 13 are converted."""
+        flat, _ = self.reads("Softmax", node.inputs[0])
+        x, _ = self.reads("Flatten", flat)
+        if not x or self.makers[node.inputs[0]].attrs.get("axis", -1) not in (-1, 1):
+            return ""
+        last = self.makers[flat].attrs.get("axis", 1) in (-1, layouts[x].rank - 1)
+        return x if last and layouts[x].shapes == layouts[node.output].shapes else ""
 
     def reads(self, op: str, name: str) -> tuple[str, str]:
         """The first two inputs of the node that makes a tensor, or "" if it is no such `op`."""
