@@ -10,6 +10,7 @@ from batchproof.bundle.manifest import CARRIED, CARRIED_FILES, Manifest
 from batchproof.errors import BatchproofError, InputError, first_line
 from batchproof.runtime.binding import run_shapes
 from batchproof.runtime.devices import device_error, gist
+from batchproof.runtime.integers import for_device
 from batchproof.runtime.padding import (
     filled_run,
     fixed_width,
@@ -61,6 +62,8 @@ class Engine:
         bundle.check(skip=MODEL)
         model = bundle.read(MODEL)
         self._card, self.notes = place(bundle.manifest, model, device)
+        if bundle.manifest.precision != "full":
+            model = for_device(model, self._card)
         self.device = "cpu" if self._card is None else f"cuda:{self._card}"
         self.manifest = bundle.manifest if self._card is None else for_a_card(bundle.manifest)
         self.threads = (threads or usable_cores()) if self._card is None else 1

@@ -5,6 +5,7 @@ from functools import cache
 from batchproof.bundle.manifest import Manifest
 from batchproof.errors import DeviceError
 from batchproof.runtime.devices import choose_card, fall_back, startup_problem
+from batchproof.runtime.integers import miscomputed
 from batchproof.runtime.rounding import misrounded
 
 # Their CPU kernels fail on an index out of range. A CUDA kernel cannot, and answers anyway.
@@ -59,9 +60,11 @@ def _cannot_compute(card: int) -> str | None:
 
 
 def _rounding_problem(manifest: Manifest, card: int | None) -> str | None:
-    if manifest.arithmetic != "exact" or not (wrong := misrounded(card)):
+    if manifest.arithmetic == "exact" and (wrong := misrounded(card)):
+        fault = "does not round as IEEE 754 says, so it serves no exact model"
+    elif manifest.precision != "full" and (wrong := miscomputed(card)):
+        fault = f"does not compute as ONNX says, so it serves no {manifest.precision} model"
+    else:
         return None
-    return (
-        f"{'The CPU' if card is None else f'GPU {card}'} does not round as IEEE 754 says, "
-        f"so it serves no exact model. It gives other bits for {', '.join(wrong)}."
-    )
+    device = "The CPU" if card is None else f"GPU {card}"
+    return f"{device} {fault}. It gives other bits for {', '.join(wrong)}."
