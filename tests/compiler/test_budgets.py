@@ -66,7 +66,8 @@ PRIMITIVES = {
 
 def rounded(build, rows):
     spec = TensorSpec("x", rows.dtype.name, rows.shape[1:])
-    builder = Builder(Graph([spec], [], taken={"x", "y"}), np.float64)
+    dtype = np.float32 if rows.dtype == np.float32 else np.float64
+    builder = Builder(Graph([spec], [], taken={"x", "y"}), dtype)
     builder.name_output(build(Value(builder, "x"), rows.shape[-1]), "y")
     return rounded_sums(builder.graph, {"x": rows})
 
@@ -90,6 +91,42 @@ def test_control_a_budget_overspent_by_six_bits_rounds(name, monkeypatch):
     monkeypatch.setattr(grid, "BUDGET", grid.BUDGET + 6)
     build, rows = PRIMITIVES[name]
     assert rounded(build, rows(1024)) > 0
+
+
+def in_float32(over_tokens):
+    def build(x, terms):
+        turned = x.op("Transpose", perm=[0, 2, 1])
+        return grid.float32_product(x, turned, terms, over_tokens=over_tokens)
+
+    return build, lambda n: large_rows(2, n)
+
+
+FLOAT32_PRIMITIVES = {
+    "exact_sum": PRIMITIVES["exact_sum"],
+    "sum_of_fractions": PRIMITIVES["sum_of_fractions"],
+    "float32_product": in_float32(over_tokens=False),
+    "float32_product, over tokens": in_float32(over_tokens=True),
+}
+
+
+def rounded_in_float32(name, terms):
+    """A grid is finest when what sizes it is just under a power of two, so many sizes are tried."""
+    build, rows = FLOAT32_PRIMITIVES[name]
+    sizes = [1.0] if "fractions" in name else np.geomspace(0.5, 1, 12)
+    return rounded(build, np.concatenate([rows(terms)[:1] * x for x in sizes]).astype(np.float32))
+
+
+@pytest.mark.parametrize("terms", [32, 384, grid.MOST_FLOAT32_TERMS])
+@pytest.mark.parametrize("name", FLOAT32_PRIMITIVES)
+def test_no_worst_case_sum_rounds_in_float32(name, terms):
+    assert rounded_in_float32(name, terms) == 0
+
+
+@pytest.mark.parametrize("name", FLOAT32_PRIMITIVES)
+def test_control_three_more_bits_round_in_float32(name, monkeypatch):
+    monkeypatch.setattr(grid, "BUDGET", grid.BUDGET + 3)
+    monkeypatch.setattr(grid, "_FLOAT32_UNITS", grid._FLOAT32_UNITS * 8)
+    assert rounded_in_float32(name, 512) > 0
 
 
 def rounded_integers(claimed):

@@ -10,10 +10,13 @@ of terms.
 
 By Cauchy and Schwarz the same holds with Euclidean lengths: for values whose length is at most
 about 2^p units, and weights whose length is S. That leaves more bits if a few values are huge.
+
+Below full precision some values are in float32, which has 29 bits fewer. A plain sum is written
+the same way there: the number that rounds its terms depends on their count, and not on the type.
 """
 
 from collections.abc import Callable, Sequence
-from math import ceil, fsum, log2
+from math import ceil, fsum, log2, sqrt
 
 import numpy as np
 
@@ -25,7 +28,10 @@ BUDGET = 52
 
 # No unit is finer than about this, so no product of two units comes near the subnormal range,
 # where processors differ.
-TINY = 2.0**-200
+TINY, TINY_FLOAT32 = 2.0**-200, 2.0**-40
+# A longer sum would leave a float32 too few bits for each term.
+MOST_FLOAT32_TERMS = 2**10
+_FLOAT32_UNITS = 2**24
 _MOST_BITS = 50
 _LONGEST_LIMB = 32
 # From this many terms on, the bits that a length saves are worth the nodes that measure it.
@@ -39,12 +45,12 @@ def bits_left(total: float) -> int:
 
 
 def largest(x: Value, axes: Sequence[int]) -> Value:
-    return abs(x).reduce("ReduceMax", axes).op("Max", TINY).known_nonnegative()
+    return abs(x).reduce("ReduceMax", axes).op("Max", _tiny(x)).known_nonnegative()
 
 
 def length(x: Value, axes: Sequence[int], terms: int) -> Value:
     squares = (x * x).known_nonnegative()
-    return (exact_sum(squares, axes, terms) + TINY * TINY).op("Sqrt").known_nonnegative()
+    return (exact_sum(squares, axes, terms) + _tiny(x)).op("Sqrt").known_nonnegative()
 
 
 def snap(x: Value, axes: Sequence[int], bits: int) -> Value:
@@ -66,9 +72,9 @@ def exact_sum(x: Value, axes: Sequence[int], terms: int, *, keep: bool = True) -
     return snap(x, axes, bits_left(terms)).reduce("ReduceSum", axes, keep=keep)
 
 
-def snap_fractions(x: Value, terms: int) -> Value:
-    """Round values known to lie in [0, 1], whose unit can therefore be a constant."""
-    c = 2.0 ** (53 - bits_left(terms))
+def snap_fractions(x: Value, terms: int, whole: float = 1.0) -> Value:
+    """Round values known to lie in [0, `whole`], whose unit can therefore be a constant."""
+    c = whole * 2.0 ** (53 - bits_left(terms))
     return ((x + c) - c).known_nonnegative()
 
 
@@ -158,6 +164,33 @@ def product_over_tokens(a: Value, b: Value, terms: int, *, split: bool) -> Value
     c *= 2.0 ** (1 - bits)  # What is left of `b` is at most 2^(1 - bits).
     (a, low_a), low_b = _parts(a, [-1], bits), ((b - high) + c) - c
     return a.op("MatMul", high) + low_a.op("MatMul", high) + a.op("MatMul", low_b)
+
+
+def float32_product(a: Value, b: Value, terms: int, *, over_tokens: bool) -> Value:
+    """`a @ b` in float32. Its 24 bits are too few to spare one, so each "about" is worked out.
+
+    A sum of n magnitudes, as `exact_sum` gives it, is at most n 2^-p of itself too low. Rounding to
+    a grid adds at most a unit to a value: n to their sum, and the root of n to their length.
+    """
+    doubt = 1.01 + terms * 2.0 ** (29 - bits_left(terms))
+
+    def within(units: float, x: Value, size: Value) -> Value:
+        c = size * (2**24 * doubt / units)
+        return (x + c) - c
+
+    if not over_tokens:  # Each side has a length of at most 2^12 units.
+        units = sqrt(_FLOAT32_UNITS) - sqrt(terms)
+        a, b = (within(units, x, length(x, [axis], terms)) for x, axis in ((a, -1), (b, -2)))
+        return a.op("MatMul", b)
+    # As in `product_over_tokens`. A row of `a` adds up to 2^14 units, and `b` has 2^10.
+    sizes = largest(b, [-1])
+    a, c = a * sizes.squeeze(-1).unsqueeze(-2).known_nonnegative(), 1.5 * 2**13
+    a = within(_FLOAT32_UNITS / 2**10 - terms, a, exact_sum(abs(a), [-1], terms) + TINY_FLOAT32)
+    return a.op("MatMul", (b / sizes + c) - c)
+
+
+def _tiny(x: Value) -> float:
+    return TINY if x.builder.dtype == np.float64 else TINY_FLOAT32
 
 
 def _parts(x: Value, axes: Sequence[int], bits: int) -> tuple[Value, Value]:

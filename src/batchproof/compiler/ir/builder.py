@@ -95,7 +95,7 @@ class Builder:
 
     def __init__(self, graph: Graph, dtype: type[np.floating[Any]]) -> None:
         self.graph = graph
-        self._dtype = dtype
+        self.dtype = dtype
         self._constants: dict[object, str] = {}
 
     def op(self, op: str, *operands: Operand | None, **attrs: Any) -> Value:
@@ -109,15 +109,15 @@ class Builder:
             return operand
         array = np.asarray(operand)
         if array.dtype.kind == "f" or isinstance(operand, int):
-            array = array.astype(self._dtype, copy=False)
+            array = array.astype(self.dtype, copy=False)
         return self.exactly(array)
 
-    def exactly(self, value: Array | np.generic) -> Value:
+    def exactly(self, value: Array | np.generic, hint: str = "constant") -> Value:
         """A constant in its own type."""
         array = np.asarray(value)
-        key = array.dtype, array.shape, hashlib.sha256(array.tobytes()).digest()
+        key = hint, array.dtype, array.shape, hashlib.sha256(array.tobytes()).digest()
         if key not in self._constants:
-            self._constants[key] = self.graph.add_constant(array, "constant")
+            self._constants[key] = self.graph.add_constant(array, hint)
         return Value(self, self._constants[key])
 
     def several(self, count: int, op: str, *operands: Operand, **attrs: Any) -> list[Value]:

@@ -97,11 +97,15 @@ def run_float64(
 
 
 def run_reference(graph: Graph, inputs: Tensors) -> Tensors:
-    """The outputs as `onnx.reference` alone computes them, each node as it is written."""
+    """An exact graph's outputs as `onnx.reference` computes them, each node as it is written."""
     last_read = {name: node for node in graph.nodes for name in node.inputs}
     values = {**graph.constants, **inputs}
     for node in graph.nodes:
-        values |= run_node(graph, node, {name: values[name] for name in node.inputs if name})
+        if node.op == "MatMulInteger":  # numpy is slow on integers, and float64 holds these sums.
+            a, b, a_zero, b_zero = (values[name].astype(np.float64) for name in node.inputs)
+            values[node.output] = ((a - a_zero) @ (b - b_zero)).astype(np.int32)
+        else:
+            values |= run_node(graph, node, {name: values[name] for name in node.inputs if name})
         for name in set(node.inputs).difference(graph.outputs):
             if name and last_read[name] is node:
                 del values[name]
@@ -119,11 +123,16 @@ def run_node(graph: Graph, node: Node, feed: Tensors) -> Tensors:
     return dict(zip(filter(None, node.outputs), values, strict=True))
 
 
-def element_types(graph: Graph) -> Types:
-    """The type of each tensor, as far as the operators' schemas tell."""
+def inferred(graph: Graph) -> onnx.ModelProto:
+    """The graph with each tensor's type and shape, as far as the operators' schemas tell."""
     model = graph.to_model(weightless=True)
     with suppress(onnx.shape_inference.InferenceError):  # onnxruntime will say what is wrong.
         model = onnx.shape_inference.infer_shapes(model)
+    return model
+
+
+def element_types(graph: Graph) -> Types:
+    model = inferred(graph)
     values = (*model.graph.input, *model.graph.value_info, *model.graph.output)
     types = {v.name: kind for v in values if (kind := v.type.tensor_type.elem_type)}
     types |= {tensor.name: tensor.data_type for tensor in model.graph.initializer}

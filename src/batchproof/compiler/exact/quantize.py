@@ -1,0 +1,74 @@
+"""Products with weights in 8 or 16 bits. Their sums are of integers, and so cannot round.
+
+Each slice of the activations that a sum reads, and each output's weights, is scaled so that its
+largest entry is 127, and rounded to a byte. For 16 bits, what that rounding took is a second byte:
+
+    (x + x'/256) (w + w'/256)  =  x w  +  [x, x'] [w', w] / 256,   without x' w' / 65536
+
+Bytes are stored without a sign, about a zero of 128, since that is the only form which every
+processor multiplies rightly. `runtime/integers.py` may give them a sign, and finds them by name.
+"""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from batchproof.compiler.exact import grid
+from batchproof.compiler.ir.builder import Builder, Value
+from batchproof.runtime.integers import LEFT, RIGHT, ZERO
+from batchproof.tensors import Array
+
+# Twice this many products of two bytes, without their zero taken off, fit an int32.
+MOST_TERMS = 2**14
+_TOP, _FINER = 127.0, 256.0
+
+
+def times_weights(x: Value, weights: Array, count: int) -> Value:
+    """`x @ weights.T`, with `count` bytes for each value."""
+    (parts, unit), (slices, units) = _bytes(x, [-1], count, LEFT), _weight_bytes(weights, count)
+    pairs = [
+        (x.builder.concat(parts[:n], -1), _stored(x.builder, w.swapaxes(-1, -2), RIGHT))
+        for n, w in enumerate(slices, start=1)
+    ]
+    return _sum(pairs) * unit * units.swapaxes(-1, -2)
+
+
+def weights_times(
+    weights: Array, x: Value, axes: Sequence[int], count: int, columns: Callable[[Value], Value]
+) -> Value:
+    """`weights @ columns(x)`. `columns` only moves values, and a column stays within `axes`."""
+    (parts, unit), (slices, units) = _bytes(x, axes, count, RIGHT), _weight_bytes(weights, count)
+    parts = [columns(part) for part in parts]
+    pairs = [
+        (_stored(x.builder, w, LEFT), x.builder.concat(parts[:n], -2))
+        for n, w in enumerate(slices, start=1)
+    ]
+    # onnxruntime's optimiser would take a product of the two units into a kernel of its own.
+    return _sum(pairs) * (unit.reshape(0, 1, -1) / (1 / units))
+
+
+def _bytes(x: Value, axes: Sequence[int], count: int, side: str) -> tuple[list[Value], Value]:
+    """x and x', and their unit."""
+    most, zero = grid.largest(x, axes), _stored(x.builder, np.zeros(()), side)
+    x = x * (_TOP / most)
+    low = (x - x.op("Round")).op("QuantizeLinear", 1 / _FINER, zero)
+    return [x.op("QuantizeLinear", 1.0, zero), low][:count], most / _TOP
+
+
+def _weight_bytes(weights: Array, count: int) -> tuple[list[Array], Array]:
+    """w and [w', w], and their unit for each output."""
+    most = np.maximum(np.abs(weights).max(axis=-1, keepdims=True), grid.TINY_FLOAT32)
+    units = (most / _TOP).astype(np.float32).astype(np.float64)
+    high = np.rint(weights / units)
+    low = np.rint((weights / units - high) * _FINER).clip(-_TOP, _TOP)
+    return [high, np.concatenate([low, high], axis=-1)][:count], units
+
+
+def _sum(pairs: list[tuple[Value, Value]]) -> Value:
+    zeros = [_stored(pairs[0][0].builder, np.zeros(()), side) for side in (LEFT, RIGHT)]
+    high, *low = (a.op("MatMulInteger", b, *zeros).cast(np.float32) for a, b in pairs)
+    return high + low[0] * (1 / _FINER) if low else high
+
+
+def _stored(builder: Builder, whole: Array, side: str) -> Value:
+    return builder.exactly((whole + ZERO).astype(np.uint8), side)
