@@ -18,6 +18,7 @@ from batchproof.compiler.analysis.layout import Layout
 from batchproof.compiler.analysis.row_checks import require
 from batchproof.compiler.exact import grid
 from batchproof.compiler.exact.context import Site
+from batchproof.compiler.exact.narrow import LARGEST_OPERAND
 from batchproof.compiler.ir.builder import Value
 from batchproof.compiler.ir.graph import Node
 from batchproof.tensors import Array
@@ -45,8 +46,26 @@ def weighted_sums(
 
     `windowed` says that each sum reads only a part of what shares a grid.
     """
+    split = site.split or (site.outputs * weights.shape[-1] <= _CHEAP_TO_SPLIT and not site.bounded)
+    require_accuracy(site, x, axes, weights, rows, windowed=windowed, split=split)
+    return grid.product_with_weights(x, axes, weights, multiply, split=split)
+
+
+def require_accuracy(
+    site: Site,
+    x: Value,
+    axes: Sequence[int],
+    weights: Array,
+    rows: Layout,
+    *,
+    windowed: bool = False,
+    split: bool = False,
+) -> None:
     terms = weights.shape[-1]
-    split = site.split or (site.outputs * terms <= _CHEAP_TO_SPLIT and not site.bounded)
+    if site.may_overflow:
+        require(
+            grid.largest(x, axes).op("LessOrEqual", LARGEST_OPERAND), rows, _too_large(site.node)
+        )
     if not site.bounded and weights.any():
         enough = np.inf if windowed else _enough_large_values(weights, 4 / _REACH[split])
         most = grid.largest(x, axes)
@@ -56,23 +75,26 @@ def weighted_sums(
             fine = fine.op("Or", (most * enough).op("LessOrEqual", total))
         if enough > 1:
             require(fine, rows, _too_large(site.node))
-    return grid.product_with_weights(x, axes, weights, multiply, split=split)
 
 
 def activation_product(site: Site, a: Value, b: Value, left: Layout, rows: Layout) -> Value:
     """`a @ b`, where `a` is laid out as `left`, and the result as `rows`."""
     terms, over_tokens = left.terms([-1]), left.is_open(-1)
     product = grid.product_over_tokens if over_tokens else grid.product_of_activations
-    if site.bounded:
-        return product(a, b, terms, split=site.split)
-    if site.outputs * terms <= TERM_BY_TERM:
-        return grid.exact_sum(a.unsqueeze(-1) * b.unsqueeze(-3), [-2], terms, keep=False)
-    if over_tokens:
-        most = grid.largest(a * grid.largest(b, [-1]).squeeze(-1).unsqueeze(-2), [-1])
+    if site.bytes:
+        result = grid.float32_product(a, b, terms, over_tokens=over_tokens)
+    elif site.bounded or site.outputs * terms > TERM_BY_TERM:
+        result = product(a, b, terms, split=site.split or not site.bounded)
     else:
-        most = grid.largest(a, [-1]) * grid.largest(b, [-2])
-    require(most.op("LessOrEqual", _REACH[True] * site.ordinary), rows, _too_large(site.node))
-    return product(a, b, terms, split=True)
+        return grid.exact_sum(a.unsqueeze(-1) * b.unsqueeze(-3), [-2], terms, keep=False)
+    if not site.bounded:
+        if over_tokens:
+            most = grid.largest(a * grid.largest(b, [-1]).squeeze(-1).unsqueeze(-2), [-1])
+        else:
+            most = grid.largest(a, [-1]) * grid.largest(b, [-2])
+        reach = _REACH[not site.bytes] * site.ordinary
+        require(most.op("LessOrEqual", reach), rows, _too_large(site.node))
+    return result
 
 
 def balance(weights: Array) -> Array | None:

@@ -1,12 +1,13 @@
 """What an operator's exact form is given to work with."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from batchproof.compiler.analysis.layout import Layout, Layouts
 from batchproof.compiler.analysis.row_checks import require_zero
+from batchproof.compiler.exact.narrow import LARGEST_FLOAT32, LARGEST_OPERAND, Narrowing
 from batchproof.compiler.ir.builder import Builder, Value
 from batchproof.compiler.ir.float32_steps import find_roundings
 from batchproof.compiler.ir.graph import Graph, Node
@@ -32,10 +33,15 @@ class Site:
     bounded: bool
     ordinary: float
     split: bool
+    # Below full precision: the bytes for each value, the factor for each channel of the input, and
+    # whether a row could make that input too large for float32.
+    bytes: int = 0
+    factors: Array | None = None
+    may_overflow: bool = False
 
 
 class Context:
-    """The source graph, and the float64 graph that is being built from it."""
+    """The source graph, and the exact graph that is being built from it."""
 
     def __init__(
         self,
@@ -43,6 +49,7 @@ class Context:
         layouts: Layouts,
         bounded: set[str],
         ordinary: dict[str, float],
+        narrowing: Narrowing,
         *,
         split: bool,
     ) -> None:
@@ -50,21 +57,38 @@ class Context:
         self.layouts = layouts
         self.bounded = bounded
         self.ordinary = ordinary
+        self.narrowing = narrowing
         self.split = split
         self.roundings = find_roundings(source, {name: x.dtype for name, x in layouts.items()})
         floats = (c for c in source.constants.values() if c.dtype.kind == "f")
         self.has_infinity = any(np.isinf(constant).any() for constant in floats)
         names = {*source.outputs, *(spec.name for spec in source.inputs)}
-        self.builder = Builder(
-            Graph(source.inputs, [], labels=source.labels, lengths=source.lengths, taken=names),
-            np.float64,
-        )
+        graph = Graph(source.inputs, [], labels=source.labels, lengths=source.lengths, taken=names)
+        self._builders = Builder(graph, np.float64), Builder(graph, np.float32)
+        self.is_narrow = False  # whether the node at hand works in float32
         self.values: dict[str, Value] = {}
 
+    @property
+    def builder(self) -> Builder:
+        return self._builders[self.is_narrow]
+
+    @property
+    def lowest(self) -> float:
+        return float(np.finfo(self.builder.dtype).min)
+
     def value(self, name: str) -> Value:
+        """A tensor, with its floats in the type that the node at hand works in."""
         if name not in self.values:
-            self.values[name] = self.builder.value(self.constant(name))
-        return self.values[name]
+            return self.builder.value(self.constant(name))
+        x = self.values[name]
+        if x.builder is self.builder:
+            return x
+        if self.layouts[name].dtype.kind == "f":
+            huge = self.is_narrow and self.narrowing.bounds.get(name, np.inf) > LARGEST_FLOAT32
+            if huge and not self.has_infinity:
+                x = x.clip(-LARGEST_FLOAT32, LARGEST_FLOAT32)
+            x = x.cast(self.builder.dtype)
+        return Value(self.builder, x.name, self.values[name].nonnegative)
 
     def constant(self, name: str, default: float | None = None) -> Array:
         """A constant input, with floats in float64, or `default` if it is left out."""
@@ -86,7 +110,18 @@ class Context:
 
     def site(self, node: Node) -> Site:
         outputs, ordinary = self.layouts[node.output].row_size, self.ordinary.get(node.output, 1.0)
-        return Site(node, outputs, self.is_bounded(node), ordinary, self.split)
+        site, narrowing = (
+            Site(node, outputs, self.is_bounded(node), ordinary, self.split),
+            self.narrowing,
+        )
+        if not self.is_narrow:
+            return site
+        return replace(
+            site,
+            bytes=2 if narrowing.precision == "int16" else 1,
+            factors=narrowing.factors.get(node.output),
+            may_overflow=narrowing.bounds.get(node.inputs[0], np.inf) > LARGEST_OPERAND,
+        )
 
     def is_read(self, name: str) -> bool:
         return name in self.source.outputs or any(

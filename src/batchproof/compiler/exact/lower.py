@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from batchproof.bundle.manifest import Precision
 from batchproof.compiler.analysis.layout import find_layouts
 from batchproof.compiler.analysis.row_checks import UnknownRowsError, require_zero
 from batchproof.compiler.exact.context import Context, NoExactFormError
+from batchproof.compiler.exact.narrow import Narrowing, plan
 from batchproof.compiler.exact.operators import (
     activations,
     dense,
@@ -21,10 +23,10 @@ from batchproof.compiler.exact.operators import (
     trees,
     windows,
 )
-from batchproof.compiler.exact.optimiser import dodge_optimiser
+from batchproof.compiler.exact.optimiser import dodge_optimiser, shape_scalars
 from batchproof.compiler.exact.ranges import bounded_tensors, ordinary_sizes
 from batchproof.compiler.fold.batch_norms import fold_norms
-from batchproof.compiler.ir.builder import Value
+from batchproof.compiler.ir.builder import Builder, Value
 from batchproof.compiler.ir.forest import ML
 from batchproof.compiler.ir.graph import Graph, Node, merge_repeats
 from batchproof.tensors import Tensors
@@ -66,14 +68,18 @@ class ExactGraph:
     # The outputs before they are narrowed. A last cast hides nearly every difference, so checks
     # compare these.
     wide_outputs: list[str]
+    precision: Precision  # full, whatever was asked for, if no product is large enough for bytes
 
 
-def make_exact(source: Graph, rows: Tensors, *, split: bool = False) -> ExactGraph:
+def make_exact(
+    source: Graph, rows: Tensors, *, split: bool = False, precision: Precision = "full"
+) -> ExactGraph:
     """Raises `NoExactFormError`, naming every node that stands in the way."""
     layouts = find_layouts(source, rows)
     bounded = bounded_tensors(source, layouts)
     ordinary = ordinary_sizes(source, rows, bounded, measuring_graph)
-    return _rewrite_graph(Context(source, layouts, bounded, ordinary, split=split))
+    narrowing = plan(source, layouts, precision, rows, measuring_graph)
+    return _rewrite_graph(Context(source, layouts, bounded, ordinary, narrowing, split=split))
 
 
 def measuring_graph(source: Graph, names: Sequence[str], rows: Tensors) -> Graph:
@@ -89,7 +95,9 @@ def measuring_graph(source: Graph, names: Sequence[str], rows: Tensors) -> Graph
     folded, _ = fold_norms(graph, find_layouts(graph, rows))
     layouts = find_layouts(folded, rows)
     try:
-        return _rewrite_graph(Context(folded, layouts, set(layouts), {}, split=True)).graph
+        return _rewrite_graph(
+            Context(folded, layouts, set(layouts), {}, Narrowing(), split=True)
+        ).graph
     except NoExactFormError:
         return graph
 
@@ -107,20 +115,26 @@ def _rewrite_graph(context: Context) -> ExactGraph:
 
     obstacles: list[tuple[Node, str]] = []
     for node in source.nodes:
+        context.is_narrow = node.output in context.narrowing.nodes
+        checked = len(context.builder.graph.checks)
         try:
             results = _rewrite(context, node)
         except NoExactFormError as reason:
             obstacles.append((node, str(reason)))
             results = [Value(context.builder, "")] * len(node.outputs)
+        if context.is_narrow:
+            _widen_checks(context.builder, checked)
         context.values |= zip(node.outputs, results, strict=False)
         if node.output in source.checks:
             context.builder.graph.checks[results[0].name] = source.checks[node.output]
     if obstacles:
         raise NoExactFormError(*blame(obstacles))
+    context.is_narrow = False
     wide_outputs = [_finish(context, name) for name in source.outputs]
     graph = merge_repeats(context.builder.graph, {*wide_outputs, *source.outputs})
+    shape_scalars(graph)
     dodge_optimiser(graph)
-    return ExactGraph(graph.pruned(), wide_outputs)
+    return ExactGraph(graph.pruned(), wide_outputs, context.narrowing.precision)
 
 
 def _rewrite(context: Context, node: Node) -> list[Value]:
@@ -137,9 +151,15 @@ def _rewrite(context: Context, node: Node) -> list[Value]:
         ) from None
 
 
+def _widen_checks(builder: Builder, first: int) -> None:
+    checks = builder.graph.checks
+    for name in list(checks)[first:]:
+        checks[Value(builder, name).cast(np.float64).name] = checks.pop(name)
+
+
 def _as_rounded(context: Context, node: Node, name: str, value: Value) -> Value:
     """A result as the source rounds it, if it leads to a decision."""
-    if name in context.roundings.types:
+    if name in context.roundings.types and not context.is_narrow:
         value = value.each(lambda x: _narrowed(x, context.roundings.types[name]).cast(np.float64))
     # That rounding can overflow, which is harmless only in a comparison.
     overflows = name in context.roundings.reused and not context.is_bounded(node)

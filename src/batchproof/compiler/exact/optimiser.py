@@ -1,20 +1,35 @@
-"""The last pass: spelling an exact graph so that onnxruntime's optimiser leaves its bits alone.
+"""The last passes, which spell an exact graph to suit onnxruntime, and change no bit."""
 
-We serve with the optimiser off, and other servers do not. Each rewrite here only moves a sign,
-which changes no bit, and hides one of the patterns that the optimiser looks for.
-"""
+from functools import cache
 
 import numpy as np
 
+from batchproof.compiler.ir.evaluate import inferred
 from batchproof.compiler.ir.graph import Graph, Node
 from batchproof.tensors import Array
 
+_BROADCASTING = ("Add", "Div", "Less", "LessOrEqual", "Max", "Min", "Mul", "Sub")
 _PRODUCTS = ("Gemm", "MatMul")
 # The optimiser may remove these, or move them out of the way.
 _TRANSPARENT = ("Cast", "Expand", "Identity", "Reshape", "Slice", "Transpose")
 
 
+def shape_scalars(graph: Graph) -> None:
+    """A column meets a scalar one value at a time, and a 1 by 1 matrix 25 times as quickly."""
+    shapes = {v.name: v.type.tensor_type.shape.dim for v in inferred(graph).graph.value_info}
+    columns = {name for name, dims in shapes.items() if len(dims) > 1 and dims[-1].dim_value == 1}
+    matrices = cache(lambda name: graph.add_constant(graph.constants[name].reshape(1, 1), "scalar"))
+    scalars = {name for name, x in graph.constants.items() if not x.ndim and x.dtype.kind == "f"}
+    for node in graph.nodes:
+        if node.op in _BROADCASTING and not columns.isdisjoint(node.inputs):
+            node.inputs = [matrices(name) if name in scalars else name for name in node.inputs]
+
+
 def dodge_optimiser(graph: Graph) -> None:
+    """We serve with the optimiser off, and other servers do not.
+
+    Each rewrite only moves a sign, and hides one of the patterns that the optimiser looks for.
+    """
     products: set[str] = set()
     nodes, graph.nodes = graph.nodes, []
     for node in nodes:

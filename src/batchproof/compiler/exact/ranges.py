@@ -10,6 +10,9 @@ from batchproof.compiler.ir.evaluate import run_rows_apart
 from batchproof.compiler.ir.graph import Graph, Node
 from batchproof.tensors import Array, Tensors, count_rows, take
 
+# Makes a graph that gives the named tensors, with the same bits on any processor.
+Measuring = Callable[[Graph, list[str], Tensors], Graph]
+
 _SATURATING = {
     "Erf", "GroupNormalization", "HardSigmoid", "InstanceNormalization", "LayerNormalization",
     "LpNormalization", "RMSNormalization", "Sigmoid", "Sign", "Softmax", "Softsign", "Tanh",
@@ -41,7 +44,7 @@ def ordinary_sizes(
     graph: Graph,
     rows: Tensors,
     bounded: set[str],
-    exactly: Callable[[Graph, list[str], Tensors], Graph],
+    exactly: Measuring,
 ) -> dict[str, float]:
     """For each product of unbounded values, the size of its largest output in an ordinary row.
 

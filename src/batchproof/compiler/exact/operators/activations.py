@@ -50,6 +50,8 @@ def gelu(context: Context, node: Node) -> Value:
         return x * functions.sigmoid(
             inner * (inner * inner * 0.044715 + 1.0) * math.sqrt(8 / math.pi)
         )
+    if context.is_narrow:
+        return functions.rough_gelu(x, context.narrowing.precision)
     if context.is_bounded(node):
         return x.each(functions.quick_gelu)
     return relu(x) - abs(x) * functions.erfc_of_magnitude(x * math.sqrt(0.5)) * 0.5

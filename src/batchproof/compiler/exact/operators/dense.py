@@ -5,10 +5,12 @@ from dataclasses import replace
 import numpy as np
 
 from batchproof.compiler.analysis.layout import Layout
+from batchproof.compiler.exact import quantize
 from batchproof.compiler.exact.accuracy import (
     TERM_BY_TERM,
     activation_product,
     balance,
+    require_accuracy,
     weighted_sums,
 )
 from batchproof.compiler.exact.context import Context, NoExactFormError, Rule, Site
@@ -74,6 +76,10 @@ def gemm(context: Context, node: Node) -> Value:
 
 def times_weights(site: Site, x: Value, layout: Layout, weights: Array) -> Value:
     by_output = weights.swapaxes(-1, -2)
+    if site.factors is not None:
+        x, by_output = (x * site.factors).known_nonnegative(x.nonnegative), by_output / site.factors
+        require_accuracy(site, x, [-1], by_output, layout)
+        return quantize.times_weights(x, by_output, site.bytes)
     work = site.outputs * weights.shape[-2]
     if weights.ndim == 2 and work <= TERM_BY_TERM and not site.bounded:
         terms = x.unsqueeze(-2) * by_output

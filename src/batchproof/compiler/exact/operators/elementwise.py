@@ -15,7 +15,7 @@ from batchproof.compiler.ir.graph import Node
 
 
 def unchanged(context: Context, node: Node) -> list[Value]:
-    """The same node, on float64 where it was on floats."""
+    """The same node, with its floats in the type that it works in."""
     graph = context.builder.graph
     inputs = [context.value(name).name if name else "" for name in node.inputs]
     outputs = [graph.fresh(node.op.lower()) for _ in node.outputs]
@@ -37,7 +37,9 @@ def arithmetic(context: Context, node: Node) -> Value:
     result = x.op(node.op, context.value(right))
     if node.op == "Div" and not (constant and context.constant(right).all()):
         return context.watch(result, node)
-    may_overflow = node.op == "Mul" and not constant and not context.is_bounded(node)
+    may_overflow = node.op == "Mul" and not (
+        constant or context.is_narrow or context.is_bounded(node)
+    )
     return context.watch(result, node) if may_overflow else result
 
 
@@ -98,10 +100,25 @@ def counted(context: Context, node: Node) -> Value:
 def look_up(context: Context, node: Node) -> Value:
     """Gather. A table of float32 stays so, and only what is picked from it is widened."""
     table = context.source.constants.get(node.inputs[0])
-    if table is None or table.dtype != np.float32 or node.inputs[0] in context.source.precise:
+    if (
+        table is None
+        or context.is_narrow
+        or table.dtype != np.float32
+        or node.inputs[0] in context.source.precise
+    ):
         return unchanged(context, node)[0]
     kept = context.builder.exactly(table)
     return kept.op("Gather", context.value(node.inputs[1]), **node.attrs).cast(np.float64)
+
+
+def where(context: Context, node: Node) -> Value:
+    """PyTorch's attention replaces a softmax's NaNs, and ours has none."""
+    test = context.source.producer(node.inputs[0])
+    tested = test and test.op == "IsNaN" and context.source.producer(test.inputs[0])
+    if tested and tested.op == "Softmax" and tested.output == node.inputs[2]:
+        same = context.layouts[node.output].shapes == context.layouts[tested.output].shapes
+        return context.value(tested.output) if same else unchanged(context, node)[0]
+    return unchanged(context, node)[0]
 
 
 def pad(context: Context, node: Node) -> Value:
@@ -119,8 +136,8 @@ RULES: dict[str, Rule] = {
     "Mod": modulo,
     **powers.RULES,
 }
-_COMPARISONS = "And Equal Greater GreaterOrEqual IsNaN Less LessOrEqual Not Or Where Xor"
-COMPARISONS: dict[str, Rule] = dict.fromkeys(_COMPARISONS.split(), unchanged)
+_COMPARISONS = "And Equal Greater GreaterOrEqual IsNaN Less LessOrEqual Not Or Xor"
+COMPARISONS: dict[str, Rule] = {**dict.fromkeys(_COMPARISONS.split(), unchanged), "Where": where}
 _MOVES = (
     "Concat DepthToSpace Expand Flatten GatherElements GatherND Identity Reshape Shape Size "
     "Slice SpaceToDepth Split Squeeze Tile Transpose Trilu Unsqueeze"

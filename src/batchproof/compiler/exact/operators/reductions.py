@@ -14,6 +14,7 @@ from batchproof.compiler.exact.grid import (
     sum_of_fractions,
     sum_of_integers,
 )
+from batchproof.compiler.exact.narrow import is_attention
 from batchproof.compiler.exact.operators.order import (
     LOWEST,
     as_int64,
@@ -62,11 +63,18 @@ def softmax(context: Context, node: Node) -> Value:
     terms, top = layout.terms(axes), x.reduce("ReduceMax", axes)
     # Where a mask hides every value, the source gives NaN. PyTorch's attention turns that into 0.
     mended = context.has_infinity and _replaces_nan_by_zero(context, node.output)
-    shifted = x - (top.op("Max", LOWEST) if context.has_infinity else top)
+    shifted = x - (top.op("Max", context.lowest) if context.has_infinity else top)
     if context.has_infinity:  # A mask may also multiply an infinity by zero.
         valid = shifted.op("LessOrEqual", 0.0)
-        context.require(valid if mended else valid.op("And", top.op("Greater", LOWEST)), node)
-    if node.op == "Softmax" and _is_multiplied(context, node.output):
+        context.require(
+            valid if mended else valid.op("And", top.op("Greater", context.lowest)), node
+        )
+    if context.is_narrow:
+        powers, whole = functions.rough_exp(shifted, context.narrowing.precision)
+        weights = snap_fractions(powers, terms, whole)
+        total = weights.reduce("ReduceSum", axes)
+        return (weights * (1.0 / total.op("Max", 1.0))).known_nonnegative()
+    if node.op == "Softmax" and is_attention(context.source, node.output):
         # Attention's weights need only be right to 3e-8 of their sum, as float32's sum of them is.
         powers = functions.exp_nonpositive(shifted, 5)
         weights = snap_fractions(powers, terms)
@@ -86,16 +94,6 @@ def _replaces_nan_by_zero(context: Context, name: str) -> bool:
         return False
     test, (condition, instead, _) = readers[0].output, readers[1].inputs
     return condition == test and not np.any(context.source.constants.get(instead, 1))
-
-
-def _is_multiplied(context: Context, name: str) -> bool:
-    """Whether a tensor goes only into products, perhaps by way of a mask or another shape."""
-    readers = [node for node in context.source.nodes if name in node.inputs]
-    return name not in context.source.outputs and all(
-        node.op in ("IsNaN", "MatMul", "Shape")
-        or (node.op in ("Reshape", "Where") and _is_multiplied(context, node.output))
-        for node in readers
-    )
 
 
 def _reduce_floats(context: Context, op: str, x: Value, axes: list[int], layout: Layout) -> Value:

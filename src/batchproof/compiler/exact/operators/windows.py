@@ -7,10 +7,10 @@ from math import prod
 
 import numpy as np
 
-from batchproof.compiler.exact.accuracy import balance, weighted_sums
+from batchproof.compiler.exact import quantize
+from batchproof.compiler.exact.accuracy import balance, require_accuracy, weighted_sums
 from batchproof.compiler.exact.context import Context, NoExactFormError, Rule
 from batchproof.compiler.exact.operators.dense import add_constant
-from batchproof.compiler.exact.operators.order import LOWEST
 from batchproof.compiler.exact.operators.resize import resize
 from batchproof.compiler.ir.builder import END, Value, integers
 from batchproof.compiler.ir.graph import Node
@@ -110,24 +110,31 @@ def _convolve(
     if lead:
         x = x.reshape(0, groups, width, *(window.length for window in windows))
     weights = weights.reshape(groups, outputs // groups, width, prod(kernel))
-    x, weights = _balanced(x, weights, (*lead, width, *[1] * len(kernel)))
+    site = context.site(node)
+    x, weights = _balanced(x, weights, (*lead, width, *[1] * len(kernel)), site.factors)
     matrix = weights.swapaxes(2, 3).reshape(*lead, outputs // groups, -1)
     channel_axis = -len(kernel) - 1
 
     def patches(x: Value) -> Value:
-        taps = _slide(x, windows, 0.0, 2 + len(lead), partial(x.builder.concat, axis=channel_axis))
+        taps = _slide(x, windows, partial(x.builder.concat, axis=channel_axis))
         return taps.reshape(0, *lead, matrix.shape[-1], -1)
 
+    def columns(x: Value) -> Value:
+        return x if apart else patches(x)
+
     def multiply(x: Value, w: Array) -> Value:
-        return x.builder.op("MatMul", w, x if apart else patches(x))
+        return x.builder.op("MatMul", w, columns(x))
 
     # One grid for a whole image is quickest, but along an open length it would see the padding.
-    apart = -1 in steps
+    x, apart = _padded(x, windows, 0.0, 2 + len(lead)), -1 in steps
     x, axes = (patches(x), [-2]) if apart else (x, list(range(channel_axis, 0)))
     rank = len(lead) + (3 if apart else 2 + len(kernel))
     rows = context.layouts[node.inputs[0]].reshaped(lambda shape: (shape[0], *[1] * (rank - 1)))
-    site = context.site(node)
-    product = weighted_sums(site, x, axes, matrix, multiply, rows=rows, windowed=not apart)
+    if site.bytes:
+        require_accuracy(site, x, axes, matrix, rows, windowed=not apart)
+        product = quantize.weights_times(matrix, x, axes, site.bytes, columns)
+    else:
+        product = weighted_sums(site, x, axes, matrix, multiply, rows=rows, windowed=not apart)
     bias = context.constant(node.input(2), 0.0).reshape(-1, *[1] * len(kernel))
     return add_constant(product.reshape(0, outputs, *steps), bias)
 
@@ -139,7 +146,8 @@ def max_pool(context: Context, node: Node) -> Value:
     if layout.dtype.kind != "f":
         raise NoExactFormError("it pools integers")
     windows = _windows(context, node, node.attrs["kernel_shape"])
-    pooled = _slide(x, windows, LOWEST, 2, lambda taps: reduce(lambda a, b: a.op("Max", b), taps))
+    padded = _padded(x, windows, context.lowest, 2)
+    pooled = _slide(padded, windows, lambda taps: reduce(lambda a, b: a.op("Max", b), taps))
     return pooled.known_nonnegative(x.nonnegative)
 
 
@@ -147,7 +155,7 @@ def average_pool(context: Context, node: Node) -> Value:
     """A chain of Add nodes has one order, so its roundings are the same everywhere."""
     x = context.value(node.inputs[0])
     windows = _windows(context, node, node.attrs["kernel_shape"])
-    total = _slide(x, windows, 0.0, 2, lambda taps: reduce(Value.__add__, taps))
+    total = _slide(_padded(x, windows, 0.0, 2), windows, lambda taps: reduce(Value.__add__, taps))
     with_padding = bool(node.attrs.get("count_include_pad"))
     counts = reduce(
         np.multiply.outer, [window.counts(with_padding=with_padding) for window in windows]
@@ -155,9 +163,11 @@ def average_pool(context: Context, node: Node) -> Value:
     return (total / np.maximum(counts, 1.0)).known_nonnegative(x.nonnegative)
 
 
-def _balanced(x: Value, weights: Array, shape: tuple[int, ...]) -> tuple[Value, Array]:
+def _balanced(
+    x: Value, weights: Array, shape: tuple[int, ...], given: Array | None
+) -> tuple[Value, Array]:
     """Balance the channels of each group. `weights` is [groups, outputs, channels, taps]."""
-    found = [balance(np.abs(group).max(axis=2)) for group in weights]
+    found = [balance(np.abs(group).max(axis=2)) if given is None else given for group in weights]
     if all(factors is None for factors in found):
         return x, weights
     factors = np.array([np.ones(weights.shape[2]) if f is None else f for f in found])
@@ -166,18 +176,15 @@ def _balanced(x: Value, weights: Array, shape: tuple[int, ...]) -> tuple[Value, 
     return (x * factors.reshape(shape)).known_nonnegative(x.nonnegative), weights
 
 
-def _slide(
-    x: Value,
-    windows: Sequence[Window],
-    fill: float,
-    leading: int,
-    combine: Callable[[list[Value]], Value],
-) -> Value:
-    """Pad, then combine the kernel's taps along one axis at a time, the last axis first."""
+def _padded(x: Value, windows: Sequence[Window], fill: float, leading: int) -> Value:
     untouched = [0] * leading
     pads = [*untouched, *(w.before for w in windows), *untouched, *(w.overhang for w in windows)]
-    if any(pads):
-        x = x.op("Pad", integers(pads), fill)
+    signless = x.nonnegative and fill >= 0
+    return x.op("Pad", integers(pads), fill).known_nonnegative(signless) if any(pads) else x
+
+
+def _slide(x: Value, windows: Sequence[Window], combine: Callable[[list[Value]], Value]) -> Value:
+    """Combine the kernel's taps along one axis at a time, the last axis first."""
     for back, window in enumerate(reversed(windows), start=1):
         x = combine(window.taps(x, -back))
     return x
