@@ -97,7 +97,7 @@ def test_a_bad_file_gets_one_line_and_leaves_no_bundle(run, tmp_path, content, m
 
 
 def test_an_export_that_fails_its_own_check_writes_nothing(run, tmp_path, monkeypatch):
-    monkeypatch.setitem(arithmetic.LIMITS, "exact", 1e-12)
+    monkeypatch.setitem(arithmetic.LIMITS, "full", 1e-12)
     assert "over the limit" in run(dense(), "--arithmetic", "exact").err
     assert not (tmp_path / "out").exists()
 

@@ -82,6 +82,7 @@ def export_lines(manifest: Manifest, stats: Stats) -> list[str]:
     return [
         *lines,
         f"Arithmetic: {manifest.arithmetic}, {PROMISES[manifest.arithmetic]}",
+        *[f"Precision: {manifest.precision}"] * (manifest.arithmetic == "exact"),
         *stats.fallback,
         f"Error against {against}: {manifest.error:.1e} of the outputs' RMS",
         *(map(_parity_line, stats.parity) if stats.parity else ["Not compared with its source."]),
@@ -95,15 +96,17 @@ def _lacks_original(stats: Stats) -> bool:
 
 
 def _parity_line(parity: Parity) -> str:
+    kept = parity.neighbours_kept
+    neighbours = "" if kept is None else f"; {kept:.1%} of the ten nearest neighbours are kept"
     if parity.largest is not None:
         return (
             f"Against {parity.against}: the largest difference in {parity.rows:,} rows is "
-            f"{parity.largest:.1e}, and {parity.labels_changed:,} labels changed"
+            f"{parity.largest:.1e}{neighbours or f', and {parity.labels_changed:,} labels changed'}"
         )
     labels = f"; {parity.labels_changed:,} labels changed" * (parity.labels_changed > 0)
     return (
         f"Against {parity.against}: {parity.mean:.1e} on average and {parity.worst:.1e} in the "
-        f"worst of {parity.rows:,} rows{labels}"
+        f"worst of {parity.rows:,} rows{labels}{neighbours}"
     )
 
 

@@ -20,12 +20,14 @@ from batchproof.schema import schema_for
 from batchproof.tensors import Tensors, changed_rows, count_rows, join, split, take
 
 # RMS error against the unfolded network in float64, relative to each output's RMS.
-LIMITS = {"exact": 1e-5, "float32": 1e-3}
+LIMITS = {"full": 1e-5, "int16": 5e-3, "int8": 0.15, "float32": 1e-3}
 # The share of whole-number outputs, such as labels, that may fall the other side of a tie.
 _TIES = 0.02
 # For the worst row against the source in onnxruntime, in the same measure.
-SOURCE_LIMITS = {"exact": 1e-4, "float32": 1e-3}
+SOURCE_LIMITS = {"full": 1e-4, "int16": 2.5e-2, "int8": 0.75, "float32": 1e-3}
 _HALF_PRECISION_LIMIT = 2e-2
+# At these, a label may change, and the limits above apply to the share of labels that do.
+NARROW = ("int16", "int8")
 
 
 class DepartsError(NoExactFormError):
@@ -40,8 +42,13 @@ def lower(folded: Folded) -> Lowered:
     try:
         return _exactly(folded)
     except NoExactFormError as reason:
-        if options.arithmetic == "exact":
-            details = "".join(f" {line.strip()}" for line in reason.args[1:])
+        details = "".join(f" {line.strip()}" for line in reason.args[1:])
+        if isinstance(reason, DepartsError) and options.precision != "full":
+            finer = "int16" if options.precision == "int8" else "full"
+            raise ParityError(
+                f"Cannot export at {options.precision}: {reason}.{details} Use --precision {finer}."
+            ) from None
+        if options.arithmetic == "exact" or options.precision != "full":
             raise (ParityError if isinstance(reason, DepartsError) else BatchproofError)(
                 f"Cannot export in exact arithmetic: {reason}.{details} Or use --arithmetic "
                 "float32, whose bits hold on one machine only."
@@ -52,12 +59,13 @@ def lower(folded: Folded) -> Lowered:
 
 def _exactly(folded: Folded) -> Lowered:
     """The cheapest exact graph that is close enough to the truth."""
-    traced = folded.traced
+    traced, asked = folded.traced, folded.traced.source.options.precision
     for in_three in (False, True):
-        exact = make_exact(folded.graph, traced.rows.sample, split=in_three)
+        exact = make_exact(folded.graph, traced.rows.sample, split=in_three, precision=asked)
+        limit = LIMITS[exact.precision]
         try:
             error, refused = _measure(exact.graph, folded)
-            if not error <= LIMITS["exact"] or (refused and not in_three):
+            if not error <= limit or (refused and not in_three):
                 continue
             runtime = disagreement(exact, probe_rows(traced.graph, traced.rows), traced.run_rows)
         except BatchproofError as failure:
@@ -66,17 +74,19 @@ def _exactly(folded: Folded) -> Lowered:
         if runtime:
             raise NoExactFormError(f"{runtime} gives other bits for the exact graph")
         try:
-            judged = _judge(exact.graph, traced, SOURCE_LIMITS["exact"])
+            judged = _judge(exact.graph, traced, exact.precision)
         except DepartsError:
             if in_three:
                 raise
             continue
         report_checks(exact.graph, traced.outputs, np.float64)
         wide = tuple(exact.wide_outputs)
-        return Lowered(exact.graph, "exact", error, *judged, wide, in_three, refused)
-    raise NoExactFormError(
-        f"the exact graph is {error:.1e} from float64, over the limit of {LIMITS['exact']:.0e}",
-        "  Pass --calibrate DATA, so that it is judged on real rows.",
+        return Lowered(
+            exact.graph, "exact", error, *judged, wide, in_three, refused, precision=exact.precision
+        )
+    raise (NoExactFormError if exact.precision == "full" else DepartsError)(
+        f"the exact graph is {error:.1e} from float64, over the limit of {limit:.2g}",
+        *["  Pass --calibrate DATA, so that it is judged on real rows."] * (not traced.rows.real),
     )
 
 
@@ -90,7 +100,7 @@ def _in_float32(folded: Folded) -> Lowered:
             "so that it is judged on real rows."
         )
     try:
-        judged = _judge(graph, folded.traced, SOURCE_LIMITS["float32"])
+        judged = _judge(graph, folded.traced, "float32")
     except DepartsError as departure:
         raise ParityError(
             f"Cannot export: even in float32, {departure}. Write that step with other operators, "
@@ -100,17 +110,16 @@ def _in_float32(folded: Folded) -> Lowered:
     return Lowered(graph, "float32", error, *judged)
 
 
-def _measure(graph: Graph, folded: Folded) -> tuple[float, tuple[int, ...]]:
-    """The error on the sample's rows that the graph answers, and the rows that it refuses."""
+def _measure(graph: Graph, folded: Folded) -> tuple[float, int]:
+    """The error on the sample's rows that the graph answers, and how many it refuses."""
     rows = folded.traced.rows.sample
     outputs = run_graph(_with_checks(graph), rows, folded.traced.run_rows)
     refused = np.zeros(count_rows(rows), bool)
     for name in graph.checks:
         refused |= outputs.pop(name)[:, 0] != 0
-    places = tuple(np.flatnonzero(refused).tolist())
-    if 2 * len(places) > len(refused):
-        return np.inf, places
-    return _error(take(outputs, ~refused), take(folded.truth, ~refused)), places
+    if 2 * (count := int(refused.sum())) > len(refused):
+        return np.inf, count
+    return _error(take(outputs, ~refused), take(folded.truth, ~refused)), count
 
 
 def _error(outputs: Tensors, truth: Tensors) -> float:
@@ -139,11 +148,11 @@ def disagreement(exact: ExactGraph, rows: Tensors, run_rows: int) -> str | None:
     return "onnx.reference" if changed_rows(plain, reference).any() else None
 
 
-def _judge(graph: Graph, traced: Traced, limit: float) -> tuple[Parity | None, int]:
+def _judge(graph: Graph, traced: Traced, kind: str) -> tuple[Parity | None, int]:
     """The judge's figures, and how many rows it found onnxruntime to be wrong on."""
     source, (rows, ours) = traced.source, _answers(graph, traced)
-    if any(layout.dtype == np.float16 for layout in traced.layouts.values()):
-        limit = _HALF_PRECISION_LIMIT
+    half = any(layout.dtype == np.float16 for layout in traced.layouts.values())
+    limit = max(SOURCE_LIMITS[kind], half * _HALF_PRECISION_LIMIT)
     head = partial(parity.with_head, source.options)
     original = parity.Original(
         source.file, source.fixed_batch or 1, traced.frozen, traced.row_axes, head
@@ -151,7 +160,7 @@ def _judge(graph: Graph, traced: Traced, limit: float) -> tuple[Parity | None, i
     schema = schema_for(traced.graph.inputs, source.table)
     empty = {spec.name: np.empty((1, *spec.shape), spec.dtype) for spec in source.empty_inputs}
     given = [schema.with_text(row) | empty for row in rows]
-    if (verdict := parity.judge(original, given, ours, limit)) is None:
+    if (verdict := parity.judge(original, given, ours, limit, labels=kind not in NARROW)) is None:
         return None, 0
     if (index := verdict.departing) is None:
         return verdict.parity, verdict.nonstandard

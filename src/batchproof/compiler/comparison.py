@@ -2,19 +2,20 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations
 
 import numpy as np
 
-from batchproof.bundle.manifest import open_axes
+from batchproof.bundle.manifest import PASSED, open_axes
 from batchproof.bundle.stats import Parity
-from batchproof.compiler.arithmetic import SOURCE_LIMITS
+from batchproof.compiler.arithmetic import LIMITS, NARROW, SOURCE_LIMITS
 from batchproof.compiler.frontend.calibration import (
     LOST_CATEGORIES,
     Calibration,
 )
 from batchproof.compiler.frontend.imported import Library, RawColumns
+from batchproof.compiler.ir.evaluate import open_graph, runtime_errors
 from batchproof.compiler.stages import Compiled
 from batchproof.errors import BatchproofError, InputError, ParityError, brief, first_line
 from batchproof.schema import (
@@ -28,6 +29,7 @@ from batchproof.terminal import aligned
 
 _COMPARED_ROWS, _WORST_SHOWN = 10_000, 5
 _MOST_SWAPPED, _SWAPPED_ROWS = 24, 16
+_NEIGHBOURS, _SEARCHED_ROWS, _SHORTEST_EMBEDDING = 10, 2000, 16
 
 
 @dataclass(frozen=True)
@@ -53,31 +55,48 @@ def from_columns(names: Sequence[str], columns: Sequence[Array], inputs: Tensors
     return Expected(origin, inputs, values, 0.5 * 10.0**-digits if digits > 2 else 0.0)
 
 
-def from_source(compiled: Compiled) -> list[Expected]:
+def from_source(compiled: Compiled, real: Calibration | None) -> list[Expected]:
     """Below full precision, the source's answers: they show what the user gave up."""
-    traced, lowered = compiled.traced, compiled.lowered
+    traced, axes = compiled.traced, open_axes(compiled.traced.graph.inputs)
     scores = [spec for spec in traced.outputs if np.dtype(spec.dtype).kind == "f"]
-    if lowered.precision == "full" or not scores or scores[0].is_open:
+    if compiled.lowered.precision == "full" or not scores or scores[0].is_open:
         return []
-    kept = np.delete(np.arange(count_rows(traced.rows.sample)), lowered.refused_rows)
-    inputs = cut(take(traced.rows.sample, kept), open_axes(traced.graph.inputs))
-    answers = compiled.answers[
-        compiled.prediction.output if compiled.prediction else scores[0].name
-    ]
-    origin = f"full precision on {'calibration' if traced.rows.real else 'made-up'} rows"
-    return [Expected(origin, inputs, answers[kept], original=False)]
+    inputs = take(real.inputs, slice(_SEARCHED_ROWS)) if real else cut(traced.rows.sample, axes)
+    name = compiled.prediction.output if compiled.prediction else scores[0].name
+    run = open_graph(traced.graph.pruned([name]))
+    rows = (
+        {key: np.array(x[n])[None] for key, x in inputs.items()} for n in range(count_rows(inputs))
+    )
+    with runtime_errors():
+        answers = np.concatenate([run(row)[name] for row in rows])
+    origin = f"the source on {'calibration' if real else 'made-up'} rows"
+    return [Expected(origin, inputs, answers, original=False)]
 
 
 def compare(scorer: Scorer, expected: Expected) -> Parity:
     """Raises `ParityError` if any row is further off than the model's arithmetic allows."""
-    limit = SOURCE_LIMITS[scorer.manifest.arithmetic]
+    manifest = scorer.manifest
+    kind = manifest.precision if manifest.arithmetic == "exact" else manifest.arithmetic
+    if not expected.original:
+        expected = _answered(scorer, expected)
     ours, theirs = _paired(scorer, expected, _scores(scorer, expected.inputs))
-    labels = _labels_changed(scorer, ours, theirs)
-    off = _distances(ours, theirs, expected.rounding)
-    if (off <= limit).all():
-        largest = 0.0 if ours.dtype.kind == "O" else float(np.abs(ours - theirs).max())
+    labels, as_text = _labels_changed(scorer, ours, theirs), ours.dtype.kind == "O"
+    off, limit = _distances(ours, theirs, expected.rounding), SOURCE_LIMITS[kind]
+    if kind in NARROW and off.mean() > LIMITS[kind]:
+        limit = LIMITS[kind]
+    elif (off <= limit).all() or (kind in NARROW and as_text):
+        largest = 0.0 if as_text else float(np.abs(ours - theirs).max())
+        embeds = kind in NARROW and not (
+            as_text or class_output(scorer.output) or _are_shares(theirs)
+        )
         return Parity(
-            expected.origin, len(off), float(off.mean()), float(off.max()), labels, largest
+            expected.origin,
+            len(off),
+            float(off.mean()),
+            float(off.max()),
+            labels,
+            largest if expected.original else None,
+            _neighbours_kept(ours, theirs) if embeds else None,
         )
 
     worst = np.argsort(-off, kind="stable")[: min(_WORST_SHOWN, int((off > limit).sum()))]
@@ -88,6 +107,14 @@ def compare(scorer: Scorer, expected: Expected) -> Parity:
         *aligned([("Row", "Expected", "Exported"), *shown]),
         *[*_likely_causes(scorer, expected, limit, off > limit), ""][:1],
     )
+
+
+def _answered(scorer: Scorer, expected: Expected) -> Expected:
+    """Without the rows that the source has no answer for, or that the model refuses."""
+    kept = np.asarray(np.isfinite(expected.values.reshape(len(expected.values), -1)).all(axis=1))
+    if checks := scorer.manifest.checks:
+        kept &= scorer.engine.run(expected.inputs)[PASSED] == len(checks)
+    return replace(expected, inputs=take(expected.inputs, kept), values=expected.values[kept])
 
 
 def _scores(scorer: Scorer, inputs: Tensors) -> Array:
@@ -141,7 +168,7 @@ def _distances(ours: Array, theirs: Array, rounding: float) -> Array:
 
 def _labels_changed(scorer: Scorer, ours: Array, theirs: Array) -> int:
     if (classes := class_output(scorer.output)) is None:
-        return 0
+        return int((ours.argmax(1) != theirs.argmax(1)).sum()) if _are_shares(theirs) else 0
     if ours.dtype.kind == "O":
         return int((ours != theirs).sum())
     if ours.shape[1] > 1:
@@ -150,6 +177,25 @@ def _labels_changed(scorer: Scorer, ours: Array, theirs: Array) -> int:
         cutoff = classes.threshold[1] if classes.threshold else 0.5 * (classes.prefix != "score")
         a, b = ours >= cutoff, theirs >= cutoff
     return int((a != b).sum())
+
+
+def _are_shares(x: Array) -> bool:
+    """Whether each row looks like the probabilities of classes that have no names."""
+    return bool(x.dtype.kind == "f" and x.min() >= 0 and np.allclose(x.sum(axis=1), 1, atol=1e-3))
+
+
+def _neighbours_kept(ours: Array, theirs: Array) -> float | None:
+    """By cosine, among the distinct rows. None if they are too few, or are not embeddings."""
+    rows = np.sort(np.unique(theirs, axis=0, return_index=True)[1])[:_SEARCHED_ROWS]
+    if len(rows) < 3 * _NEIGHBOURS or theirs.shape[1] < _SHORTEST_EMBEDDING:
+        return None
+
+    def nearest(x: Array) -> Array:
+        x = x / np.maximum(np.linalg.norm(x, axis=1, keepdims=True), 1e-30)
+        return np.argsort(np.diag([np.inf] * len(x)) - x @ x.T, axis=1)[:, :_NEIGHBOURS]
+
+    now, before = nearest(ours[rows]), nearest(theirs[rows])
+    return float((now[:, :, None] == before[:, None]).any(axis=2).mean())
 
 
 def _likely_causes(scorer: Scorer, expected: Expected, limit: float, wrong: Array) -> Iterator[str]:

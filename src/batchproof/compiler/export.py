@@ -91,7 +91,7 @@ def export_model(
     if large:
         release_memory()
     packed, notes = pack(compiled, files), notes + compiled.notes
-    own = from_source(compiled)
+    own = from_source(compiled, real)
     del compiled
     if large:
         release_memory()

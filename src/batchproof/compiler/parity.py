@@ -83,9 +83,17 @@ class Judged:
 
 
 def judge(
-    source: Original, rows: Sequence[Tensors], ours: Sequence[Tensors], limit: float
+    source: Original,
+    rows: Sequence[Tensors],
+    ours: Sequence[Tensors],
+    limit: float,
+    *,
+    labels: bool = True,
 ) -> Judged | None:
-    """None if the source answers none of the rows, as when onnxruntime cannot load it."""
+    """None if the source answers none of the rows, as when onnxruntime cannot load it.
+
+    Without `labels`, one that differs is counted, and needs no excuse.
+    """
     theirs = list(map(_answerer(source, partial(_plain, source)), rows))
     answered = {i: answer for i, answer in enumerate(theirs) if answer}
     if not answered:
@@ -102,7 +110,7 @@ def judge(
     departing, nonstandard = None, 0
     for i in sorted(found, key=lambda i: sum(x.size for x in rows[i].values())):
         size, label = found[i]
-        if size <= bar and (not label or _ties(answered[i], limit)):
+        if size <= bar and (not (label and labels) or _ties(answered[i], limit)):
             continue
         draws = filter(None, (disturbed(rows[i]) for _ in range(_DRAWS)))
         noises = (distance(draw, answered[i]) for draw in draws)
@@ -113,8 +121,8 @@ def judge(
             departing = i
             break
         found[i], nonstandard = agreeing, nonstandard + 1
-    sizes, labels = zip(*found.values(), strict=True)
-    figures = len(found), sum(sizes) / len(sizes), max(sizes), sum(labels)
+    sizes, changed = zip(*found.values(), strict=True)
+    figures = len(found), sum(sizes) / len(sizes), max(sizes), sum(changed)
     return Judged(Parity("the source in onnxruntime", *figures), departing, nonstandard)
 
 

@@ -75,7 +75,7 @@ class Lowered:
     nonstandard_rows: int  # on which onnxruntime departs from the standard
     wide_outputs: tuple[str, ...] = ()  # an exact graph's, before their last cast
     split: bool = False
-    refused_rows: tuple[int, ...] = ()  # of the sample
+    refused_rows: int = 0  # of the sample
     fallback: tuple[str, ...] = ()  # why it is not exact, if that was not asked for
     precision: Precision = "full"
 
@@ -98,6 +98,7 @@ class Compiled:
     def notes(self) -> list[str]:
         """What the user should know, beyond what the bundle records."""
         lowered, constants = self.lowered, ", ".join(map(repr, self.traced.source.constant_inputs))
+        asked = self.traced.source.options.precision
         moved = ", ".join(f"{name!r} from axis {n}" for name, n in self.traced.row_axes.items())
         notes = {
             f"Warning: some inputs have one row whatever the batch: {constants}. "
@@ -109,8 +110,11 @@ class Compiled:
             "there. The other axes keep their order.": moved,
             f"On {lowered.nonstandard_rows} rows onnxruntime departs from the ONNX standard. This "
             "model follows the standard.": lowered.nonstandard_rows,
+            f"Warning: the precision is full, not {asked}. This model has no product with "
+            "4,096 float32 weights or more, so bytes would not make it quicker.": asked
+            != lowered.precision,
             "Each product is split in three to stay accurate, which is slower.": lowered.split,
-            f"{len(lowered.refused_rows)} of the rows that were tried would be refused.": (
+            f"{lowered.refused_rows} of the rows that were tried would be refused.": (
                 lowered.refused_rows
             ),
             "Padding changes this model's values, so a run holds rows of one length.": (
