@@ -15,7 +15,7 @@ VOCABULARY = [*SPECIAL, *WORDS, *".,?-/", *LETTERS, *(f"##{letter}" for letter i
 WIDTH, POSITIONS = 16, 64
 
 
-def bert():
+def bert(width=WIDTH):
     """One layer with two heads, from the usual three inputs to a vector for each token."""
     ids = ", ".join(f"int64[N,L] {n}" for n in ("input_ids", "attention_mask", "token_type_ids"))
     body = """
@@ -41,24 +41,24 @@ def bert():
         last_hidden_state = LayerNormalization(total, gain, bias)
     """
     return graph(
-        f"({ids}) => (float[N,L,{WIDTH}] last_hidden_state)",
+        f"({ids}) => (float[N,L,{width}] last_hidden_state)",
         body,
-        word_table=(len(VOCABULARY), WIDTH),
-        type_table=(2, WIDTH),
-        position_table=(POSITIONS, WIDTH),
-        gain=np.linspace(0.8, 1.2, WIDTH),
-        bias=(WIDTH,),
-        **dict.fromkeys(["wq", "wk", "wv", "wo"], (WIDTH, WIDTH)),
-        w1=(WIDTH, 2 * WIDTH),
-        w2=(2 * WIDTH, WIDTH),
+        word_table=(len(VOCABULARY), width),
+        type_table=(2, width),
+        position_table=(POSITIONS, width),
+        gain=np.linspace(0.8, 1.2, width),
+        bias=(width,),
+        **dict.fromkeys(["wq", "wk", "wv", "wo"], (width, width)),
+        w1=(width, 2 * width),
+        w2=(2 * width, width),
         first=0,
         second=1,
         one=1.0,
         lowest=np.finfo(np.float32).min,
-        root=np.sqrt(WIDTH / 2),
+        root=np.sqrt(width / 2),
         middle=[1, 2],
-        heads=[0, 0, 2, WIDTH // 2],
-        flat=[0, 0, WIDTH],
+        heads=[0, 0, 2, width // 2],
+        flat=[0, 0, width],
     )
 
 
@@ -102,9 +102,9 @@ def tokenizer_json(vocabulary=VOCABULARY):
     })  # fmt: skip
 
 
-def write_bert(folder):
+def write_bert(folder, width=WIDTH):
     """The paths of the model and of its tokenizer."""
-    onnx.save(bert(), folder / "bert.onnx")
+    onnx.save(bert(width), folder / "bert.onnx")
     (folder / "tokenizer.json").write_text(tokenizer_json())
     return folder / "bert.onnx", folder / "tokenizer.json"
 

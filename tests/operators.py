@@ -235,3 +235,26 @@ CASES = {
         graph, "(int32[N,6] x) => (float[] y)", "f = Cast<to=1>(x); y = MatMul(f, w)", w=(6, 3)
     ),
 }
+
+# Graphs whose products are large enough for bytes.
+NARROW_CASES = {
+    "dense": large_layers,
+    "convolution": case(
+        "16,9,8",
+        "a = Conv<pads=[1,1,1,1]>(x, w, c); r = Relu(a); p = MaxPool<kernel_shape=[2,2]>(r); "
+        "y = Conv<strides=[2,2]>(p, v)",
+        w=(32, 16, 3, 3),
+        c=(32,),
+        v=(40, 32, 2, 2),
+    ),
+    "attention": case(
+        "12,64",
+        "n = LayerNormalization(x, gain); q = MatMul(n, wq); k = MatMul(n, wk); v = MatMul(n, wv); "
+        "t = Transpose<perm=[0,2,1]>(k); s = MatMul(q, t); d = Div(s, scale); a = Softmax(d); "
+        "m = MatMul(a, v); r = Add(m, v); l = LayerNormalization(r, gain); u = MatMul(l, wq); "
+        "y = Gelu(u)",
+        **dict.fromkeys(["wq", "wk", "wv"], (64, 64)),
+        gain=(64,),
+        scale=32.0,
+    ),
+}

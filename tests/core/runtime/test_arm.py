@@ -3,17 +3,19 @@
 import os
 import pickle
 import subprocess
+from itertools import product
 from pathlib import Path
 
 import pytest
 
 from batchproof.bundle.folder import open_bundle, write_bundle
+from batchproof.compiler.arithmetic import NARROW
 from batchproof.runtime.engine import Engine
 from batchproof.schema import schema_for
 from batchproof.tensors import changed_rows
 from benchmarks.float64 import widened
 from tests.graphs import UNSTABLE, export
-from tests.operators import CASES
+from tests.operators import CASES, NARROW_CASES
 
 pytestmark = pytest.mark.slow
 
@@ -70,6 +72,8 @@ def test_exact_bundles_give_the_same_float64_bits_on_arm(emulator, root, ready, 
     exact["ready"] = open_bundle(ready)
     for number, (name, build) in enumerate(CASES.items()):
         exact[name] = export(build(), tmp_path / f"case{number}", arithmetic="exact")
+    for (name, build), precision in product(NARROW_CASES.items(), NARROW):
+        exact[name, precision] = export(build(), tmp_path / precision / name, precision=precision)
     # Along an open length, the values in between have no shape that a manifest could state.
     bundles = {name: b if b.manifest.length else widened(b) for name, b in exact.items()}
     controls = {f"float32 {name}": build for name, (build, _) in UNSTABLE.items()}

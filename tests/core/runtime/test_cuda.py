@@ -24,7 +24,7 @@ from batchproof.serving import launch
 from benchmarks.float64 import widened
 from tests.graphs import export, simple
 from tests.lengths import LONGEST, masked_mean, plain_mean
-from tests.operators import CASES
+from tests.operators import CASES, NARROW_CASES
 
 PROVIDER = Path(onnxruntime.__file__).parent / "capi" / "libonnxruntime_providers_cuda.so"
 
@@ -32,10 +32,11 @@ OPEN_EACH = """
 import json, pathlib, sys
 from batchproof.bundle.folder import MODEL, open_bundle
 from batchproof.runtime.cuda import CudaRunner
+from batchproof.runtime.integers import for_device
 found = {}
 for path in sorted(pathlib.Path(sys.argv[1]).iterdir()):
     bundle = open_bundle(path)
-    runner = CudaRunner(bundle.read(MODEL), bundle.manifest, [1, 4], 0)
+    runner = CudaRunner(for_device(bundle.read(MODEL), 0), bundle.manifest, [1, 4], 0)
     options = runner.session.get_provider_options()["CUDAExecutionProvider"]
     found[path.name] = {"notes": runner.notes, **options}
 print(json.dumps(found))
@@ -117,16 +118,24 @@ def test_every_operator_that_export_emits_has_a_cuda_kernel(hollow, tmp_path):
     assert [name for name in noted if "tree" not in name.lower()] == ["each row's own token"]
 
 
+def test_products_of_bytes_are_captured_wholly_on_a_card(hollow, tmp_path):
+    for name, build in NARROW_CASES.items():
+        export(build(), tmp_path / name, precision="int16")
+    found = open_each(tmp_path, hollow).values()
+    assert [(m["notes"], m["enable_cuda_graph"]) for m in found] == [([], "1")] * len(NARROW_CASES)
+
+
 def test_the_graphs_that_check_a_card_run_wholly_on_it(hollow, ready, tmp_path):
     wide = widened(open_bundle(ready))
     write_bundle(tmp_path / "wide", wide.manifest, wide.held)
     assert open_each(tmp_path, hollow)["wide"]["notes"] == []
     script = (
-        "from batchproof.runtime import rounding, runners\n"
-        "graph = rounding.GRAPH.read_bytes(), rounding.hard_manifest()\n"
-        "print(runners.open_runner(*graph, [1], 0, threads=1).notes)"
+        "from batchproof.runtime import integers, rounding, runners\n"
+        "for check in rounding.CHECK, integers.CHECK:\n"
+        "    graph = integers.for_device(check.file.read_bytes(), 0), check.manifest()\n"
+        "    print(runners.open_runner(*graph, [1], 0, threads=1).notes)"
     )
-    assert subprocess.check_output([sys.executable, "-c", script], env=hollow) == b"[]\n"
+    assert subprocess.check_output([sys.executable, "-c", script], env=hollow) == b"[]\n[]\n"
 
 
 def test_a_graph_that_cannot_be_captured_runs_uncaptured_and_says_so(hollow, ready, tmp_path):

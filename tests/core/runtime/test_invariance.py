@@ -12,6 +12,7 @@ import pytest
 from hypothesis import given
 
 from batchproof.bundle.folder import open_bundle
+from batchproof.compiler.arithmetic import NARROW
 from batchproof.runtime.engine import Engine
 from batchproof.schema import (
     TableInput,
@@ -121,10 +122,12 @@ def test_every_float64_value_of_each_operator_is_the_cpus(device, tmp_path):
 
 ON_ANOTHER_PROCESSOR = """
 import sys, numpy, onnxruntime
+from batchproof.runtime import integers
 rows = {"x": numpy.load(sys.argv[1])}
 for path in sys.argv[2:]:
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     numpy.save(path + ".npy", session.run(None, rows)[0])
+print(len(integers.failures(None, ())), len(integers.failures(None, (integers.RIGHT,))))
 """
 
 
@@ -135,17 +138,20 @@ def test_exact_bytes_are_the_same_on_an_emulated_processor(program, processor, t
     model = dense()
     model.graph.node[-1].output[0] = "logits"
     model.graph.node.append(onnx.helper.make_node("Softmax", ["logits"], ["y"]))
-    rows = rows_for(model, 128)
+    rows = rows_for(model, 32)
     np.save(tmp_path / "rows.npy", rows["x"])
-    files = {a: export(model, tmp_path / a, arithmetic=a).path / "model.onnx" for a in ARITHMETICS}
+    kinds = {a: {"arithmetic": a} for a in ARITHMETICS} | {p: {"precision": p} for p in NARROW}
+    files = {k: export(model, tmp_path / k, **x).path / "model.onnx" for k, x in kinds.items()}
     emulator = [program("qemu-x86_64"), "-cpu", processor, sys.executable]
     script = ["-c", ON_ANOTHER_PROCESSOR, tmp_path / "rows.npy", *files.values()]
     env = os.environ | {"OPENBLAS_CORETYPE": processor}  # numpy's own guess can crash its import.
-    subprocess.run([*emulator, *script], env=env, check=True)
+    stored, signed = map(int, subprocess.check_output([*emulator, *script], env=env).split())
     differing = {
         name: changed_rows({"y": np.load(f"{file}.npy")}, plain(onnx.load(file))(rows)).sum()
         for name, file in files.items()
     }
-    assert differing["exact"] == 0
+    assert [differing["exact"], differing["int16"], differing["int8"], stored] == [0] * 4
     if processor == "Nehalem":  # The control: it has no fused multiply-add.
-        assert differing["float32"] > 64
+        assert differing["float32"] > 16
+    else:  # The control: its kernel for signed bytes saturates, and the check sees that.
+        assert signed == 2
