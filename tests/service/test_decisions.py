@@ -9,9 +9,9 @@ import signal
 import stat
 import threading
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
+from http.client import HTTPConnection, HTTPException
 
-import httpx
 import pandas as pd
 import pytest
 from fastapi.testclient import TestClient
@@ -21,7 +21,7 @@ from batchproof.audit import writer
 from batchproof_service import create_app
 from tests.decisions import lines
 from tests.loans import loans, records
-from tests.wire import eventually, predict, serving, through
+from tests.wire import eventually, instances, predict, serving, through
 
 ROWS = records(loans(40, seed=9))
 ROWS[3]["région"] = "nowhere"
@@ -108,11 +108,13 @@ def test_every_answer_that_a_client_got_outlives_a_kill(models, tmp_path, cli):
     received = []
 
     def ask(url, name):
-        with httpx.Client(base_url=url, trust_env=False) as client, suppress(httpx.TransportError):
+        connection = HTTPConnection(url.removeprefix("http://"), timeout=60)
+        with closing(connection), suppress(OSError, HTTPException):
             for count in range(10**6):
-                client.headers["x-request-id"] = f"{name}-{count}"
-                if predict(client, "sums", [[count, 1, 2]]).is_success:
-                    received.append(f"{name}-{count}")
+                id, body = f"{name}-{count}", instances([[count, 1, 2]])
+                connection.request("POST", "/v1/models/sums:predict", body, {"x-request-id": id})
+                if b"predictions" in connection.getresponse().read():
+                    received.append(id)
 
     with serving(models / "sums", f"--decision-log={tmp_path}", workers=2) as (server, _):
         clients = [threading.Thread(target=ask, args=(server.url, n)) for n in range(8)]
