@@ -27,7 +27,7 @@ class Desk:
         inputs = scorer.encode(rows)
         asked = Asked(request, len(rows), None if tensors else rows, ids, **more)
         if explain:
-            asked.explained = Explainer(scorer).explain(inputs)
+            asked.explained = Explainer(scorer).explain(inputs, asked.explain_class)
         outputs = scorer.run(inputs)
         assert self.writer.write(Recorder(scorer), [asked], inputs, outputs)
         return asked.explained or scorer.answers(inputs, outputs)

@@ -60,14 +60,30 @@ def _decision_lines(decision: Decision) -> Iterator[str]:
     yield f"Then: {_shown(_bare(decision.then))}"
     yield f"Now:  {_shown(_bare(decision.now))}"
     if record.reasons and record.explained:
-        yield f"The reasons given, for the {record.explained.get('score')}:"
-        keys = ("contribution", "column", "value")
-        yield from aligned([[_shown(reason.get(k)) for k in keys] for reason in record.reasons])
+        yield from _reason_lines(record.reasons, record.explained)
     same = "The bits and the reasons" if record.reasons else "The bits"
     yield decision.difference or f"{same} are the same."
     if decision.challenger is not None:
         yield f"The challenger: {_shown(decision.challenger)}"
     yield ""
+
+
+def _reason_lines(reasons: list[Answer], explained: Answer) -> Iterator[str]:
+    def number(reason: Answer, key: str, form: str) -> str:
+        return form.format(reason[key]) if isinstance(reason.get(key), float) else ""
+
+    estimates = ", are estimates" if explained.get("estimate") else ""
+    yield f"The reasons given, for the {explained.get('score')}{estimates}:"
+    yield from aligned(
+        [
+            (
+                number(reason, "contribution", "{:+.4g}") + number(reason, "error", " ± {:.2g}"),
+                *(_shown(reason.get(key)) for key in ("column", "value")),
+                f"against {_shown(reason.get('reference'))}",
+            )
+            for reason in reasons
+        ]
+    )
 
 
 def _challenge_lines(found: Challenge) -> Iterator[str]:

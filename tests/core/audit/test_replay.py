@@ -59,14 +59,24 @@ def test_control_one_changed_bit_is_found(desk, folder, run, tmp_path):
     assert "Differs: request r, row 0, loans version 1. The bits differ." in run().out
 
 
-def test_reasons_are_worked_out_again(desk, folder, run, tmp_path):
-    given = desk.ask(folder / "loans/1", ROWS[:2], IDS[:2], explain=True)
+@pytest.mark.parametrize("label", [None, "default", "repaid"])
+def test_reasons_are_worked_out_again(desk, folder, run, tmp_path, label):
+    given = desk.ask(folder / "loans/1", ROWS[:2], IDS[:2], explain=True, explain_class=label)
     (decision,) = replay(tmp_path / "log", folder, id="p1").decisions
     assert decision.then == decision.now == given[1]
     assert "The bits and the reasons are the same." in run("--id=p1").out
     (file,) = files(tmp_path / "log")
     file.write_bytes(file.read_bytes().replace(b'"column":"age"', b'"column":"rate"', 1))
     assert "row 0 (id p0), loans version 1. The reasons differ." in run().out
+
+
+def test_reasons_that_were_estimates_are_shown_as_such(desk, tmp_path, cli):
+    frame = loans().assign(**{f"x{n}": loans(seed=n).rate for n in range(1, 9)})
+    version = train(frame, out=tmp_path / "m", **OUTCOME | {"epochs": 1}).path
+    (given,) = desk.ask(version, records(frame[:1]), explain=True)
+    shown = cli("replay", tmp_path / "log", tmp_path / "m", "--id=r").out
+    assert f"± {given['reasons'][0]['error']:.2g}" in shown
+    assert all(text in shown for text in ("are estimates", "the reasons are the same"))
 
 
 def test_checks_are_left_out_of_the_counts(desk, folder, run):
