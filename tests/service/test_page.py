@@ -149,7 +149,8 @@ def test_reasons_for_a_class_are_a_sentence_that_names_it(page, live):
     for column in ("debt", "years"):
         page.get_by_label(column).fill("2")
     expect(press(page, "Give reasons").locator(".sentence")).to_have_text(
-        "Nothing in this row counts much more towards “10002” than is typical."
+        "Nothing in this row counts much more towards “10002” than is typical. "
+        "The main reason against it is that income is 3 (typically 2)."
     )
 
 

@@ -37,9 +37,12 @@ function reasonLine(reason, estimate) {
 
 function whatCounted(target, named, main) {
   const answer = target ? `${target} being “${named}”` : `“${named}”`;
-  const told = main.filter(({ contribution }) => contribution > 0).slice(0, MOST_TOLD).map(clause);
-  if (!told.length) return `nothing in this row counts much more towards ${answer} than is typical.`;
-  return `the main ${told.length > 1 ? "reasons" : "reason"} for ${answer} ${told.length > 1 ? "are" : "is"} that ${listed(told)}.`;
+  const towards = main.filter(({ contribution }) => contribution > 0);
+  const told = (towards.length ? towards : main).slice(0, MOST_TOLD).map(clause);
+  const [reasons, are] = told.length > 1 ? ["reasons", "are"] : ["reason", "is"];
+  if (towards.length) return `the main ${reasons} for ${answer} ${are} that ${listed(told)}.`;
+  const against = told.length ? ` The main ${reasons} against it ${are} that ${listed(told)}.` : "";
+  return `nothing in this row counts much more towards ${answer} than is typical.${against}`;
 }
 
 function whatMoved(name, main) {
