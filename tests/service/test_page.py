@@ -35,23 +35,29 @@ expect.set_options(timeout=10_000)
 
 
 @pytest.fixture(scope="module")
-def browser(program):
+def tab(program):
+    """One tab, and each script of its pages that failed or broke the policy."""
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=program("chromium"), args=OFFLINE)
-        yield browser
+        flags = [*OFFLINE, "--disable-gpu"]
+        browser = playwright.chromium.launch(executable_path=program("chromium"), args=flags)
+        page, errors = browser.new_page(viewport={"width": 360, "height": 700}), []
+        page.on("pageerror", lambda error: errors.append(error))
+        page.on("console", lambda line: "Security Policy" in line.text and errors.append(line.text))
+        yield page, errors
         browser.close()
 
 
 @pytest.fixture
-def page(browser):
-    """A tab with a clock that `poll` can wind on. No script may fail or break the policy."""
-    page, errors = browser.new_page(), []
-    page.on("pageerror", lambda error: errors.append(error))
-    page.on("console", lambda line: "Security Policy" in line.text and errors.append(line.text))
-    page.clock.install()
+def page(tab):
+    """Whatever a test leaves on the page must fit a small phone."""
+    page, errors = tab
+    errors.clear()
     yield page
-    page.close()
-    assert errors == []
+    width = page.evaluate("document.documentElement.scrollWidth")
+    page.goto("about:blank")
+    page.unroute_all(behavior="ignoreErrors")
+    page.context.set_offline(False)
+    assert (errors, width) == ([], 360)
 
 
 @pytest.fixture(scope="module")
@@ -77,11 +83,11 @@ def calibrated(model, body, columns, width=1, **options):
 
 
 def poll(page, selector, text):
-    """Wind the page's clock on until it shows the text."""
-    for _ in range(300):
+    """Have the page poll, without its pause, until it shows the text."""
+    for _ in range(200):
+        page.evaluate("poll()")
         if page.locator(selector, has_text=text).count():
             return
-        page.clock.fast_forward(500)
         page.wait_for_timeout(30)
     expect(page.locator(selector)).to_contain_text(text)
 
@@ -99,7 +105,6 @@ def press(page, name):
 def test_the_form_starts_typical_and_shows_doubts_and_reasons(page, server):
     fetched = []
     page.on("request", lambda request: fetched.append(request))
-    page.set_viewport_size({"width": 360, "height": 700})
     show(page, server.url, "batch-exact")
     expect(page.locator(".promise")).to_contain_text("Exact arithmetic at full precision, on cpu")
     expect(page.get_by_label("age")).to_have_value(str(round(loans().age.mean())))
@@ -116,7 +121,6 @@ def test_the_form_starts_typical_and_shows_doubts_and_reasons(page, server):
     answer = press(page, "Give reasons")
     for text in ("outcome: ", "never saw: région", "range: age", "age 4000", "région new to the"):
         expect(answer).to_contain_text(text)
-    assert page.evaluate("document.documentElement.scrollWidth") <= 360
     assert all(request.url.startswith(server.url) for request in fetched)
     assert all(request.headers["x-batchproof-check"] == "1" for request in fetched[1:])
 
@@ -181,7 +185,8 @@ def test_control_the_proof_fails_when_answers_depend_on_their_batch(page, server
 
 def test_drift_says_what_changed_and_leaves_out_the_pages_own_rows(page, live):
     folder, url, client = live
-    train(loans().rename(columns={"age": TAG}), out=folder / "loans", **OUTCOME)
+    quick = OUTCOME | {"hidden": (8,), "epochs": 3}
+    train(loans().rename(columns={"age": TAG}), out=folder / "loans", **quick)
     show(page, url, "loans")
     expect(press(page, "Send rows")).to_contain_text(PROVED)
     assert client.get("/v1/models/loans/stats").json()["drift"]["rows"] == 0
@@ -279,7 +284,7 @@ def test_the_page_says_when_the_server_is_gone_and_recovers(page, server):
         expect(press(page, button)).to_contain_text("cannot be reached")
 
     page.context.set_offline(False)
-    poll(page, ".verdict:visible", re.compile("."))
+    expect(page.locator(".verdict")).to_be_visible()  # at the page's own pace
     expect(page.locator("#status")).to_be_empty()
     assert "cannot be reached" not in page.locator("section").inner_text()
     expect(page.get_by_label("age")).to_have_value("33")
@@ -289,7 +294,7 @@ def test_the_page_says_when_the_server_is_gone_and_recovers(page, server):
 def test_the_page_says_when_the_server_hangs(page, server):
     show(page, server.url, "loss")
     page.route("**/v1/models", lambda route: None)
-    poll(page, "#status", "did not answer within 5 seconds")
+    expect(page.locator("#status")).to_contain_text("not answer within 5 seconds", timeout=20_000)
 
 
 def test_a_late_answer_is_not_shown_beside_new_values(page, server):
