@@ -11,7 +11,7 @@ from playwright.sync_api import expect, sync_playwright
 from sklearn.preprocessing import OneHotEncoder
 
 import batchproof
-from batchproof.bundle.folder import promote
+from batchproof.bundle.folder import open_bundle, promote
 from batchproof.compiler.export import export_model
 from batchproof_training import train
 from tests.bert import bert
@@ -158,18 +158,31 @@ def test_reasons_for_a_class_are_a_sentence_that_names_it(page, live):
     )
 
 
-def test_reasons_that_are_estimates_say_so(page, live):
-    folder, url, _ = live
-    w = [[0.5], [-0.25]] + [[0.1]] * 10
+def test_reasons_that_are_estimates_say_so_with_their_errors(page, live):
+    folder, url, client = live
+    w = [[0.4], [-0.2], [0.01]] + [[0.0]] * 9
     calibrated(folder / "wide", "z = MatMul(x, w); y = Tanh(z)", list("abcdefghijkl"), w=w)
     show(page, url, "wide")
-    for column in "ab":
+    for column in "abc":
         page.get_by_label(column, exact=True).fill("0")
     expect(press(page, "Give reasons").locator("h4")).to_have_text("Estimated reasons")
     expect(page.locator(".sentence")).to_have_text(
         re.compile(r"^By an estimate, .* up mainly because b is 0 .*, and down mainly because a is")
     )
-    expect(page.locator(".answer .figure")).to_contain_text(["≈ -", "≈ +"])
+    expect(page.locator(".doubt").last).to_contain_text("The first 4 are sure of their places.")
+    sent = client.post("/v1/models/wide:explain", json={"instances": [[0] * 3 + [2] * 9]}).json()
+    first = sent["predictions"][0]["reasons"][0]
+    figure = re.fullmatch("≈ (.+) ± (.+)", page.locator(".answer .figure").first.inner_text())
+    expected = (first["contribution"], first["error"])
+    assert tuple(map(float, figure.groups())) == pytest.approx(expected, rel=0.05)
+
+
+def test_an_older_bundles_reasons_name_their_class_and_claim_no_error(page, server, ready):
+    assert open_bundle(ready).manifest.format < 3
+    show(page, server.url, "breast-cancer")
+    answer = press(page, "Give reasons")
+    expect(answer.locator(".sentence")).to_contain_text(re.compile("^By an estimate, .* being “"))
+    expect(answer).to_contain_text("The error of these estimates is not known")
 
 
 def test_control_the_proof_fails_when_answers_depend_on_their_batch(page, server):
