@@ -348,14 +348,13 @@ def test_the_key_is_checked_kept_for_the_tab_and_used_by_the_links(page, models)
             press(page, "Close")
 
 
-@pytest.mark.parametrize("calibrated", [pytest.param(False, marks=pytest.mark.slow), True])
-def test_an_imported_pipeline_gets_a_form_and_shows_every_output(page, live, tmp_path, calibrated):
+@pytest.mark.parametrize("rows", [pytest.param("calibrate", marks=pytest.mark.slow), "reference"])
+def test_an_imported_pipeline_gets_a_form_and_shows_every_output(page, live, tmp_path, rows):
     folder, url, _ = live
     onnx.save(pipeline(OneHotEncoder)[1], tmp_path / "in.onnx")
     people().to_csv(data := tmp_path / "rows.csv")
-    name = f"pipeline-{calibrated}"
-    export_model(tmp_path / "in.onnx", folder / name, calibrate=data if calibrated else None)
-    show(page, url, name)
+    export_model(tmp_path / "in.onnx", folder / rows, **{rows: data})
+    show(page, url, rows)
     page.get_by_label("job", exact=True).select_option("cook")
     page.get_by_label("net_pay").fill("")
     expect(press(page, "Predict")).to_contain_text(re.compile("^net_pay: The value is missing"))
@@ -363,7 +362,7 @@ def test_an_imported_pipeline_gets_a_form_and_shows_every_output(page, live, tmp
     expect(press(page, "Predict")).to_contain_text(re.compile("output_label: [01]"))
     likelier, other = (float(text[:-1]) for text in page.locator(".figure").all_inner_texts())
     assert likelier >= other
-    expect(page.get_by_role("button", name="Give reasons")).to_have_count(int(calibrated))
+    expect(press(page, "Give reasons").locator(".sentence")).to_contain_text("(typically ")
     expect(press(page, "Send rows")).to_contain_text(PROVED)
 
 
@@ -398,6 +397,7 @@ def test_an_encoders_starting_row_is_real_text_and_masks_nothing(page, live):
     export(graph(signature, "y = Mul(x, attention_mask)"), folder / "encoder")
     show(page, url, "encoder")
     field = page.get_by_label("as JSON")
+    expect(page.get_by_role("button", name="Give reasons")).to_have_count(0)
     assert json.loads(field.input_value())["attention_mask"] == [1, 1, 1]
     expect(field).to_have_css("color", page.evaluate("getComputedStyle(document.body).color"))
 

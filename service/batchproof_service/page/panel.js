@@ -52,7 +52,7 @@ class Panel {
     const open = serving.inputs.some(({ shape }) => shape.includes(-1, 1));
     const { length, tokenizer } = open ? await get(`v2/${versionPath(serving)}/config`) : {};
     this.#model = { ...serving, length, tokenizer, columnStats: stats.columns };
-    this.#part("[value=explain]").hidden = !stats.columns.length || serving.table?.named === false;
+    this.#part("[value=explain]").hidden = !serving.table || serving.table.named === false;
     this.#makeForm();
   }
 
