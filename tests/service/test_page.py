@@ -172,7 +172,7 @@ def test_reasons_that_are_estimates_say_so_with_their_errors(page, live):
     expect(page.locator(".doubt").last).to_contain_text("The first 4 are sure of their places.")
     sent = client.post("/v1/models/wide:explain", json={"instances": [[0] * 3 + [2] * 9]}).json()
     first = sent["predictions"][0]["reasons"][0]
-    figure = re.fullmatch("≈ (.+) ± (.+)", page.locator(".answer .figure").first.inner_text())
+    figure = re.fullmatch("≈ (.+)\n± (.+)", page.locator(".answer .figure").first.inner_text())
     expected = (first["contribution"], first["error"])
     assert tuple(map(float, figure.groups())) == pytest.approx(expected, rel=0.05)
 

@@ -66,6 +66,6 @@ function clause(reason) {
 
 function howSure({ settled }) {
   if (settled === undefined) return "The error of these estimates is not known, so their order may be wrong.";
-  const sure = ["Their order is not settled", "Only the first is sure of its place"][settled];
+  const sure = ["No reason is sure of its place", "Only the first reason is sure of its place"][settled];
   return `Each ± is one standard error. ${sure ?? `The first ${Math.min(settled, MOST_TOLD)} are sure of their places`}.`;
 }
