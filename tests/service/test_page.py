@@ -229,6 +229,15 @@ def test_a_sudden_change_turns_the_verdict_from_green_to_red(page, live, models)
     poll(page, ".verdict .bad", "1 of 5 columns drifted, in the latest 300 of 1,300 recent rows.")
 
 
+def test_the_verdict_is_not_green_while_the_answers_cannot_be_judged(page, live, root):
+    folder, url, client = live
+    shutil.copytree(root / "tests/stored/format-2/promoted", folder / "older")
+    show(page, url, "older")
+    predict(client, "older", records(loans(200, seed=9))).raise_for_status()
+    poll(page, ".verdict", "No drift found in 200 recent rows, but the model's answers could not")
+    expect(page.locator(".verdict .good")).to_have_count(0)
+
+
 def test_the_page_follows_versions_and_keeps_what_was_typed(page, live):
     folder, url, _ = live
     times(1, model := folder / "followed")
