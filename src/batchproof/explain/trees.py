@@ -18,8 +18,9 @@ import numpy as np
 from batchproof.bundle.reasons import Trees
 from batchproof.tensors import Array
 
-# The most leaves that are reached at a time, if every one can be.
-MOST_BRANCHES = 2**20
+# The most branches that are followed at a time, were every node to be reached. It sets the order
+# of the sums, so changing it changes the reasons that stored models give.
+MOST_BRANCHES = 2**21
 
 
 class TreeSum:
@@ -34,7 +35,7 @@ class TreeSum:
         self._room = max(1, MOST_BRANCHES // int(np.diff(trees.roots, append=nodes).max()))
 
     def scores(self, features: Array) -> Array:
-        total, step = np.zeros(len(features)), max(1, MOST_BRANCHES // 16 // len(features))
+        total, step = np.zeros(len(features)), max(1, MOST_BRANCHES // 32 // len(features))
         for start in range(0, len(self._roots), step):
             roots = self._roots[start : start + step]
             row, node = np.arange(len(features)).repeat(len(roots)), np.tile(roots, len(features))
