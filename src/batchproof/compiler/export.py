@@ -13,7 +13,7 @@ from batchproof.bundle import folder
 from batchproof.bundle.stats import Parity
 from batchproof.bundle.summary import column_lines, export_lines, length_lines, meaning_lines
 from batchproof.compiler.comparison import compare, expectations, from_source
-from batchproof.compiler.frontend.classes import find_prediction
+from batchproof.compiler.frontend.classes import find_prediction, with_both_classes
 from batchproof.compiler.frontend.imported import Imported
 from batchproof.compiler.frontend.sources import import_source
 from batchproof.compiler.intake import Intake, take_in
@@ -68,6 +68,8 @@ def export_model(
     folder.check_destination(out)
     progress("reading")
     imported = import_source(source, options.calibrate, options.max_length)
+    if options.decides:
+        imported = with_both_classes(imported)
     intake = take_in(imported, options)
     notes, schema, real = [*imported.notes, *intake.notes], intake.schema, intake.calibration
     compiled = compile_model(

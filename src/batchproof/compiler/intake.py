@@ -51,11 +51,10 @@ def take_in(imported: Imported, options: ExportOptions) -> Intake:
     model = read_onnx(file) if isinstance(file, Path) else file
     inputs = [*imported.inputs] or source_inputs(Path(str(file)))
     trained, before = carried(model)
-    decides = (options.threshold, options.positive) != (None, None)
-    if trained and (options.columns or options.ignore or options.classes or decides):
+    if trained and (options.columns or options.ignore or options.decides):
         raise BatchproofError(
             "A model that was trained here already has its columns and classes."
-            + " Its cutoff is set by `train --threshold`." * decides
+            + " Its cutoff is set by `train --threshold`." * (options.threshold is not None)
         )
     files = {folder.SOURCE: model.SerializeToString()} if trained else {}
     if options.tokenizer:

@@ -93,6 +93,11 @@ class ExportOptions:
             option = "--ignore" if self.ignore else "--expected"
             raise BatchproofError(f"{option} names a column of the file that --calibrate gives.")
 
+    @property
+    def decides(self) -> bool:
+        """Whether the prediction is to be a class."""
+        return bool(self.classes) or (self.positive, self.threshold) != (None, None)
+
     def head(self) -> dict[str, Any]:
         """The steps that were asked for after a text model's last layer."""
         return {key: x for key in ("pooling", "normalize") if (x := getattr(self, key))}

@@ -13,7 +13,7 @@ import batchproof
 from batchproof import BatchproofError, load
 from batchproof.bundle.folder import sha256
 from tests.explaining import assert_explains, by_definition, effects, imported
-from tests.graphs import simple
+from tests.graphs import graph, simple
 from tests.loans import loans
 
 LOANS = loans(400).astype({"région": "category", "children": "category"})
@@ -46,6 +46,20 @@ def test_an_applicant_declined_below_one_half_gets_the_reasons_for_declining(len
             answer["probabilities"]["default"]
         )
         assert answer["reasons"][0]["contribution"] > 0
+
+
+def test_a_lone_probability_is_that_of_the_last_class(tmp_path):
+    def lone(body):
+        return graph("(float[N,2] x) => (float[N,1] y)", body, w=[[1.0], [-2.0]])
+
+    options = {"columns": [*"ab"], "reference": [[0, 0]], **DECISION}
+    model = imported(tmp_path, lone("s = MatMul(x, w); y = Sigmoid(s)"), **options)
+    declined, approved = model.explain([[1, 1], [0, 1]])
+    assert declined["probabilities"] == pytest.approx({"repaid": 0.7310586, "default": 0.2689414})
+    assert (declined["prediction"], approved["prediction"]) == ("default", "repaid")
+    assert [(r["column"], r["contribution"]) for r in declined["reasons"]] == [("a", 1), ("b", -2)]
+    with pytest.raises(BatchproofError, match="If it is a logit, add a sigmoid"):
+        imported(tmp_path, lone("y = MatMul(x, w)"), classes=["repaid", "default"])
 
 
 def test_a_long_file_gives_a_hundred_rows_from_all_along_it(booster, lender, cli, tmp_path):

@@ -1,19 +1,25 @@
 """The names of a model's classes, and which of its outputs scores them."""
 
+import dataclasses
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 import onnx
 from msgspec.structs import replace
-from onnx import numpy_helper
+from onnx import helper, numpy_helper
 
 from batchproof.bundle.manifest import Label, Prediction, TensorSpec
 from batchproof.compiler.frontend.classic import classes_of
-from batchproof.compiler.frontend.imported import plain_labels
-from batchproof.compiler.ir.graph import Node
+from batchproof.compiler.frontend.imported import Imported, RawColumns, plain_labels
+from batchproof.compiler.ir.graph import OPSET, Node
+from batchproof.compiler.onnx_file import read_onnx
+from batchproof.compiler.origin import source_inputs
 from batchproof.errors import BatchproofError
 from batchproof.schema.answers import PROBABILITIES, class_index
-from batchproof.tensors import Tensors
+from batchproof.tensors import Array, Tensors
+
+_BOTH = "class_probabilities"
 
 
 def classes_in(model: onnx.ModelProto) -> tuple[Label, ...]:
@@ -29,6 +35,41 @@ def classes_in(model: onnx.ModelProto) -> tuple[Label, ...]:
         return ()
     return plain_labels(
         classes_of(Node("", [], [], {a.name: [*a.ints, *a.strings] for a in labels}))
+    )
+
+
+def with_both_classes(imported: Imported) -> Imported:
+    """If a model's only output is one probability p, one that gives [1 - p, p] instead."""
+    file, library = imported.file, imported.library
+    model = read_onnx(file) if isinstance(file, Path) else file
+    output, *others = model.graph.output
+    kind = output.type.tensor_type
+    row = [axis.dim_value for axis in kind.shape.dim][1:]
+    floating = kind.elem_type in (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE)
+    if others or not (floating and kind.shape.dim and row in ([], [1])) or imported.options:
+        return imported
+
+    shape, one, last, first = (f"{_BOTH}.{part}" for part in ("shape", "one", "last", "first"))
+    model.graph.initializer.append(numpy_helper.from_array(np.array([-1, 1]), shape))
+    model.graph.initializer.append(helper.make_tensor(one, kind.elem_type, [], [1]))
+    model.graph.node.append(helper.make_node("Reshape", [output.name, shape], [last]))
+    model.graph.node.append(helper.make_node("Sub", [one, last], [first]))
+    model.graph.node.append(helper.make_node("Concat", [first, last], [_BOTH], axis=1))
+    output.CopyFrom(helper.make_tensor_value_info(_BOTH, kind.elem_type, [None, 2]))
+    if not any(opset.domain in ("", "ai.onnx") for opset in model.opset_import):
+        model.opset_import.append(helper.make_opsetid("", OPSET))
+
+    def both(rows: RawColumns) -> Array:
+        assert library
+        chances = library.scores(rows).ravel()
+        return np.stack([1 - chances, chances], axis=1)
+
+    return dataclasses.replace(
+        imported,
+        file=model,
+        inputs=imported.inputs or source_inputs(Path(str(file))),
+        answers_alone=True,
+        library=library and dataclasses.replace(library, scores=both),
     )
 
 
@@ -62,6 +103,12 @@ def find_prediction(
     values = answers[scores.name]
     shares = values.min() >= 0 and np.abs(values.sum(axis=1) - 1).max() < 1e-3
     shares = bool(shares) or (alone and scores.name == PROBABILITIES)
+    if scores.name == _BOTH and alone and not shares:
+        low, high = values[:, 1].min(), values[:, 1].max()
+        raise BatchproofError(
+            f"The model gives one value, from {low:.3g} to {high:.3g}, which is no class's "
+            "probability. If it is a logit, add a sigmoid to the model."
+        )
     index = None if positive is None else class_index(names, positive)
     if threshold is not None:
         if not (len(names) == 2 and shares and 0 < threshold < 1):
