@@ -41,6 +41,7 @@ class Expected:
     values: Array  # [rows, ...]
     rounding: float = 0.0  # how far the digits that a file kept may be from the answer
     original: bool = True  # whether they come from the model that the source was converted from
+    of_positive: bool = False  # whether a lone score is the positive class's, and not the last's
 
 
 def from_columns(names: Sequence[str], columns: Sequence[Array], inputs: Tensors) -> Expected:
@@ -52,7 +53,8 @@ def from_columns(names: Sequence[str], columns: Sequence[Array], inputs: Tensors
             f"Row {np.argwhere(~np.isfinite(values))[0, 0] + 1} has no value in {origin}."
         )
     digits = next((n for n in range(16) if (values.round(n) == values).all()), 16)
-    return Expected(origin, inputs, values, 0.5 * 10.0**-digits if digits > 2 else 0.0)
+    rounding = 0.5 * 10.0**-digits if digits > 2 else 0.0
+    return Expected(origin, inputs, values, rounding, of_positive=True)
 
 
 def from_source(compiled: Compiled, real: Calibration | None) -> list[Expected]:
@@ -130,7 +132,7 @@ def _scores(scorer: Scorer, inputs: Tensors) -> Array:
 
 
 def _paired(scorer: Scorer, expected: Expected, scores: Array) -> tuple[Array, Array]:
-    """Both sides as [rows, values]. One value for several classes is that of the positive one."""
+    """Both sides as [rows, values]."""
     theirs, classes = expected.values.reshape(len(scores), -1), class_output(scorer.output)
     names = [str(label) for label in classes.classes] if classes else []
     as_text = np.array(
@@ -146,7 +148,7 @@ def _paired(scorer: Scorer, expected: Expected, scores: Array) -> tuple[Array, A
         ], as_text
     if theirs.dtype.kind == "O":
         raise BatchproofError(f"There is text in {expected.origin}, and the model has no classes.")
-    prediction = scorer.manifest.prediction
+    prediction = scorer.manifest.prediction if expected.of_positive else None
     positive = prediction.positive if prediction and prediction.positive is not None else -1
     for ours in (scores, scores[..., positive]):
         if ours.size == theirs.size:

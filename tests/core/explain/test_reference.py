@@ -48,6 +48,12 @@ def test_an_applicant_declined_below_one_half_gets_the_reasons_for_declining(len
         assert answer["reasons"][0]["contribution"] > 0
 
 
+def test_the_first_class_can_be_the_positive_one(booster, tmp_path):
+    options = DECISION | {"positive": "repaid", "threshold": 0.7}
+    for answer in imported(tmp_path, booster, **options).predict(X):
+        assert (answer["prediction"] == "repaid") == (answer["probabilities"]["repaid"] >= 0.7)
+
+
 def test_a_lone_probability_is_that_of_the_last_class(tmp_path):
     def lone(body):
         return graph("(float[N,2] x) => (float[N,1] y)", body, w=[[1.0], [-2.0]])

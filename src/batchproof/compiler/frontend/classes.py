@@ -11,13 +11,13 @@ from onnx import helper, numpy_helper
 
 from batchproof.bundle.manifest import Label, Prediction, TensorSpec
 from batchproof.compiler.frontend.classic import classes_of
-from batchproof.compiler.frontend.imported import Imported, RawColumns, plain_labels
+from batchproof.compiler.frontend.imported import Imported, plain_labels
 from batchproof.compiler.ir.graph import OPSET, Node
 from batchproof.compiler.onnx_file import read_onnx
 from batchproof.compiler.origin import source_inputs
 from batchproof.errors import BatchproofError
 from batchproof.schema.answers import PROBABILITIES, class_index
-from batchproof.tensors import Array, Tensors
+from batchproof.tensors import Tensors
 
 _BOTH = "class_probabilities"
 
@@ -40,7 +40,7 @@ def classes_in(model: onnx.ModelProto) -> tuple[Label, ...]:
 
 def with_both_classes(imported: Imported) -> Imported:
     """If a model's only output is one probability p, one that gives [1 - p, p] instead."""
-    file, library = imported.file, imported.library
+    file = imported.file
     model = read_onnx(file) if isinstance(file, Path) else file
     output, *others = model.graph.output
     kind = output.type.tensor_type
@@ -58,19 +58,8 @@ def with_both_classes(imported: Imported) -> Imported:
     output.CopyFrom(helper.make_tensor_value_info(_BOTH, kind.elem_type, [None, 2]))
     if not any(opset.domain in ("", "ai.onnx") for opset in model.opset_import):
         model.opset_import.append(helper.make_opsetid("", OPSET))
-
-    def both(rows: RawColumns) -> Array:
-        assert library
-        chances = library.scores(rows).ravel()
-        return np.stack([1 - chances, chances], axis=1)
-
-    return dataclasses.replace(
-        imported,
-        file=model,
-        inputs=imported.inputs or source_inputs(Path(str(file))),
-        answers_alone=True,
-        library=library and dataclasses.replace(library, scores=both),
-    )
+    inputs = imported.inputs or source_inputs(Path(str(file)))
+    return dataclasses.replace(imported, file=model, inputs=inputs, answers_alone=True)
 
 
 def find_prediction(
