@@ -23,7 +23,14 @@ class Result:
 
 
 def drive(
-    url: str, network: Network, form: Format, *, rows: int, connections: int, seconds: int
+    url: str,
+    network: Network,
+    form: Format,
+    *,
+    rows: int,
+    connections: int,
+    seconds: int,
+    tolerance: float = 1e-5,
 ) -> Result:
     """Each request is first sent alone and checked. Under load, answers must repeat those bytes."""
     count, expected = (64 if rows == 1 else 2), network.answers()
@@ -34,7 +41,7 @@ def drive(
             body, headers = form.write(network.rows[chosen])
             answer = client.post(url + form.path, content=body, headers=headers, timeout=120)
             got = form.read(answer.raise_for_status().content, answer.headers)
-            np.testing.assert_allclose(np.ravel(got), expected[chosen].ravel(), atol=1e-5)
+            np.testing.assert_allclose(np.ravel(got), expected[chosen].ravel(), atol=tolerance)
             headers = {"host": "localhost", "content-length": len(body), **headers}
             lines = [f"POST {form.path} HTTP/1.1", *(f"{k}: {v}" for k, v in headers.items())]
             head = "\r\n".join([*lines, "", ""]).encode()

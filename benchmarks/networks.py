@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -26,9 +27,10 @@ class Network:
     source: Path
     rows: Array
 
-    def export(self, arithmetic: str) -> Bundle:
-        out = self.source.parent / arithmetic / "model"
-        return export_model(self.source, out, arithmetic=arithmetic)[0]
+    def export(self, kind: str) -> Bundle:
+        """`kind` is an arithmetic or a precision."""
+        option: dict[str, Any] = {"precision" if kind.startswith("int") else "arithmetic": kind}
+        return export_model(self.source, self.source.parent / kind / "model", **option)[0]
 
     def answers(self) -> Array:
         return open_session(self.source.read_bytes()).run(None, {"features": self.rows})[0]

@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 from batchproof.serving import launch
@@ -17,13 +18,11 @@ from benchmarks.formats import BINARY_TENSOR, NAMED, TENSOR, Format
 from benchmarks.load import drive
 from benchmarks.networks import IMPORTED, LARGE, SMALL, Network, build
 from benchmarks.servers import PEERS, start_peer
-from benchmarks.serving_report import LOGGED, report
+from benchmarks.serving_report import EXACT, FLOAT32, INT16, LOGGED, report
 
-OURS = {
-    "batchproof exact": "exact",
-    LOGGED: "exact",
-    "batchproof float32": "float32",
-}
+OURS = {EXACT: "exact", LOGGED: "exact", INT16: "int16", FLOAT32: "float32"}
+# The precisions differ only in large products, and the log's cost shows beside a small model.
+LEFT_OUT = {SMALL: INT16, IMPORTED: INT16, LARGE: LOGGED}
 
 
 @contextmanager
@@ -32,12 +31,11 @@ def start(name: str, network: Network) -> Iterator[tuple[str, dict[str, Format]]
         with start_peer(PEERS[name], network) as url:
             yield url, PEERS[name].formats
         return
-    arithmetic = OURS[name]
     named = {"named": NAMED} if network.name == SMALL else {}
     with (
         tempfile.TemporaryDirectory() as log,
         launch(
-            network.source.parent / arithmetic,
+            network.source.parent / OURS[name],
             "--device=cpu",
             *[f"--decision-log={log}"] * (name == LOGGED),
         ) as server,
@@ -55,12 +53,13 @@ def cases(network: Network, forms: Iterable[str]) -> Iterator[tuple[int, int, st
 
 def measure(name: str, network: Network, seconds: int) -> Iterator[dict[str, object]]:
     with start(name, network) as (url, formats):
-        drive(url, network, formats["JSON"], rows=1, connections=64, seconds=1)  # to warm it
+        load = partial(drive, url, network, tolerance=1e-4 if name == INT16 else 1e-5)
+        load(formats["JSON"], rows=1, connections=64, seconds=1)  # to warm it
         for rows, connections, form in cases(network, formats):
             # 64 requests of 256 rows take the slower servers seconds to work through.
             length = seconds * (4 if rows * connections > 256 and network.name == LARGE else 1)
             case = {"rows": rows, "connections": connections}
-            result = drive(url, network, formats[form], **case, seconds=length)
+            result = load(formats[form], **case, seconds=length)
             yield {"network": network.name, "server": name, "format": form, **case} | asdict(result)
 
 
@@ -77,10 +76,13 @@ if __name__ == "__main__":
     results = []
     with tempfile.TemporaryDirectory() as folder:
         networks = [build(name, Path(folder)) for name in (SMALL, IMPORTED, LARGE)]
-        for network, arithmetic in itertools.product(networks, ("exact", "float32")):
-            network.export(arithmetic)
+        for network in networks:
+            for kind in {OURS[name] for name in OURS if name != LEFT_OUT[network.name]}:
+                network.export(kind)
         for number, network in itertools.product(range(args.rounds), networks):
-            for name in random.Random(f"{number} {network.name}").sample(names, len(names)):
+            taking_part = [name for name in names if name != LEFT_OUT[network.name]]
+            random.Random(f"{number} {network.name}").shuffle(taking_part)
+            for name in taking_part:
                 print(f"Round {number + 1}: {network.name} on {name}", file=sys.stderr)
                 measured = measure(name, network, args.seconds)
                 results += [result | {"round": number} for result in measured]

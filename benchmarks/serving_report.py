@@ -6,12 +6,12 @@ from typing import Any
 import matplotlib.pyplot as plt
 import pandas as pd
 
-from benchmarks.networks import IMPORTED, LARGE, SMALL
+from benchmarks.networks import LARGE, SMALL
 from benchmarks.tables import print_table
 
 _CASE = ["network", "format", "rows", "connections"]
 TUTORIAL, EXACT, FLOAT32 = "FastAPI tutorial", "batchproof exact", "batchproof float32"
-LOGGED = "batchproof exact, with a decision log"
+INT16, LOGGED = "batchproof int16", "batchproof exact, with a decision log"
 
 
 def spread(ratios: pd.Series) -> str:
@@ -24,10 +24,10 @@ def report(results: list[dict[str, Any]], chart: Path) -> None:
     rates = frame.pivot_table("rate", _CASE, "server", "median").reindex(columns=servers)
     for network in (SMALL, LARGE):
         print(f"{network}, requests a second:\n")
-        cases = rates.loc[network].drop("named", errors="ignore")
+        cases = rates.loc[network].dropna(axis=1, how="all")
         print_table(
             ["Server", *(f"{form}, {rows} x {clients}" for form, rows, clients in cases.index)],
-            ([s, *("" if pd.isna(r) else f"{r:,.0f}" for r in cases[s])] for s in servers),
+            ([s, *("" if pd.isna(r) else f"{r:,.0f}" for r in cases[s])] for s in cases),
         )
     print_table(["Measure", "Ratio: median (range)"], _ratios(frame, servers))
     print(f"Wrong or failed answers: {frame.groupby('server').failed.sum().to_dict()}")
@@ -45,24 +45,26 @@ def _ratios(frame: pd.DataFrame, servers: list[str]) -> list[tuple[str, str]]:
     peers = [name for name in servers if name not in ours]
     rivals = [name for name in peers if name in (TUTORIAL, "Mosec", "PyTriton")]
     lines = [
-        (f"{network}: {name} / {peer}", spread(of(network, name).rate / of(network, peer).rate))
-        for network in (SMALL, IMPORTED, LARGE)
-        for name in ours
+        (
+            f"{network}, {form}: {name} / {peer}",
+            spread(of(network, name, 64, form).rate / of(network, peer).rate),
+        )
+        for network, name, connections, form in single.index.unique()
+        if name in ours and connections == 64 and form != "binary"
         for peer in rivals
     ]
     for peer in peers:
         lone = of(SMALL, EXACT, 1)["median"] / of(SMALL, peer, 1)["median"]
         lines.append((f"A lone request's median time: {EXACT} / {peer}", spread(lone)))
-    for network, name in ((SMALL, EXACT), (LARGE, FLOAT32), (LARGE, EXACT)):
+    for network, name in ((SMALL, EXACT), (LARGE, FLOAT32), (LARGE, INT16), (LARGE, EXACT)):
         loaded = of(network, name)
         lines.append((f"{network}: p99 / median of {name}", spread(loaded.p99 / loaded["median"])))
     bulk = frame[(frame.rows > 1) & (frame.network == LARGE)].pivot_table("rate", "round", "server")
     if others := [name for name in peers if name in bulk]:
         best = bulk[FLOAT32] / bulk[others].max(axis=1)
         lines.append((f"{LARGE}, 256 rows in binary: {FLOAT32} / the best peer", spread(best)))
-    lines.append((f"{LOGGED} / without", spread(of(SMALL, LOGGED).rate / of(SMALL, EXACT).rate)))
-    named = of(SMALL, EXACT, form="named").rate / of(SMALL, EXACT).rate
-    return [*lines, ("Named columns / a plain tensor", spread(named))]
+    logged = of(SMALL, LOGGED).rate / of(SMALL, EXACT).rate
+    return [*lines, (f"{LOGGED} / without", spread(logged))]
 
 
 def _draw(frame: pd.DataFrame, servers: list[str], path: Path) -> None:
@@ -78,7 +80,7 @@ def _draw(frame: pd.DataFrame, servers: list[str], path: Path) -> None:
     for axis, (network, connections, figure_name, label) in zip(axes, panels, strict=True):
         chosen = single[(single.network == network) & (single.connections == connections)]
         low, middle, high = (
-            chosen.groupby("server")[figure_name].quantile(q)[servers] for q in (0, 0.5, 1)
+            chosen.groupby("server")[figure_name].quantile(q).reindex(servers) for q in (0, 0.5, 1)
         )
         axis.barh(servers, middle, xerr=[middle - low, high - middle], color=colours)
         axis.set(title=network, xlabel=label)
