@@ -5,6 +5,7 @@ import time
 import warnings
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -16,12 +17,13 @@ from sklearn.linear_model import LogisticRegression
 from xgboost import XGBClassifier
 
 import batchproof
+from batchproof.explain import mixtures
 from batchproof.runtime.session import open_session
 from batchproof.tensors import Array
 from batchproof_training import train
 from benchmarks.tables import print_table
 
-ROWS = 40
+ROWS = 20
 MODELS = {
     "LightGBM, 300 trees": LGBMClassifier(n_estimators=300, verbose=-1, n_jobs=1),
     "XGBoost, 300 trees": XGBClassifier(n_estimators=300, n_jobs=1),
@@ -29,16 +31,20 @@ MODELS = {
     "Logistic regression": LogisticRegression(),
 }
 # Pairs of random orders, in the estimate that stands for a network's true values.
-JUDGE_PAIRS = 20_000
+JUDGE_PAIRS = 15_000
 
 
 def explained(
-    source: Any, rows: pd.DataFrame, reference: pd.DataFrame, folder: Path
+    source: Any,
+    rows: pd.DataFrame,
+    reference: pd.DataFrame,
+    folder: Path,
+    explain_class: int | None,
 ) -> tuple[list[dict[str, Any]], float]:
     """The answers, and the CPU's milliseconds for each."""
     model = batchproof.load(batchproof.export(source, out=folder, reference=reference), threads=1)
     start = time.process_time()
-    answers = model.explain(rows, explain_class=1)
+    answers = model.explain(rows, explain_class=explain_class)
     return answers, (time.process_time() - start) * 1e3 / len(rows)
 
 
@@ -52,8 +58,8 @@ def exact(name: str, folder: Path) -> list[object]:
     x, y = make_classification(5000, 30, n_informative=20, random_state=0)
     frame = pd.DataFrame(x.astype(np.float32)).add_prefix("c")
     fitted, rows = MODELS[name].fit(frame[ROWS:], y[ROWS:]), frame[:ROWS]
-    _, one = explained(fitted, rows, frame[-1:], folder)
-    answers, hundred = explained(fitted, rows, frame[-100:], folder)
+    _, one = explained(fitted, rows, frame[-1:], folder, 1)
+    answers, hundred = explained(fitted, rows, frame[-100:], folder, 1)
     judge = shap.Explainer(fitted, frame[-100:])
     start = time.process_time()
     truth = judge.shap_values(rows).reshape(*rows.shape, -1)[..., -1]
@@ -77,8 +83,11 @@ def long_estimate(source: Path, row: Array, reference: Array) -> Array:
 
 def estimated(count: int, source: Path, frame: pd.DataFrame, folder: Path) -> list[object]:
     rows, reference = frame[:ROWS], frame[-count:]
-    answers, cost = explained(source, rows, reference, folder)
+    answers, cost = explained(source, rows, reference, folder, None)
     truth = np.array([long_estimate(source, row, reference.values) for row in rows.values])
+    truth *= [[1 if answer["prediction"] else -1] for answer in answers]
+    with patch.object(mixtures, "MOST_ROWS", 0):
+        first = by_column(batchproof.load(folder).explain(rows), "contribution", frame.columns)
     ours, errors = (by_column(answers, key, frame.columns) for key in ("contribution", "error"))
     wrong = np.argsort(-ours) != np.argsort(-truth)
     about = pd.DataFrame(answer["explained"] for answer in answers)
@@ -87,7 +96,7 @@ def estimated(count: int, source: Path, frame: pd.DataFrame, folder: Path) -> li
         count,
         f"{(about.settled >= 1).sum()}, {(about.settled >= 4).sum()}",
         f"{(wrong & claimed).sum()} of {claimed.sum()}",
-        wrong[:, 0].sum(),
+        f"{wrong[:, 0].sum()} ({(first.argmax(axis=1) != truth.argmax(axis=1)).sum()})",
         f"{(np.abs(ours - truth) <= 2 * errors).mean():.0%}",
         f"{about.orders.median():.0f}",
         f"{cost:.0f}",
@@ -110,7 +119,7 @@ if __name__ == "__main__":
                 "Reference rows",
                 "Rows with 1, 4 settled",
                 "Settled and misplaced",
-                "Top reason wrong",
+                "Top reason wrong (after one round)",
                 "Within 2 errors",
                 "Median orders",
                 "ms",
