@@ -70,7 +70,10 @@ def score_file(
     stamp = {"model_version": bundle.version, "model_hash": bundle.model_hash}
 
     def reasons(explainer: Explainer, inputs: Tensors) -> CellsByName:
-        answers, shown = explainer.explain(inputs, extras.explain_class), extras.reasons
+        answers, shown = list[Answer](), extras.reasons
+        for answer in explainer.each(inputs, extras.explain_class):
+            answers.append(answer)
+            progress(1)
         columns = reason_columns(answers, shown, errors=explainer.states_errors)
         if explainer.estimates:
             settled = columns.get(f"{EXPLAINED}_settled", [0] * len(answers))
@@ -96,7 +99,7 @@ def score_file(
         if isinstance(schema, TableInput):
             tally.unseen.update(name for _, name in schema.columns.unseen(inputs))
             tally.out_of_range.update(name for _, name in schema.columns.out_of_range(inputs))
-        progress(rows)
+        progress(0 if explainer else rows)
         return columns | added
 
     def scored() -> Iterator[CellsByName]:

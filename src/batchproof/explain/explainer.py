@@ -1,6 +1,6 @@
 """Answers with their reasons: how far each column moved the score from the reference's."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,7 @@ EXPLAINED = "explained"
 
 _EVERY_ORDER = "Shapley values over every order of the columns"
 # Rows that are explained together. An estimate holds up to half a megabyte for each.
-_ROWS_AT_ONCE, _ESTIMATES_AT_ONCE = 1024, 32
+_ROWS_AT_ONCE, _ESTIMATES_AT_ONCE = 256, 32
 
 
 class Explainer:
@@ -53,9 +53,13 @@ class Explainer:
 
     def explain(self, inputs: Tensors, explain_class: Label | None = None) -> list[Answer]:
         """For checked rows. The class to explain is each row's predicted one, unless given."""
+        return list(self.each(inputs, explain_class))
+
+    def each(self, inputs: Tensors, explain_class: Label | None) -> Iterator[Answer]:
+        """The same answers, as they are worked out."""
         chosen = self.entry_of(explain_class)
         if not (total := count_rows(inputs)):
-            return []
+            return
         outputs = self._scorer.run(inputs)
         answers = self._scorer.answers(inputs, outputs)
         entries = self._predicted(outputs) if chosen is None else np.full(total, chosen)
@@ -72,7 +76,7 @@ class Explainer:
             ):
                 answer[REASONS] = self._reasons(row, one)
                 answer[EXPLAINED] = self._explained(entry, one)
-        return answers
+                yield answer
 
     def entry_of(self, explain_class: Label | None) -> int | None:
         """An output of several values and no classes has their places for names."""
