@@ -65,7 +65,7 @@ def exact(name: str, folder: Path) -> list[object]:
     truth = judge.shap_values(rows).reshape(*rows.shape, -1)[..., -1]
     theirs = (time.process_time() - start) * 1e3 / ROWS
     gap = np.abs(by_column(answers, "contribution", frame.columns) - truth).max()
-    return [name, f"{gap / np.abs(truth).max():.0e}", *(f"{t:.2g}" for t in (one, hundred, theirs))]
+    return [name, f"{gap / np.abs(truth).max():.0e}", *(f"{t:.3g}" for t in (one, hundred, theirs))]
 
 
 def long_estimate(source: Path, row: Array, reference: Array) -> Array:
