@@ -7,9 +7,12 @@ import pytest
 from batchproof import BatchproofError, load
 from batchproof.bundle.folder import open_bundle
 from batchproof_training import train
+from batchproof_training.fit import loop
 from batchproof_training.fit.ensemble import merge
 from batchproof_training.fit.network import forward, initialise
 from batchproof_training.fit.norms import Moments
+from batchproof_training.fit.optimisation import AdamW
+from batchproof_training.fit.recipe import choose_recipe
 from tests.loans import OUTCOME, QUICK, loans
 
 
@@ -70,3 +73,21 @@ def test_a_threshold_moves_predictions_and_the_hash_and_no_probability(models, t
 def test_a_threshold_needs_two_classes_and_a_probability(target, threshold, tmp_path):
     with pytest.raises(BatchproofError, match="A threshold is a probability"):
         train(loans(), target=target, threshold=threshold, out=tmp_path, **QUICK)
+
+
+def test_columns_that_do_not_help_fade_from_the_first_layer():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(2000, 20)).astype(np.float32)
+    y = (x[:, 0] * x[:, 1] + rng.normal(0, 0.3, 2000) > 0.8).astype(int)
+    recipe = choose_recipe(2000, 20, 2, hidden=[32], norm="batch", freeze="running", epochs=12)
+
+    def noise_to_signal():
+        examples = loop.Examples(x, y, np.ones(2000, np.float32))
+        fitted = loop.fit(examples, [np.arange(200)], recipe, np.random.default_rng(0), str)
+        sizes = np.linalg.norm(fitted.network.layers[0].weights, axis=1)
+        return sizes[2:].mean() / sizes[:2].mean()
+
+    gated = noise_to_signal()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(loop, "GatedAdamW", AdamW)
+        assert gated < noise_to_signal() / 2

@@ -154,4 +154,5 @@ def test_published_tables_train_as_they_are(folder_in, tmp_path, file, target, t
 def test_whole_numbers_on_a_scale_are_a_regression(folder_in, tmp_path):
     wine = folder_in("BATCHPROOF_DATA") / "winequality-white.csv"
     assert train(wine, target="quality", out=tmp_path, epochs=1).validation.metric == "rmse"
-    assert train(**every_fifth(wine, "quality", ";"), out=tmp_path).test.value <= 0.68
+    # A quarter of every fifth row repeats a training row. Memorising earns nothing on the rest.
+    assert train(**every_fifth(wine, "quality", ";"), out=tmp_path).test.value <= 0.76

@@ -23,7 +23,7 @@ _TAIL = 10.0
 _MOST_RAMPS = 48
 # With this many numeric columns the table is an image or an embedding, and ramps only add noise.
 _TOO_WIDE_FOR_RAMPS = 48
-_ROWS_A_RAMP = 500
+_ROWS_A_RAMP = 125
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from batchproof_training.fit.network import (
     starting_statistics,
 )
 from batchproof_training.fit.norms import MOMENTUM, Moments, blend, unbiased
-from batchproof_training.fit.optimisation import AdamW, prior, schedule
+from batchproof_training.fit.optimisation import GatedAdamW, prior, schedule
 from batchproof_training.fit.recipe import Recipe
 
 _LEAST_SHARE = 0.15  # of the newest epoch in the averaged network
@@ -130,7 +130,7 @@ def _epochs(
     network.layers[-1].beta[:] = prior(examples.y[rows], examples.weights[rows], widths[-1])
     running = starting_statistics(network)
     averaged, frozen = copy.deepcopy(network), running
-    optimiser = AdamW(network.parameters(), recipe.weight_decay)
+    optimiser = GatedAdamW(network.parameters(), recipe.weight_decay)
     for number in range(1, recipe.epochs + 1):
         total = 0.0
         for batch in (examples.take(rows[some]) for some in minibatches(len(rows), size, rng)):

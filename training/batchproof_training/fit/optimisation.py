@@ -12,6 +12,7 @@ Loss = Callable[[Array, Array, Array], tuple[float, Array]]  # outputs, targets,
 
 _FIRST, _SECOND, _EPS = 0.9, 0.99, 1e-8
 _WARM_UP = 0.05
+_GATE_RATE, _GATE_DECAY = 6, 1 / 3  # as multiples of the weights' own
 
 
 def cross_entropy(logits: Array, classes: Array, weights: Array) -> tuple[float, Array]:
@@ -41,11 +42,17 @@ def prior(targets: Array, weights: Array, outputs: int) -> Array:
 
 
 class AdamW:
-    """Updates parameters in place. Only matrices decay: a norm's gamma and beta do not."""
+    """Updates parameters in place. Only matrices decay: a norm's gamma and beta do not.
 
-    def __init__(self, parameters: Sequence[Array], weight_decay: float) -> None:
+    Adam gives every weight steps of one size, even that of a category seen twice. With `pooled`,
+    a weight whose gradients are small for its matrix takes smaller steps.
+    """
+
+    def __init__(
+        self, parameters: Sequence[Array], weight_decay: float, *, pooled: bool = False
+    ) -> None:
         self._state = [(p, np.zeros_like(p), np.zeros_like(p)) for p in parameters]
-        self._weight_decay = weight_decay
+        self._weight_decay, self._pooled = weight_decay, pooled
         # The two decays to the power of the step, by multiplying: `**` would call libm.
         self._first = self._second = 1.0
 
@@ -58,9 +65,34 @@ class AdamW:
             gradient = gradient + 1e-15
             mean += (1 - _FIRST) * (gradient - mean)
             square += (1 - _SECOND) * (gradient * gradient - square)
+            if self._pooled:
+                square = (square + average(square.ravel())) / 2
             if parameter.ndim > 1:
                 parameter *= 1 - rate * self._weight_decay
             parameter -= size * mean / (np.sqrt(square) + _EPS)
+
+
+class GatedAdamW:
+    """AdamW that learns the first layer as `gates * free`, with one gate for each feature.
+
+    Both factors decay, which acts as a group lasso: a feature that does not help fades from every
+    unit at once, much as a tree would never split on it. The network sees only the product.
+    """
+
+    def __init__(self, parameters: Sequence[Array], weight_decay: float) -> None:
+        self._weights, *others = parameters
+        self._free, self._gates = self._weights.copy(), np.ones_like(self._weights[:, :1])
+        self._of_free = AdamW([self._free], weight_decay, pooled=True)
+        self._of_gates = AdamW([self._gates], weight_decay * _GATE_DECAY)
+        self._of_others = AdamW(others, weight_decay)
+
+    def step(self, gradients: Sequence[Array], rate: float) -> None:
+        d_weights, *others = gradients
+        d_free, d_gates = d_weights * self._gates, total(d_weights * self._free, 1, keep=True)
+        self._of_free.step([d_free], rate)
+        self._of_gates.step([d_gates], rate * _GATE_RATE)
+        self._of_others.step(others, rate)
+        np.multiply(self._gates, self._free, out=self._weights)
 
 
 def schedule(progress: float) -> float:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import pairwise
 from typing import Literal
 
@@ -52,26 +51,25 @@ def choose_recipe(
     widths = [features, *(hidden or (MEMBER_HIDDEN if several else HIDDEN)), classes or 1]
     if sum(a * b for a, b in pairwise(widths)) > _MOST_WEIGHTS:
         raise BatchproofError(f"Layers of {widths} have over {_MOST_WEIGHTS:,} weights, the limit.")
-    loss = cross_entropy if classes else squared_error
-    recipe = partial(Recipe, widths=widths, loss=loss, norm=norm, freeze=freeze)
+    # Small tables need more passes.
     if several:
-        return recipe(
-            members=MEMBERS,
-            epochs=epochs or (20 if rows < 2000 else 12),
-            batch=min(512, max(32, 2 ** (rows // 16).bit_length() // 2)),
-            rate=8e-3,
-            weight_decay=0.5,
-            dropout=0.3,
-            chance=0.2,
-        )
-    return recipe(
-        members=1,
-        epochs=epochs or min(100, max(20, round(440_000 / rows))),  # Small tables need more passes.
-        batch=min(256, max(32, 2 ** (rows // 36).bit_length() // 2)),
-        rate=4e-3,
-        weight_decay=0.1,
-        dropout=0.15,
-        chance=1.0 if classes else 2.0,  # A few large residuals sway a squared error.
+        epochs = epochs or (20 if rows < 2000 else 12)
+    else:
+        epochs = epochs or min(100, max(20, round(160_000 / rows)))
+    batch = min(512 if several else 256, max(32, 2 ** (rows // 16).bit_length() // 2))
+    return Recipe(
+        widths=widths,
+        loss=cross_entropy if classes else squared_error,
+        norm=norm,
+        freeze=freeze,
+        members=MEMBERS if several else 1,
+        epochs=epochs,
+        batch=batch,
+        rate=8e-3,
+        # Decay compounds with every step, so a long run gets less of it.
+        weight_decay=min(0.5, 600 * batch / (rows * epochs)),
+        dropout=0.3 if several else 0.15,
+        chance=0.2 if several else 1.0 if classes else 0.5,
     )
 
 
