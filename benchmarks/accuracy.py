@@ -31,34 +31,68 @@ def read_idx(folder: Path, part: str) -> tuple[Array, Array]:
     return images.reshape(len(labels), -1), labels
 
 
+def split(frame: pd.DataFrame, held: Array, target: str) -> dict[str, Any]:
+    """Options for `train`. A held row with the inputs of a training row is not tested."""
+    inputs = pd.util.hash_pandas_object(frame.drop(columns=target), index=False)
+    unseen = held & ~inputs.isin(inputs[~held])
+    return {"data": frame[~held], "test": frame[unseen], "target": target}
+
+
 def every_fifth(path: Path, target: str, separator: str = ",") -> dict[str, Any]:
-    frame = pd.read_csv(path, sep=separator)
-    held = np.arange(len(frame)) % 5 == 4
-    return {"data": frame[~held], "test": frame[held], "target": target}
+    frame = pd.read_csv(path, sep=separator, na_values=" ")
+    frame = frame.drop(columns="customerID", errors="ignore")
+    return split(frame, np.arange(len(frame)) % 5 == 4, target)
+
+
+def as_published(*paths: Path) -> dict[str, Any]:
+    """A training file and a test file of UCI's. Adult's test labels end in a full stop."""
+    data, test = (pd.read_csv(path, header=None, comment="|").add_prefix("x") for path in paths)
+    frame = pd.concat([data, test], ignore_index=True)
+    frame["y"] = frame.pop(frame.columns[-1]).astype(str).str.strip(" .")
+    return split(frame, frame.index >= len(data), "y")
+
+
+def with_categories(frame: pd.DataFrame) -> pd.DataFrame:
+    return frame.astype({name: "category" for name in frame if frame[name].dtype.kind not in "fiu"})
+
+
+def lightgbm_score(data: pd.DataFrame, test: pd.DataFrame, target: str) -> float:
+    from lightgbm import LGBMClassifier, LGBMRegressor
+
+    x, true = with_categories(pd.concat([data, test]).drop(columns=target)), test[target]
+    regression = true.dtype.kind in "fi"
+    model = (LGBMRegressor if regression else LGBMClassifier)(verbose=-1, n_jobs=1)
+    answers = model.fit(x[: len(data)], data[target]).predict(x[len(data) :])
+    return float(
+        np.sqrt(np.mean((answers - true) ** 2)) if regression else np.mean(answers == true)
+    )
 
 
 def timed(**options: Any) -> tuple[float, float]:
-    """The test score, and the seconds from reading the table to the written bundle."""
+    """The test score, and the processor's seconds from the table to the written bundle."""
     with tempfile.TemporaryDirectory() as folder:
-        began = time.monotonic()
+        began = time.process_time()
         trained = train(out=Path(folder, "model"), **options)
-        return (trained.test or trained.validation).value, time.monotonic() - began
+        return (trained.test or trained.validation).value, time.process_time() - began
 
 
 def tables(data: Path, seeds: int, freezes: tuple[str, ...]) -> None:
     tasks = {
-        "Adult": {"data": data / "adult.data", "test": data / "adult.test"},
+        "Adult": as_published(data / "adult.data", data / "adult.test"),
         "Telco": every_fifth(data / "Telco-Customer-Churn.csv", "Churn"),
-        "optdigits": {"data": data / "optdigits.tra", "test": data / "optdigits.tes"},
+        "optdigits": as_published(data / "optdigits.tra", data / "optdigits.tes"),
         "white wine": every_fifth(data / "winequality-white.csv", "quality", ";"),
     }
     lines = []
     for (name, task), freeze in itertools.product(tasks.items(), freezes):
         runs = (timed(**task, seed=seed, freeze=freeze) for seed in range(seeds))
         scores, seconds = zip(*runs, strict=True)
-        figures = (f"{x:.4f}" for x in (statistics.mean(scores), min(scores), max(scores)))
-        lines.append([name, freeze, *figures, f"{statistics.median(seconds):.0f}"])
-    print_table(["Data", "Freeze", "Mean", "Least", "Most", "Seconds"], lines)
+        found = statistics.mean(scores), min(scores), max(scores), lightgbm_score(**task)
+        figures = [*(f"{x:.4f}" for x in found), f"{statistics.median(seconds):.0f}"]
+        lines.append([name, freeze, f"{len(task['test']):,}", *figures])
+    print_table(
+        ["Data", "Freeze", "Test rows", "Mean", "Least", "Most", "LightGBM", "Seconds"], lines
+    )
 
 
 def growth(data: Path) -> None:
