@@ -82,13 +82,16 @@ def _blocks(file: IO[str], rows: _Rows, grid: Grid) -> Iterator[Chunk]:
     while block := file.read(BLOCK) + file.readline():
         from batchproof.tables.arrow import plain_columns
 
+        # Many files end in a blank line, which need not send their last block the slow way.
+        end = len(block.rstrip("\r\n"))
+        plain = block[: end + (2 if block.startswith("\r\n", end) else 1)]
         short = len(block) <= LONGEST_FIELD
-        if short and (columns := plain_columns(block, rows.separator, grid.width, grid.names)):
+        if short and (columns := plain_columns(plain, rows.separator, grid.width, grid.names)):
             first = rows.lines_read + 1
             rows.lines_read += len(columns[0])
             yield grid.chunk(columns, range(first, rows.lines_read + 1))
-        else:
-            lines = io.StringIO(block, newline="").readlines()
+            block = block[len(plain) :]
+        if lines := io.StringIO(block, newline="").readlines():
             yield from grid.chunks(rows.read(chain(lines, file), len(lines)))
 
 
