@@ -8,8 +8,6 @@ import sys
 import tempfile
 from pathlib import Path
 
-import numpy as np
-
 from batchproof.bundle.folder import open_bundle
 from batchproof.compiler.export import export_model
 from batchproof_training import train
@@ -32,7 +30,7 @@ def hashes(folder, out):
         rows = path.with_suffix(".npy")
         bundle, _ = export_model(path, out, arithmetic="exact", calibrate=rows)
         found[path.stem] = bundle.model_hash
-    network.product = np.matmul
+    network.operand = lambda x, terms: x
     return found | {"control": trained(target="outcome", ignore=["loss"])}
 
 

@@ -53,7 +53,7 @@ def differing(ours, theirs):
 
 def test_the_thread_count_does_not_change_the_hash(tmp_path):
     def trained(threads):
-        # Batches of 64 through layers of 176 are large enough for BLAS to share out.
+        # Batches of 128 through layers of 176 are large enough for BLAS to share out.
         # The first epoch always runs on one thread.
         options = OUTCOME | {"hidden": (176, 176), "epochs": 2}
         with threadpool_limits(threads):

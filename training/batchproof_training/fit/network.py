@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from batchproof.compiler.ir.portable import exp, product, total
+from batchproof.compiler.ir.portable import average, exp, operand, total
 from batchproof.tensors import Array
 from batchproof_training.fit.norms import (
     OVER_BATCH,
@@ -46,7 +46,8 @@ class Network:
 class Tape:
     """What a forward pass saw at each layer, for the backward pass."""
 
-    inputs: list[Array] = field(default_factory=list)
+    inputs: list[Array] = field(default_factory=list)  # rounded, as the weights are
+    weights: list[Array] = field(default_factory=list)
     moments: list[Moments] = field(default_factory=list)
     normal: list[Array] = field(default_factory=list)
     slopes: list[Array] = field(default_factory=list)  # of the activation, dropout included
@@ -83,8 +84,7 @@ def forward(
     tape = Tape()
     *hidden, last = network.layers
     for index, layer in enumerate(hidden):
-        tape.inputs.append(x)
-        z = product(x, layer.weights)
+        z = _dense(x, layer.weights, tape)
         if network.norm != "none":
             tape.moments.append(frozen[index] if frozen else moments(z, _axis(network)))
             tape.normal.append(normalise(z, tape.moments[-1]))
@@ -98,8 +98,7 @@ def forward(
         if masks:
             x, slope = x * masks[index], slope * masks[index]
         tape.slopes.append(slope)
-    tape.inputs.append(x)
-    return product(x, last.weights) + last.beta, tape
+    return _dense(x, last.weights, tape) + last.beta, tape
 
 
 def backward(network: Network, tape: Tape, d_out: Array) -> list[Array]:
@@ -113,13 +112,30 @@ def backward(network: Network, tape: Tape, d_out: Array) -> list[Array]:
         if hidden and network.norm != "none":
             normal = tape.normal[index]
             d_gamma = total(d_out * normal)
-            d_out = normalise_backward(
-                d_out * layer.gamma, normal, tape.moments[index], _axis(network)
-            )
-        gradients[:0] = [product(tape.inputs[index].T, d_out), d_gamma, d_beta]
+            d_normal = d_out * layer.gamma
+            if network.norm == "batch":  # Gamma is constant down a column, so the sums are known.
+                along = [layer.gamma * summed / len(normal) for summed in (d_beta, d_gamma)]
+            else:
+                along = [average(x, OVER_ROW, keep=True) for x in (d_normal, d_normal * normal)]
+            d_out = normalise_backward(d_normal, normal, tape.moments[index], *along)
+        dtype, d_out = d_out.dtype, _rounded(d_out)
+        gradients[:0] = [(tape.inputs[index].T @ d_out).astype(dtype), d_gamma, d_beta]
         if index:
-            d_out = product(d_out, layer.weights.T)
+            d_out = (d_out @ tape.weights[index].T).astype(dtype)
     return gradients
+
+
+def _dense(x: Array, weights: Array, tape: Tape) -> Array:
+    """`x @ weights`, summed exactly. Each is rounded once, for the backward pass too."""
+    tape.inputs.append(_rounded(x))
+    tape.weights.append(_rounded(weights))
+    z: Array = (tape.inputs[-1] @ tape.weights[-1]).astype(x.dtype)
+    return z
+
+
+def _rounded(x: Array) -> Array:
+    """For a sum along either axis. Only a check of the gradients is in float64, and unrounded."""
+    return operand(x, max(x.shape)) if x.dtype == np.float32 else x
 
 
 def _axis(network: Network) -> int:

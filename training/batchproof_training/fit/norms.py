@@ -32,11 +32,14 @@ def normalise(x: Array, by: Moments, eps: float = EPS) -> Array:
     return normal
 
 
-def normalise_backward(d_normal: Array, normal: Array, by: Moments, axis: int) -> Array:
-    """The gradient at x, where the moments were themselves taken from x along `axis`."""
-    through_mean = average(d_normal, axis, keep=True)
-    through_variance = normal * average(d_normal * normal, axis, keep=True)
-    d_x: Array = (d_normal - through_mean - through_variance) * (1 / np.sqrt(by.variance + EPS))
+def normalise_backward(
+    d_normal: Array, normal: Array, by: Moments, d_mean: Array, d_slope: Array
+) -> Array:
+    """The gradient at x, where the moments were themselves taken from x.
+
+    `d_mean` and `d_slope` are the averages, along that axis, of `d_normal` and `d_normal * normal`.
+    """
+    d_x: Array = (d_normal - d_mean - normal * d_slope) * (1 / np.sqrt(by.variance + EPS))
     return d_x
 
 

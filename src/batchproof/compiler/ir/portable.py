@@ -26,14 +26,22 @@ def product(a: Array, b: Array) -> Array:
     A float32 matrix has one unit, which is quick, and ample for training. In float64 each row of
     `a` and column of `b` has its own, and what rounding took is multiplied too: twice the bits.
     """
-    bits = (53 - (a.shape[-1] - 1).bit_length()) // 2
+    terms, bits = a.shape[-1], _bits(a.shape[-1])
     if a.dtype == b.dtype == np.float32:
-        a, b = (_snap(x, None, bits).astype(np.float64) for x in (a, b))
-        return np.asarray(a @ b, np.float32)
+        return np.asarray(operand(a, terms) @ operand(b, terms), np.float32)
     a, b = (x.astype(np.float64, copy=False) for x in (a, b))
     high_a, high_b = _snap(a, -1, bits), _snap(b, -2, bits)
     low_a, low_b = _snap(a - high_a, -1, bits), _snap(b - high_b, -2, bits)
     return np.asarray(high_a @ high_b + (low_a @ high_b + high_a @ low_b))
+
+
+def operand(x: Array, terms: int) -> Array:
+    """A float32 matrix as `product` rounds it, to be used in several sums of at most `terms`."""
+    return _snap(x, None, _bits(terms)).astype(np.float64)
+
+
+def _bits(terms: int) -> int:
+    return (53 - (terms - 1).bit_length()) // 2
 
 
 def total(x: Array, axis: int = 0, *, keep: bool = False) -> Array:
