@@ -24,6 +24,14 @@ _MOST_CLASSES = 20  # in the confusion matrix
 _MOST_POINTS = 1000
 _FEWEST_TO_RESAMPLE = 30
 
+_TEMPLATES = Environment(
+    loader=PackageLoader(__package__, "."),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+)
+_TEMPLATES.filters |= {"figure": figure, "percent": percent, "commas": "{:,}".format}
+
 
 @dataclass(frozen=True)
 class Part:
@@ -54,14 +62,7 @@ def render_report(
     part, score = parts[judged], stats.scores[judged]
     outcomes = Outcomes.of(part.outputs, part.rows.target, part.rows.weights, trained_on, table)
     outcomes = replace(outcomes, groups=part.groups)
-    environment = Environment(
-        loader=PackageLoader(__package__, "."),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-    )
-    environment.filters |= {"figure": figure, "percent": percent, "commas": "{:,}".format}
-    return environment.get_template("report.html").render(
+    return _TEMPLATES.get_template("report.html").render(
         name=name,
         version=version,
         compiled=compiled,
