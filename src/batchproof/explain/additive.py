@@ -1,6 +1,6 @@
 """Exact reasons for trees and linear models, on the scale on which their terms add up."""
 
-from functools import cache
+from functools import lru_cache
 
 import numpy as np
 
@@ -13,6 +13,8 @@ from batchproof.tensors import Array, Tensors, count_rows
 
 # Following a row and a reference row through the trees takes about as long as scoring this many.
 _ROWS_FOR_TREES = 32
+# Each class that is explained holds a value for every node.
+_SCORES_KEPT = 16
 
 
 class Additive:
@@ -20,7 +22,9 @@ class Additive:
         self._terms, self._width = terms, width
         self._session = open_session(terms.graph)
         self._reference = self._features(reference)
-        self._score = cache(lambda entry: _Score(terms, entry, self._reference, width))
+        self._score = lru_cache(_SCORES_KEPT)(
+            lambda entry: _Score(terms, entry, self._reference, width)
+        )
         self.made_up_rows = _ROWS_FOR_TREES * count_rows(reference) if terms.trees else 0
 
     def scores(self, inputs: Tensors) -> Array:
