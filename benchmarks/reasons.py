@@ -17,7 +17,7 @@ from sklearn.linear_model import LogisticRegression
 from xgboost import XGBClassifier
 
 import batchproof
-from batchproof.explain import mixtures
+from batchproof.explain import estimate
 from batchproof.runtime.session import open_session
 from batchproof.tensors import Array
 from batchproof_training import train
@@ -86,7 +86,7 @@ def estimated(count: int, source: Path, frame: pd.DataFrame, folder: Path) -> li
     answers, cost = explained(source, rows, reference, folder, None)
     truth = np.array([long_estimate(source, row, reference.values) for row in rows.values])
     truth *= [[1 if answer["prediction"] else -1] for answer in answers]
-    with patch.object(mixtures, "MOST_ROWS", 0):
+    with patch.object(estimate, "MOST_ROWS", 0):
         first = by_column(batchproof.load(folder).explain(rows), "contribution", frame.columns)
     ours, errors = (by_column(answers, key, frame.columns) for key in ("contribution", "error"))
     wrong = np.argsort(-ours) != np.argsort(-truth)

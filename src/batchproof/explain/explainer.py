@@ -11,7 +11,8 @@ from batchproof.bundle.reasons import Basis
 from batchproof.errors import BatchproofError, InputError, brief
 from batchproof.explain import shapley
 from batchproof.explain.additive import Additive
-from batchproof.explain.mixtures import Estimated, Mixtures, Planned
+from batchproof.explain.estimate import Estimated
+from batchproof.explain.mixtures import Mixtures, Planned
 from batchproof.explain.reference import basis_from_stats
 from batchproof.explain.shapley import Attribution
 from batchproof.schema import Schema, SequenceInput, TableInput
@@ -23,7 +24,7 @@ REASONS = "reasons"
 EXPLAINED = "explained"
 
 _EVERY_ORDER = "Shapley values over every order of the columns"
-# Rows that are explained together. An estimate holds up to half a megabyte for each.
+# Rows that are explained together. An estimate holds up to a megabyte for each.
 _ROWS_AT_ONCE, _ESTIMATES_AT_ONCE = 256, 32
 
 
@@ -98,10 +99,11 @@ class Explainer:
             return _EVERY_ORDER, every
         if self._unchanged:
             pairs = shapley.FIRST_PAIRS
-            fixed = Planned(mixtures, shapley.paired_orders(width, range(pairs)))
+            fixed = Planned(mixtures, shapley.paired_orders(shapley.orders(width, range(pairs))))
             return f"Shapley values over {2 * pairs} fixed orders of the columns", fixed
         method = "Shapley values estimated from some orders of the columns"
-        return method, Estimated(mixtures, self._weigh)
+        chances = self._named is not None and self._named.prefix == "probability"
+        return method, Estimated(mixtures, self._weigh, probabilities=chances)
 
     def _predicted(self, outputs: Tensors) -> Array:
         """Which entry of the output each row's score is: its class's, or else the largest."""

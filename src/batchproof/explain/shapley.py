@@ -66,9 +66,14 @@ def every_order(columns: int) -> Plan:
     )
 
 
-def paired_orders(columns: int, pairs: range) -> Plan:
+def orders(columns: int, numbers: range) -> Array:
+    """[orders, columns]: each column's place."""
+    return np.array([_places(columns, number) for number in numbers], np.int32)
+
+
+def paired_orders(forward: Array) -> Plan:
     """Each order comes with its reverse, which shares any interaction of two columns evenly."""
-    forward = np.array([_places(columns, pair) for pair in pairs], np.int32)
+    columns = forward.shape[1]
     places = np.concatenate([forward, columns - 1 - forward])
     inner = columns - 1  # the coalitions along an order that are neither empty nor full
     count, first = 1 + len(places) * inner, np.arange(len(places))[:, None] * inner
@@ -107,10 +112,10 @@ def mean_and_error(effects: Array) -> tuple[Array, Array]:
     Every reference row has an equal part, so only the spread within each is an error.
     """
     _, references, pairs, _ = effects.shape
-    means = _sum(effects, 2) / pairs
+    means = ordered_sum(effects, 2) / pairs
     spread = effects - means[:, :, None]
-    variances = _sum(spread * spread, 2) / (pairs * (pairs - 1))
-    return _sum(means, 1) / references, np.sqrt(_sum(variances, 1)) / references
+    variances = ordered_sum(spread * spread, 2) / (pairs * (pairs - 1))
+    return ordered_sum(means, 1) / references, np.sqrt(ordered_sum(variances, 1)) / references
 
 
 def settled_places(weights: Array, errors: Array) -> Array:
@@ -122,7 +127,7 @@ def settled_places(weights: Array, errors: Array) -> Array:
     return np.asarray(sure.sum(axis=1) + sure[:, -1])
 
 
-def _sum(values: Array, axis: int) -> Array:
+def ordered_sum(values: Array, axis: int) -> Array:
     """From first to last. The order of `np.sum` depends on the array's shape."""
     return np.asarray(np.cumsum(values, axis).take(-1, axis))
 

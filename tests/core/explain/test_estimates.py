@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from batchproof import load
-from batchproof.explain import mixtures, shapley
+from batchproof.explain import control, estimate, shapley
 from tests.explaining import assert_explains, by_definition, effects, imported
 from tests.graphs import plain, simple
 
@@ -36,7 +36,7 @@ def folder(tmp_path_factory):
 def estimates(folder):
     """With too few made-up rows for every coalition, as a wider model has."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(mixtures, "MOST_ROWS", 8000)
+        patch.setattr(estimate, "MOST_ROWS", 8000)
         return assert_explains(load(folder), ROWS, explain_class=1)
 
 
@@ -65,6 +65,14 @@ def test_control_the_first_orders_alone_misplace_reasons(folder, truth, monkeypa
     assert misplaced(load(folder).explain(ROWS, explain_class=1), truth) > 5
 
 
+def test_the_stand_in_takes_error_off_a_probability(folder, truth, monkeypatch):
+    monkeypatch.setattr(estimate, "MOST_ROWS", 0)
+    ours = effects(load(folder).explain(ROWS, explain_class=1))
+    monkeypatch.setattr(control.StandIn, "luck", lambda *_: 0)
+    bare = effects(load(folder).explain(ROWS, explain_class=1))
+    assert np.linalg.norm(ours - truth) < 0.9 * np.linalg.norm(bare - truth)
+
+
 def test_a_row_that_does_not_settle_gets_every_order_where_that_is_cheaper(folder, truth):
     model = load(folder)
     answers = assert_explains(model, ROWS[:8], explain_class=1)
@@ -78,7 +86,7 @@ def test_a_row_that_does_not_settle_gets_every_order_where_that_is_cheaper(folde
 
 
 def test_a_file_has_the_errors_and_warns_of_unsettled_rows(folder, cli, monkeypatch, tmp_path):
-    monkeypatch.setattr(mixtures, "MOST_ROWS", 0)
+    monkeypatch.setattr(estimate, "MOST_ROWS", 0)
     ROWS.to_csv(tmp_path / "rows.csv", index=False)
     result = cli("predict", folder, tmp_path / "rows.csv", "--reasons", 2)
     table = pd.read_csv(io.StringIO(result.out))

@@ -11,7 +11,7 @@ import pyarrow.parquet
 import pytest
 
 from batchproof import BatchproofError, InputError, load
-from batchproof.explain import mixtures, shapley
+from batchproof.explain import estimate, mixtures, shapley
 from tests.explaining import assert_explains, effects, imported
 from tests.graphs import simple
 from tests.loans import loans, records
@@ -48,7 +48,7 @@ def test_a_stored_bundle_gives_the_reasons_it_gave_in_any_batch(stored, name, de
 
 def test_control_the_order_of_the_sum_shows_in_the_bits():
     plan, scores = (
-        shapley.paired_orders(30, range(16)),
+        shapley.paired_orders(shapley.orders(30, range(16))),
         np.random.default_rng(0).random((1, 930)) ** 9,
     )
     turned = shapley.Plan(**vars(plan) | {"before": plan.before[::-1], "after": plan.after[::-1]})
@@ -100,7 +100,7 @@ def test_a_regression_explains_its_value(root):
 
 def test_a_wide_models_made_up_rows_are_never_all_in_memory(tmp_path, monkeypatch):
     monkeypatch.setattr(mixtures, "RUN_BYTES", 2**17)
-    monkeypatch.setattr(mixtures, "MOST_ROWS", 0)
+    monkeypatch.setattr(estimate, "MOST_ROWS", 0)
     frame = pd.DataFrame(np.random.default_rng(0).random((4, 200), "f4")).add_prefix("c")
     model = imported(
         tmp_path, simple(200, "s = MatMul(x, w); y = Abs(s)", w=(200, 1)), calibrate=frame

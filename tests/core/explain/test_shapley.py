@@ -8,13 +8,14 @@ from batchproof.explain.shapley import (
     contributions,
     every_order,
     mean_and_error,
+    orders,
     paired_orders,
     settled_places,
 )
 
 
 def fixed_orders(columns):
-    return paired_orders(columns, range(16))
+    return paired_orders(orders(columns, range(16)))
 
 
 def played(plan, game):
@@ -25,13 +26,13 @@ def played(plan, game):
 @pytest.mark.parametrize("columns", [1, 2, 5])
 def test_enumeration_is_the_mean_effect_over_every_order(columns):
     worth = np.random.default_rng(0).integers(-99, 99, 2**columns).tolist()
-    orders, totals = list(permutations(range(columns))), [0] * columns
-    for order in orders:
+    every, totals = list(permutations(range(columns))), [0] * columns
+    for order in every:
         for place, column in enumerate(order):
             before = sum(1 << earlier for earlier in order[:place])
             totals[column] += worth[before | 1 << column] - worth[before]
     found = played(every_order(columns), lambda kept: worth[kept @ (1 << np.arange(columns))])
-    assert found == [float(Fraction(total, len(orders))) for total in totals]
+    assert found == [float(Fraction(total, len(every))) for total in totals]
 
 
 def test_reversed_orders_are_exact_for_interactions_of_two():
