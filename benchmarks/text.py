@@ -1,103 +1,126 @@
-"""MiniLM: the cost of an exact run, and texts a second against sentence-transformers.
+"""A Hugging Face model at each precision: its time, its error, and texts a second when served.
 
-    python -m benchmarks.text HUB_FOLDER --peer PYTHON
+    python -m benchmarks.text sentence-transformers/all-MiniLM-L6-v2 FOLDER
 
-The folder is the one that tests/hub/fetch.py writes, and PYTHON has sentence-transformers.
+This needs the `hub` extra. Bundles are kept in the folder, and used again. The texts are paragraphs
+of Python's own help, and those that are judged are not those that calibrate.
 """
 
 import argparse
 import json
-import resource
-import subprocess
-import sys
-import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from http.client import HTTPConnection
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import numpy as np
+from sentence_transformers import CrossEncoder, SentenceTransformer
 
 import batchproof
+from batchproof.compiler.frontend.sources import import_source
 from batchproof.runtime.session import open_session, usable_cores
 from batchproof.serving import launch
+from benchmarks.engine import PRECISIONS, costs
 from benchmarks.tables import print_table
 
-SENTENCE = "the loan was repaid early but a new card never came and nobody answered my call"
-PEER = """
-import json, sys, time
-from sentence_transformers import SentenceTransformer
-model = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu")
-texts = json.load(sys.stdin)
-model.encode(texts[:64])
-began = time.perf_counter()
-model.encode(texts)
-print(len(texts) / (time.perf_counter() - began))
-"""
+SHAPES = [(1, 16), (8, 32), (1, 128), (1, 256)]
+QUESTION = "How is an exception handled?"
 
 
-def run_times(source: Path, bundle: Path, threads: int) -> list[list[str]]:
-    plain = open_session(source.read_bytes(), threads=threads, optimise=True)
-    exact, rows = batchproof.load(bundle, device="cpu", threads=threads), []
-    for tokens in (16, 128):
-        ids = np.random.default_rng(0).integers(1000, 9000, (1, tokens))
-        inputs = {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
-        turns = [[_time(plain.run, None, inputs), _time(exact.run, inputs)] for _ in range(21)]
-        theirs, ours = np.median(turns, axis=0) * 1000
-        rows.append(
-            [str(threads), str(tokens), f"{theirs:.1f}", f"{ours:.1f}", f"{ours / theirs:.1f}"]
-        )
-    return rows
+def paragraphs(first: int, *, pairs: bool) -> list:
+    parts = sorted({" ".join(p.split()) for text in topics.values() for p in text.split("\n\n")})
+    parts = [part for part in parts if len(part) > 30]
+    return [[QUESTION, x] if pairs else x for x in parts[first :: len(parts) // 200][:200]]
 
 
-def served_rate(bundle: Path, texts: list[str]) -> float:
-    flags = "--device=cpu", f"--threads={usable_cores()}"
-    with launch(bundle, *flags) as server, ThreadPoolExecutor(64) as pool:
-
-        def client(share: list[str]) -> None:
-            connection = HTTPConnection(server.url.removeprefix("http://"))
-            for text in share:
-                connection.request(
-                    "POST", "/v1/models/m:predict", json.dumps({"instances": [text]})
-                )
-                assert b"predictions" in connection.getresponse().read()
-            connection.close()
-
-        return len(texts) / _time(list, pool.map(client, (texts[n::64] for n in range(64))))
+def nearest(x: np.ndarray) -> list[set[int]]:
+    """Each embedding's ten nearest, or a reranker's ten best."""
+    order = np.argsort(-(x @ x.T))[:, 1:11] if x.shape[1] > 1 else np.argsort(-x.T)[:, :10]
+    return list(map(set, order))
 
 
-def _time(function, *arguments) -> float:
+def accuracy(model: batchproof.Model, texts: list, truth: np.ndarray) -> list[str]:
+    ours = np.reshape([answer["prediction"] for answer in model.predict(texts)], truth.shape)
+    kept = np.mean([len(a & b) / 10 for a, b in zip(nearest(ours), nearest(truth), strict=True)])
+    return [f"{np.linalg.norm(ours - truth, axis=1).mean():.1e}", f"{kept:.3f}"]
+
+
+def run_times(source: bytes, models: list[batchproof.Model]) -> list[list[str]]:
+    plain, lines = open_session(source, optimise=True), []
+    for shape in SHAPES:
+        ids = np.random.default_rng(0).integers(1000, 9000, shape)
+        given = {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
+        inputs = {spec.name: given[spec.name] for spec in plain.get_inputs()}
+        works = [partial(plain.run, None, inputs), *(partial(m.run, inputs) for m in models)]
+        lines.append([*shape, *costs(works)])
+    return lines
+
+
+def rates(bundles: list[Path], encode: Callable[[list], object], texts: list) -> list[list[str]]:
+    """Each server in turn with the library, three times."""
+    lines = []
+    for bundle in bundles:
+        with launch(bundle, "--device=cpu", f"--threads={usable_cores()}") as server:
+            works = partial(ask_each, f"{server.url}/v1/models/{bundle.name}:predict"), encode
+            turns = np.array([[rate(work, texts) for work in works] for _ in range(3)])
+        ratio = np.median(turns[:, 0] / turns[:, 1])
+        lines.append([bundle.name, *(f"{x:.0f}" for x in np.median(turns, 0)), f"{ratio:.2f}"])
+    return lines
+
+
+def ask_each(url: str, texts: list) -> None:
+    """One text a request, from 64 clients."""
+    host, _, path = url.removeprefix("http://").partition("/")
+
+    def client(share: list) -> None:
+        connection = HTTPConnection(host)
+        for text in share:
+            connection.request("POST", f"/{path}", json.dumps({"instances": [text]}))
+            assert b"predictions" in connection.getresponse().read()
+        connection.close()
+
+    with ThreadPoolExecutor(64) as pool:
+        list(pool.map(client, (texts[n::64] for n in range(64))))
+
+
+def rate(work: Callable[[list], object], texts: list) -> float:
     began = time.perf_counter()
-    function(*arguments)
-    return time.perf_counter() - began
+    work(texts)
+    return len(texts) / (time.perf_counter() - began)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("hub", type=Path)
-    parser.add_argument("--peer", required=True, metavar="PYTHON")
+    parser.add_argument("name")
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--precisions", nargs="+", default=PRECISIONS)
+    parser.add_argument("--serve", action="store_true", help="also measure texts a second")
     args = parser.parse_args()
-    source, rng = args.hub / "minilm/model/model.onnx", np.random.default_rng(0)
-    texts = [
-        " ".join(rng.choice(SENTENCE.split(), int(4 * 32 ** rng.random()))) for _ in range(384)
+    pairs, bundles = (
+        args.name.startswith("cross-encoder/"),
+        [args.folder / x for x in args.precisions],
+    )
+    for out in (bundle for bundle in bundles if not bundle.exists()):
+        rows = paragraphs(1, pairs=pairs)
+        batchproof.export(args.name, out=out, precision=out.name, calibrate=rows, verbose=True)
+
+    library = (CrossEncoder if pairs else SentenceTransformer)(args.name, device="cpu")
+    encode, texts = library.predict if pairs else library.encode, paragraphs(0, pairs=pairs)
+    truth = np.reshape(encode(texts), (len(texts), -1))
+    source = import_source(args.name, None, None).file
+    source = source.read_bytes() if isinstance(source, Path) else source.SerializeToString()
+    models = [batchproof.load(bundle, device="cpu", threads=1) for bundle in bundles]
+    sizes = [sum(x.stat().st_size for x in b.glob("1/*")) / len(source) for b in bundles]
+    lines = [
+        [bundle.name, f"{size:.2f}", *accuracy(model, texts, truth)]
+        for bundle, size, model in zip(bundles, sizes, models, strict=True)
     ]
-    with tempfile.TemporaryDirectory() as folder:
-        bundle = Path(folder, "m")
-        export = [sys.executable, "-m", "batchproof", "export", source, "--out", bundle]
-        export += [
-            "--tokenizer",
-            source.with_name("tokenizer.json"),
-            "--pooling=mean",
-            "--normalize",
-        ]
-        seconds = _time(subprocess.check_call, export)
-        peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024
-        size = sum(file.stat().st_size for file in bundle.glob("1/*")) / source.stat().st_size
-        print(f"Export: {seconds:.0f} s, {peak:.0f} MB, {size:.2f} times the source's size")
-        times = [row for n in {1, usable_cores()} for row in run_times(source, bundle, n)]
-        print_table(["Threads", "Tokens", "plain, ms", "exact, ms", "Ratio"], times)
-        theirs = float(
-            subprocess.check_output([args.peer, "-c", PEER], input=json.dumps(texts).encode())
+    print_table(["Precision", "Size / source's", "Mean distance", "Ten nearest kept"], lines)
+    print_table(["Rows", "Tokens", "plain, ms", *args.precisions], run_times(source, models))
+    if args.serve:
+        print_table(
+            ["Precision", "Served", "By the library", "Ratio"], rates(bundles, encode, texts)
         )
-        ours = served_rate(bundle, texts)
-        print(f"Texts a second: {ours:.0f} served, {theirs:.0f} by encode, {ours / theirs:.2f}")

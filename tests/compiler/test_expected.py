@@ -141,12 +141,9 @@ def test_several_labels_have_their_rows_put_first(tmp_path):
     forest = RandomForestClassifier(5, max_depth=3, random_state=0).fit(ROWS.to_numpy(), labels)
     first, second = (x[:, 1] for x in forest.predict_proba(ROWS.to_numpy()))
     rows = ROWS.assign(first=first, second=second)
-    path = batchproof.export(
-        converted(forest, tmp_path),
-        out=tmp_path / "o",
-        calibrate=rows,
-        expected=["first", "second"],
-    )
+    options = {"out": tmp_path / "o", "calibrate": rows, "expected": ["first", "second"]}
+    with pytest.warns(UserWarning, match="'probabilities' from axis 1 were moved"):
+        path = batchproof.export(converted(forest, tmp_path), **options)
     ours = load(path).run({"X": ROWS.to_numpy("f4")})["probabilities"]
     np.testing.assert_allclose(ours[..., 1].T, [first, second], atol=1e-6)
 
