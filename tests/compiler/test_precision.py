@@ -87,7 +87,7 @@ def test_a_bundle_is_smaller_than_its_source(exported, precision):
 
 def test_a_channel_that_is_always_large_does_not_take_the_bits_of_the_others():
     sizes = np.where(np.arange(96) % 32, 1.0, 300.0)
-    weights = np.random.default_rng(0).normal(size=(96, 64)) / sizes[:, None]
+    weights = np.random.default_rng(0).normal(size=(96, 400)) / sizes[:, None]
     model = simple(96, "s = Mul(x, sizes); y = MatMul(s, w)", sizes=sizes, w=weights)
     assert compile_model(model, precision="int8").lowered.error < 0.02
 
@@ -109,7 +109,7 @@ def test_a_model_past_the_limit_is_refused_with_the_next_precision(precision, mo
 
 
 def test_a_small_difference_of_large_sums_is_refused_at_int8():
-    weights = np.random.default_rng(0).normal(size=(96, 64))
+    weights = np.random.default_rng(0).normal(size=(96, 400))
     body = "a = MatMul(x, w); b = MatMul(x, near); y = Sub(a, b)"
     model = simple(96, body, w=weights, near=weights + np.roll(weights, 1) / 100)
     with pytest.raises(ParityError, match="Cannot export at int8"):
@@ -117,7 +117,7 @@ def test_a_small_difference_of_large_sums_is_refused_at_int8():
 
 
 def test_a_model_with_nothing_to_gain_stays_at_full_and_says_so():
-    compiled = compile_model(simple(8, "y = MatMul(x, w)", w=(8, 4)), precision="int8")
+    compiled = compile_model(simple(64, "y = MatMul(x, w)", w=(64, 64)), precision="int8")
     assert compiled.lowered.precision == "full"
     assert compiled.notes[0].startswith("Warning: the precision is full, not int8.")
 
@@ -128,7 +128,7 @@ def test_float32_takes_no_precision():
 
 
 def test_export_counts_the_labels_that_changed_on_the_calibration_rows(cli, tmp_path):
-    model = simple(96, "a = MatMul(x, w); y = Softmax(a)", w=(96, 60))
+    model = simple(96, "a = MatMul(x, w); y = Softmax(a)", w=(96, 400))
     rows = rows_for(model, 400, seed=2)
     onnx.save(model, tmp_path / "m.onnx")
     np.save(tmp_path / "rows.npy", rows["x"])

@@ -110,9 +110,8 @@ class Compiled:
             "there. The other axes keep their order.": moved,
             f"On {lowered.nonstandard_rows} rows onnxruntime departs from the ONNX standard. This "
             "model follows the standard.": lowered.nonstandard_rows,
-            f"Warning: the precision is full, not {asked}. This model has no product with "
-            "4,096 float32 weights or more, so bytes would not make it quicker.": asked
-            != lowered.precision,
+            f"Warning: the precision is full, not {asked}. This model has no large product "
+            "with float32 weights, so bytes would not make it quicker.": asked != lowered.precision,
             "Each product is split in three to stay accurate, which is slower.": lowered.split,
             f"{lowered.refused_rows} of the rows that were tried would be refused.": (
                 lowered.refused_rows

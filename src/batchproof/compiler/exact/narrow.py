@@ -27,6 +27,8 @@ LARGEST_OPERAND = 2.0**40
 _LARGEST_RESULT, _LARGEST_SQUARED = 2.0**100, 2.0**50
 # Below these, a product costs less than the nodes that would make its bytes.
 _FEWEST_WEIGHTS, _FEWEST_TERMS = 2**12, 16
+# A model gains only if one of those products has this many multiplications a row.
+_LEAST_WORK = 2**15
 _MEASURED_ROWS = 8
 # Their results are no larger than the largest of their operands.
 _PICKS = {
@@ -59,7 +61,8 @@ def plan(
     products = [
         node for node in graph.nodes if precision != "full" and _is_large(graph, layouts, node)
     ]
-    if not products:
+    work = (layouts[n.output].row_size * _by_channel(graph, n)[0].size for n in products)
+    if max(work, default=0) < _LEAST_WORK:
         return Narrowing()
     factors = _factors(graph, products, rows, exactly)
     bounds: dict[str, float] = defaultdict(lambda: inf)
