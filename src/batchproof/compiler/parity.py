@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
+from math import sqrt
 from pathlib import Path
 from typing import Any
 
@@ -184,10 +185,10 @@ def _answerer(source: Original, opener: Callable[[], Run]) -> Callable[[Tensors]
                 outputs = run(_repeated(row, source.batch))
         except Exception:
             return None
-        arrays = {
-            name: np.moveaxis(_as_array(value, model), source.row_axes.get(name, 0), 0)[:1]
-            for name, value in outputs.items()
-        }
+        arrays = {name: _as_array(value, model) for name, value in outputs.items()}
+        moved = source.row_axes.keys() & arrays
+        arrays |= {name: np.moveaxis(arrays[name], source.row_axes[name], 0) for name in moved}
+        arrays = {name: x[:1] for name, x in arrays.items()}
         try:
             arrays = source.head(row, arrays)
         except (IndexError, ValueError):  # The row is all padding.
@@ -318,5 +319,6 @@ def _ties(answer: Tensors, limit: float) -> bool:
 
 
 def _rms(x: Array) -> float:
-    size = float(np.abs(x).max(initial=0))
-    return size and size * float(np.sqrt(np.mean(np.square(x.astype(float) / size))))
+    if not (size := float(abs(x).max(initial=0))):
+        return 0.0
+    return size * sqrt(np.square(x / np.float64(size)).sum() / x.size)
