@@ -48,7 +48,7 @@ def test_control_plain_float64_only_looks_exact():
     rows, lucky = rows_for(model), as_graph(model)
     assert changed(plain(model), rows) == 0
     assert rounded_sums(lucky, rows) > 100
-    assert disagreement(ExactGraph(lucky, ["p"]), rows, 64) is not None
+    assert disagreement(ExactGraph(lucky, ["p"], "full"), rows, 64) is not None
 
 
 TEMPTING = [

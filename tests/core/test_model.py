@@ -30,6 +30,8 @@ def test_the_public_names():
         "ParityError",
         "export",
         "load",
+        "promote",
+        "replay",
     ]
     assert batchproof_training.__all__ == ["Trained", "train"]
     assert batchproof_service.__all__ == ["create_app"]
