@@ -11,7 +11,7 @@ from sklearn import ensemble, linear_model, neural_network, svm, tree
 from sklearn.compose import make_column_transformer
 from sklearn.impute import SimpleImputer
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder, StandardScaler
+from sklearn.preprocessing import KBinsDiscretizer, OneHotEncoder, OrdinalEncoder, StandardScaler
 
 import batchproof
 from batchproof import BatchproofError, load
@@ -84,6 +84,14 @@ def test_a_pipeline_takes_the_frame_that_it_was_fitted_on(name, tmp_path):
     late = (frame["net-pay"] + 5 * (frame.job == "cook") > 32) ^ (frame.town == "7")
     model = make_pipeline(columns, last).fit(frame, np.where(late, 1, 0))
     ours = load(batchproof.export(model, out=tmp_path, calibrate=frame.assign(y=1), ignore="y"))
+    np.testing.assert_allclose(scores(ours.predict(unseen)), model.predict_proba(unseen), atol=2e-6)
+
+
+def test_a_step_whose_converter_has_no_float64_is_converted_in_float32(tmp_path):
+    bins = KBinsDiscretizer(4, encode="onehot-dense", strategy="uniform")
+    x, unseen = np.random.default_rng(0).normal(size=(2, 300, 3))
+    model = make_pipeline(bins, linear_model.LogisticRegression()).fit(x, x[:, 0] > x[:, 1])
+    ours = load(batchproof.export(model, out=tmp_path, calibrate=x))
     np.testing.assert_allclose(scores(ours.predict(unseen)), model.predict_proba(unseen), atol=2e-6)
 
 

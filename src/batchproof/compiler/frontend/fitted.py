@@ -178,6 +178,8 @@ def _convert(model: Any, sample: Any, by_column: bool, *, narrow: bool) -> onnx.
             converted: onnx.ModelProto = skl2onnx.convert_sklearn(
                 model, "model", inputs, options=options, target_opset={"": OPSET, ML: ML_OPSET}
             )
+        if not narrow:  # Some of its converters mix float32 constants into a float64 graph.
+            onnx.shape_inference.infer_shapes(converted, check_type=True)
     except Exception as error:  # Each of its converters has its own.
         if not narrow and "double" in str(error).lower():
             return _convert(model, sample, by_column, narrow=True)
