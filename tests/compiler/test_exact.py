@@ -198,3 +198,12 @@ def test_the_docs_list_the_operators_that_the_code_has(root):
     table = "\n".join(["| Family | Operators |", "| --- | --- |", *lines])
     page = (root / "docs/reference/operators.md").read_text()
     assert f"{table}\n\n" in page, f"Put this there:\n{table}"
+
+
+@pytest.mark.parametrize(("axis", "flattened"), [(2, False), (1, True)])
+def test_a_flattened_softmax_is_made_whole_only_along_the_last_axis(axis, flattened):
+    body = f"s = Shape(x); f = Flatten<axis={axis}>(x); p = Softmax(f); y = Reshape(p, s)"
+    model = simple("3,5", body)
+    exact, rows = rewritten(model).graph, rows_for(model)
+    assert ("Flatten" in {node.op for node in exact.nodes}) == flattened
+    assert error(traced(exact, rows)["y"], plain(model)(rows)["y"]) < 1e-6
