@@ -205,5 +205,5 @@ def test_a_flattened_softmax_is_made_whole_only_along_the_last_axis(axis, flatte
     body = f"s = Shape(x); f = Flatten<axis={axis}>(x); p = Softmax(f); y = Reshape(p, s)"
     model = simple("3,5", body)
     exact, rows = rewritten(model).graph, rows_for(model)
-    assert ("Flatten" in {node.op for node in exact.nodes}) == flattened
+    assert (fold(trace(read(model, Options()))).graph.nodes[0].op != "Softmax") == flattened
     assert error(traced(exact, rows)["y"], plain(model)(rows)["y"]) < 1e-6

@@ -76,11 +76,12 @@ class _Finder:
     def flattened_softmax(self, node: Node, layouts: Layouts) -> str:
         """x, if the node is its softmax along the last axis, as opsets before 13 are converted."""
         flat, _ = self.reads("Softmax", node.inputs[0])
-        x, _ = self.reads("Flatten", flat)
-        if not x or self.makers[node.inputs[0]].attrs.get("axis", -1) not in (-1, 1):
+        x = self.reads("Flatten", flat)[0] or self.reads("Reshape", flat)[0]
+        if not x or self.makers[node.inputs[0]].attrs.get("axis", -1) != -1:
             return ""
-        last = self.makers[flat].attrs.get("axis", 1) in (-1, layouts[x].rank - 1)
-        return x if last and layouts[x].shapes == layouts[node.output].shapes else ""
+        before, between, after = (layouts[name].shapes for name in (x, flat, node.output))
+        last = [shape[-1:] for shape in before] == [shape[-1:] for shape in between]
+        return x if last and before == after else ""
 
     def reads(self, op: str, name: str) -> tuple[str, str]:
         """The first two inputs of the node that makes a tensor, or "" if it is no such `op`."""
