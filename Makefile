@@ -8,11 +8,15 @@ demo: .venv/installed iris.csv
 	@PATH="$(CURDIR)/$(BIN):$$PATH" batchproof demo
 	@echo "First run: source $(BIN)/activate"
 
+# Tests run side by side, and a thread that spins while it waits takes a core from another test.
+test test-slow: export OPENBLAS_THREAD_TIMEOUT := 4
+test test-slow: export OMP_WAIT_POLICY := passive
+
 test: .venv/installed-dev
 	$(BIN)/pytest -q -n auto --maxprocesses 4 -m 'not slow'
 
 test-slow: .venv/installed-dev
-	$(BIN)/pytest -q -n auto --maxprocesses 2 -m slow
+	$(BIN)/pytest -q -n auto --maxprocesses 2 --dist worksteal -m slow
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

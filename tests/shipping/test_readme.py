@@ -38,6 +38,7 @@ def commands_in(page):
     return [textwrap.dedent(c) for c in re.findall(r"(?m)^ {4}\S.*(?:\n {5}.*)*", prose)]
 
 
+@pytest.mark.slow
 def test_the_readmes_commands_run_as_typed(program, root, clone):
     for name in ("make", "curl"):
         program(name)

@@ -106,6 +106,7 @@ def test_an_open_length_is_captured_only_if_it_can_be_padded(hollow, tmp_path):
     assert [(m["notes"], m["enable_cuda_graph"]) for m in found.values()] == [([], "1"), ([], "0")]
 
 
+@pytest.mark.slow
 def test_every_operator_that_export_emits_has_a_cuda_kernel(hollow, tmp_path):
     graphs = {name: build() for name, build in CASES.items()}
     assert RULES.keys() <= {node.op_type for model in graphs.values() for node in model.graph.node}
