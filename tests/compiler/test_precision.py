@@ -92,6 +92,13 @@ def test_a_channel_that_is_always_large_does_not_take_the_bits_of_the_others():
     assert compile_model(model, precision="int8").lowered.error < 0.02
 
 
+def test_a_layer_norm_counts_the_small_values_beside_a_huge_one():
+    bias, weights = np.r_[150, np.ones(767)], np.random.default_rng(0).normal(0, 0.01, (64, 768))
+    body = "t = Tanh(x); a = Gemm(t, w, c); y = LayerNormalization(a, gain)"
+    model = simple(64, body, w=weights, c=bias * (-1) ** np.arange(768), gain=np.ones(768))
+    assert compile_model(model, precision="int16").lowered.error < 2e-3
+
+
 @pytest.mark.parametrize("size", [1e15, 3e38])
 def test_a_row_too_large_for_float32_sums_is_refused(exported, size):
     model, rows = load(exported("dense", "int8").path), np.ones((2, 200), np.float32)

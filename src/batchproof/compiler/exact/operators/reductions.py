@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import reduce
+from math import gcd
 
 import numpy as np
 
@@ -29,10 +30,16 @@ _POOLS = {"GlobalAveragePool": "ReduceMean", "GlobalMaxPool": "ReduceMax"}
 
 
 def mean(x: Value, axes: Sequence[int], layout: Layout) -> Value:
-    count: Value | float = float(layout.terms(axes))
+    terms = layout.terms(axes)
     if layout.is_open(*axes):
-        count = reduce(Value.__mul__, (length_of(x, axis) for axis in axes))
-    return exact_sum(x, axes, layout.terms(axes)) / count
+        return exact_sum(x, axes, terms) / reduce(Value.__mul__, (length_of(x, n) for n in axes))
+    # Beside one huge square, a long sum's grid in float32 would round the others to nothing. So
+    # they are first added in fours, by Add nodes, which have one order.
+    parts = gcd(terms, 4) if x.builder.dtype == np.float32 else 1
+    if parts > 1:
+        split = x.builder.several(parts, "Split", x, axis=-1, num_outputs=parts)
+        x = reduce(Value.__add__, split).known_nonnegative(x.nonnegative)
+    return exact_sum(x, axes, terms // parts) / float(terms)
 
 
 def reduction(context: Context, node: Node) -> Value:
