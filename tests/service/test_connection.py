@@ -113,8 +113,14 @@ def test_no_request_gets_the_id_of_another_with_the_same_head(server):
     assert answers[2] != answers[6]
 
 
-def test_a_request_id_that_cannot_be_kept_is_refused(doors):
-    answer = doors[1].post(PATH, content=BODY, headers={"x-request-id": "a" * 513})
+def test_a_long_request_id_is_kept_or_else_refused_for_the_logs_sake(doors, models, tmp_path):
+    headers = {"x-request-id": "a\t" * 256 + "b"}
+    answer = doors[1].post(PATH, content=BODY, headers=headers)
+    assert (answer.status_code, answer.headers["x-request-id"]) == (200, headers["x-request-id"])
+    with TestClient(
+        create_app(models / "sums", device="cpu", decision_log=str(tmp_path))
+    ) as client:
+        answer = client.post(PATH, content=BODY, headers=headers)
     assert (answer.status_code, "X-Request-Id" in answer.text) == (400, True)
 
 

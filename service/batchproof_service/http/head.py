@@ -11,8 +11,9 @@ from batchproof_service.http.body import WINDOW_BITS, as_length, too_large
 from batchproof_service.http.routes.predictions import find_target
 
 _OPEN_PATHS = {"/v2/health/live", "/v2/health/ready"}
+_REQUEST_ID = re.compile(rb"[^\x00-\x08\x0a-\x1f\x7f]*")
 # The decision log repeats an id for every row.
-_REQUEST_ID = re.compile(rb"[^\x00-\x1f\x7f]{0,512}")
+_LOGGED_ID_BYTES = 512
 
 
 class Head:
@@ -40,7 +41,9 @@ class Head:
         if self.target is None:
             return None
         if self.request_id is None:
-            return HttpError(400, "X-Request-Id may have 512 bytes, and no control character.")
+            return HttpError(400, "X-Request-Id may have no control character.")
+        if settings.decision_log and len(self.request_id) > _LOGGED_ID_BYTES:
+            return HttpError(400, f"The log takes an X-Request-Id of {_LOGGED_ID_BYTES} bytes.")
         if self.length is None:
             return HttpError(400, "Content-Length must be a number of bytes.")
         if self.length > settings.max_body_bytes:
