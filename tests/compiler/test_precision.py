@@ -134,19 +134,26 @@ def test_float32_takes_no_precision():
         compile_model(dense(), arithmetic="float32", precision="int8")
 
 
-def test_export_counts_the_labels_that_changed_on_the_calibration_rows(cli, tmp_path):
+@each_precision
+def test_export_counts_the_labels_that_changed_on_the_calibration_rows(cli, precision, tmp_path):
     model = simple(96, "a = MatMul(x, w); y = Softmax(a)", w=(96, 400))
     rows = rows_for(model, 400, seed=2)
     onnx.save(model, tmp_path / "m.onnx")
     np.save(tmp_path / "rows.npy", rows["x"])
-    options = "--precision=int8", "--calibrate", tmp_path / "rows.npy", "--out", tmp_path / "m"
+    options = (
+        f"--precision={precision}",
+        "--calibrate",
+        tmp_path / "rows.npy",
+        "--out",
+        tmp_path / "m",
+    )
     printed = cli("export", tmp_path / "m.onnx", *options).out
     ours, theirs = load(tmp_path / "m").run(rows)["y"], plain(model)(rows)["y"]
     differing = (ours.argmax(1) != theirs.argmax(1)).sum()
-    assert differing > 0
+    assert (differing > 0) == (precision == "int8")
     assert f"of 400 rows; {differing} labels changed" in printed
-    assert "Precision: int8" in printed
-    assert "Precision: int8" in cli("inspect", tmp_path / "m").out
+    assert f"Precision: {precision}" in printed
+    assert f"Precision: {precision}" in cli("inspect", tmp_path / "m").out
 
 
 @each_precision

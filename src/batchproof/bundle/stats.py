@@ -72,6 +72,7 @@ class Parity(msgspec.Struct, frozen=True):
     largest: float | None = None
     # Of embeddings: the share of each row's ten nearest rows that are still among them.
     neighbours_kept: float | None = None
+    has_labels: bool = False  # whether it is worth saying that none changed
 
 
 class Input(msgspec.Struct, frozen=True):

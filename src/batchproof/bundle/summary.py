@@ -103,7 +103,9 @@ def _parity_line(parity: Parity) -> str:
             f"Against {parity.against}: the largest difference in {parity.rows:,} rows is "
             f"{parity.largest:.1e}{neighbours or f', and {parity.labels_changed:,} labels changed'}"
         )
-    labels = f"; {parity.labels_changed:,} labels changed" * (parity.labels_changed > 0)
+    labels = f"; {parity.labels_changed:,} labels changed" * bool(
+        parity.labels_changed or parity.has_labels
+    )
     return (
         f"Against {parity.against}: {parity.mean:.1e} on average and {parity.worst:.1e} in the "
         f"worst of {parity.rows:,} rows{labels}{neighbours}"

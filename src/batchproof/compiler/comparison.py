@@ -88,9 +88,7 @@ def compare(scorer: Scorer, expected: Expected) -> Parity:
         limit = LIMITS[kind]
     elif (off <= limit).all() or (kind in NARROW and as_text):
         largest = 0.0 if as_text else float(np.abs(ours - theirs).max())
-        embeds = kind in NARROW and not (
-            as_text or class_output(scorer.output) or _are_shares(theirs)
-        )
+        has_labels = bool(as_text or class_output(scorer.output) or _are_shares(theirs))
         return Parity(
             expected.origin,
             len(off),
@@ -98,7 +96,8 @@ def compare(scorer: Scorer, expected: Expected) -> Parity:
             float(off.max()),
             labels,
             largest if expected.original else None,
-            _neighbours_kept(ours, theirs) if embeds else None,
+            _neighbours_kept(ours, theirs) if kind in NARROW and not has_labels else None,
+            has_labels,
         )
 
     worst = np.argsort(-off, kind="stable")[: min(_WORST_SHOWN, int((off > limit).sum()))]
