@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 from batchproof.runtime.device_check import ROWS, WIDTH, DeviceCheck
 from batchproof.tensors import Tensors
@@ -94,6 +93,8 @@ def with_signs(model: bytes, sides: Sequence[str]) -> bytes:
 @cache
 def _model_type() -> Any:
     """As much of ONNX's schema as leads to a constant's bytes. Protobuf keeps the rest unread."""
+    from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+
     file, field = descriptor_pb2.FileDescriptorProto(name="f"), descriptor_pb2.FieldDescriptorProto
     tensor = file.message_type.add(name="Tensor").field
     tensor.add(name="data_type", number=2, type=field.TYPE_INT32)
