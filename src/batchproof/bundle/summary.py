@@ -10,6 +10,7 @@ from batchproof.bundle.folder import survey, version_hashes
 from batchproof.bundle.history import History, Written
 from batchproof.bundle.manifest import PROMISES, Column, Manifest, Text, text_inputs
 from batchproof.bundle.stats import ColumnStats, Input, Origin, Parity, Stats
+from batchproof.errors import counted
 from batchproof.terminal import aligned
 
 METRICS = {
@@ -191,7 +192,7 @@ def _column_detail(column: Column, seen: ColumnStats | None, *, imported: bool) 
 
 
 def _input_detail(given: Input) -> str:
-    rows = "" if given.rows is None else f", {given.rows:,} row{'s' * (given.rows != 1)}"
+    rows = "" if given.rows is None else f", {counted(given.rows, 'row')}"
     rows += f" at revision {given.revision}" if given.revision else ""
     return f"{given.name or 'a table in memory'}{rows}, SHA-256 {given.sha256}"
 

@@ -2,6 +2,7 @@
 
 import math
 
+from batchproof.errors import counted
 from batchproof_service.models.drift.profiles import OTHER, Categories, Numbers
 from batchproof_service.models.drift.sums import FARTHEST
 
@@ -37,7 +38,7 @@ def of_number(then: Numbers, now: Numbers, changed: float, far: int) -> str:
     else:
         said = f"{was}, and still is."
     if far:
-        said += f" {_count(far, 'value')} lay over {FARTHEST:.0f} standard deviations out."
+        said += f" {counted(far, 'value')} lay over {FARTHEST:.0f} standard deviations out."
     return said + _missing(then.missing, now.missing)
 
 
@@ -74,7 +75,7 @@ def of_norm(shift: float, ratio: float, *, capped: bool, drifted: bool) -> str:
 
 def too_few(count: int, fewest: int, noun: str) -> str:
     """A last sentence, if there is too little for a verdict."""
-    return f" That is from {_count(count, noun)}, and a verdict needs {fewest}." * (count < fewest)
+    return f" That is from {counted(count, noun)}, and a verdict needs {fewest}." * (count < fewest)
 
 
 def _missing(then: float, now: float) -> str:
@@ -102,7 +103,3 @@ def _percent(share: float) -> str:
     if 0 < share < 0.01:
         return "under 1%"
     return "over 99%" if 0.99 < share < 1 else f"{share:.0%}"
-
-
-def _count(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
