@@ -14,6 +14,7 @@ from batchproof.compiler.frontend.calibration import (
     LOST_CATEGORIES,
     Calibration,
 )
+from batchproof.compiler.frontend.classes import are_shares
 from batchproof.compiler.frontend.imported import Library, RawColumns
 from batchproof.compiler.ir.evaluate import open_graph, runtime_errors
 from batchproof.compiler.stages import Compiled
@@ -88,7 +89,7 @@ def compare(scorer: Scorer, expected: Expected) -> Parity:
         limit = LIMITS[kind]
     elif (off <= limit).all() or (kind in NARROW and as_text):
         largest = 0.0 if as_text else float(np.abs(ours - theirs).max())
-        has_labels = bool(as_text or class_output(scorer.output) or _are_shares(theirs))
+        has_labels = bool(as_text or class_output(scorer.output) or are_shares(theirs))
         return Parity(
             expected.origin,
             len(off),
@@ -169,7 +170,7 @@ def _distances(ours: Array, theirs: Array, rounding: float) -> Array:
 
 def _labels_changed(scorer: Scorer, ours: Array, theirs: Array) -> int:
     if (classes := class_output(scorer.output)) is None:
-        return int((ours.argmax(1) != theirs.argmax(1)).sum()) if _are_shares(theirs) else 0
+        return int((ours.argmax(1) != theirs.argmax(1)).sum()) if are_shares(theirs) else 0
     if ours.dtype.kind == "O":
         return int((ours != theirs).sum())
     if ours.shape[1] > 1:
@@ -178,11 +179,6 @@ def _labels_changed(scorer: Scorer, ours: Array, theirs: Array) -> int:
         cutoff = classes.threshold[1] if classes.threshold else 0.5 * (classes.prefix != "score")
         a, b = ours >= cutoff, theirs >= cutoff
     return int((a != b).sum())
-
-
-def _are_shares(x: Array) -> bool:
-    """Whether each row looks like the probabilities of classes that have no names."""
-    return bool(x.dtype.kind == "f" and x.min() >= 0 and np.allclose(x.sum(axis=1), 1, atol=1e-3))
 
 
 def _neighbours_kept(ours: Array, theirs: Array) -> float | None:

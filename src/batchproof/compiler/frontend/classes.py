@@ -17,7 +17,7 @@ from batchproof.compiler.onnx_file import read_onnx
 from batchproof.compiler.origin import source_inputs
 from batchproof.errors import BatchproofError
 from batchproof.schema.answers import PROBABILITIES, class_index
-from batchproof.tensors import Tensors
+from batchproof.tensors import Array, Tensors
 
 _BOTH = "class_probabilities"
 
@@ -62,6 +62,11 @@ def with_both_classes(imported: Imported) -> Imported:
     return dataclasses.replace(imported, file=model, inputs=inputs, answers_alone=True)
 
 
+def are_shares(x: Array) -> bool:
+    """Whether each row looks like the probabilities of some classes."""
+    return bool(x.dtype.kind == "f" and x.min() >= 0 and np.abs(x.sum(axis=1) - 1).max() < 1e-3)
+
+
 def find_prediction(
     specs: Sequence[TensorSpec],
     answers: Tensors,
@@ -90,8 +95,7 @@ def find_prediction(
         return Prediction(specs[0].name, "alone") if lone else None
 
     values = answers[scores.name]
-    shares = values.min() >= 0 and np.abs(values.sum(axis=1) - 1).max() < 1e-3
-    shares = bool(shares) or (alone and scores.name == PROBABILITIES)
+    shares = are_shares(values) or (alone and scores.name == PROBABILITIES)
     if scores.name == _BOTH and alone and not shares:
         low, high = values[:, 1].min(), values[:, 1].max()
         raise BatchproofError(
