@@ -110,10 +110,8 @@ class Context:
 
     def site(self, node: Node) -> Site:
         outputs, ordinary = self.layouts[node.output].row_size, self.ordinary.get(node.output, 1.0)
-        site, narrowing = (
-            Site(node, outputs, self.is_bounded(node), ordinary, self.split),
-            self.narrowing,
-        )
+        site = Site(node, outputs, self.is_bounded(node), ordinary, self.split)
+        narrowing = self.narrowing
         if not self.is_narrow:
             return site
         return replace(
@@ -121,11 +119,6 @@ class Context:
             bytes=2 if narrowing.precision == "int16" else 1,
             factors=narrowing.factors.get(node.output),
             may_overflow=narrowing.bounds.get(node.inputs[0], np.inf) > LARGEST_OPERAND,
-        )
-
-    def is_read(self, name: str) -> bool:
-        return name in self.source.outputs or any(
-            name in n.inputs for n in self.source.nodes if name
         )
 
     def require(self, condition: Value, node: Node) -> None:

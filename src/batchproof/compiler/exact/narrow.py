@@ -93,14 +93,10 @@ def _is_large(graph: Graph, layouts: Layouts, node: Node) -> bool:
     plain = node.attrs.get("group", 1) == 1 and not node.attrs.get("transA")
     if not (plain and x.from_rows and x.dtype == np.float32 and min(x.rank, weights.ndim) > 1):
         return False
-    terms, ordinary = (
-        _by_channel(graph, node)[0].size,
-        np.abs(weights).max(initial=0) <= LARGEST_OPERAND,
-    )
-    return (
-        ordinary
+    return bool(
+        np.abs(weights).max(initial=0) <= LARGEST_OPERAND
         and weights.size >= _FEWEST_WEIGHTS
-        and _FEWEST_TERMS <= terms <= quantize.MOST_TERMS
+        and _FEWEST_TERMS <= _by_channel(graph, node)[0].size <= quantize.MOST_TERMS
     )
 
 
