@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import onnx.parser
 from onnx import numpy_helper
+from onnx.reference import ReferenceEvaluator
 
 from batchproof.compiler.onnx_file import input_specs
 from batchproof.compiler.pipeline import compile_model
@@ -42,6 +43,11 @@ def plain(model, *, threads=1, optimise=False, **config):
         model.SerializeToString(), threads=threads, optimise=optimise, config=config
     )
     return lambda rows: run_session(session, rows)
+
+
+def in_reference(model, rows):
+    reference = ReferenceEvaluator(model)
+    return dict(zip(reference.output_names, reference.run(None, rows), strict=True))
 
 
 def export(model, out, **options):

@@ -7,7 +7,6 @@ import numpy as np
 import onnx
 import pytest
 from hypothesis import given
-from onnx.reference import ReferenceEvaluator
 
 from batchproof import BatchproofError, ParityError, load
 from batchproof.bundle.folder import MODEL
@@ -17,7 +16,7 @@ from batchproof.runtime.engine import Engine
 from batchproof.tensors import changed_rows
 from tests.batches import alone, batchings, changed
 from tests.bert import POSITIONS, texts, write_bert
-from tests.graphs import dense, error, export, plain, rows_for, simple
+from tests.graphs import dense, error, export, in_reference, plain, rows_for, simple
 from tests.operators import NARROW_CASES
 from tests.rationals import rewritten, rounded_sums
 
@@ -54,10 +53,8 @@ def test_the_bytes_depend_on_no_batch_thread_or_runtime(exported, device, name, 
     rows["x"][:3] *= np.float32([1e-42, 1e-20, 0]).reshape(3, *[1] * (rows["x"].ndim - 1))
     served, engine = onnx.load(bundle.path / MODEL), Engine(bundle, device=device, threads=2)
     expected = alone(Engine(bundle, device="cpu", threads=1).run, rows)
-    reference = ReferenceEvaluator(served)
     with np.errstate(all="ignore"):
-        in_reference = dict(zip(reference.output_names, reference.run(None, rows), strict=True))
-    assert not changed_rows(expected, in_reference).any()
+        assert not changed_rows(expected, in_reference(served, rows)).any()
     assert changed(plain(served, optimise=True), rows, expected=expected) == 0
 
     @given(batchings(12))

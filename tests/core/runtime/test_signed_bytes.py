@@ -3,22 +3,16 @@
 import numpy as np
 import onnx
 import pytest
-from onnx.reference import ReferenceEvaluator
 
 from batchproof import BatchproofError, load
 from batchproof.bundle.folder import MODEL
 from batchproof.runtime import integers, session
 from batchproof.runtime.integers import CHECK, LEFT, OPERATIONS, RIGHT, with_signs
 from batchproof.tensors import changed_rows
-from tests.graphs import export, plain, rows_for
+from tests.graphs import export, in_reference, plain, rows_for
 from tests.operators import NARROW_CASES
 
 FORMS = [(), (RIGHT,), (LEFT, RIGHT)]
-
-
-def in_reference(model, rows):
-    reference = ReferenceEvaluator(model)
-    return dict(zip(reference.output_names, reference.run(None, rows), strict=True))
 
 
 @pytest.fixture(scope="module", params=["dense", "convolution"])
