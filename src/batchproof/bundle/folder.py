@@ -7,6 +7,7 @@ import re
 import secrets
 import shutil
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -229,6 +230,18 @@ def check_destination(model: Path) -> None:
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         raise BatchproofError(f"Cannot write to {model}: {existing} is not a writable folder.")
     read_history(model)
+
+
+def replaced_at_once(model: Path) -> Bundle | None:
+    """The version in service, if a new one would take its place with no promotion."""
+    if read_history(model).promoted or (model / PROMOTED).exists():
+        return None
+    for version in reversed(versions(model)):
+        with suppress(BatchproofError):  # A server passes over a broken version too.
+            bundle = _open(version)
+            bundle.check()
+            return bundle
+    return None
 
 
 def with_hashes(manifest: Manifest, files: Mapping[str, bytes]) -> Manifest:

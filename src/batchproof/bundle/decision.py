@@ -1,0 +1,104 @@
+"""A new version that goes live at once must not lose what decides in the one that it replaces."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Final, Literal
+
+from batchproof.bundle.folder import replaced_at_once
+from batchproof.bundle.manifest import Label, Manifest, Table
+from batchproof.errors import BatchproofError, brief
+
+# The option `threshold`: a probability, no cutoff on purpose, or nothing said.
+Threshold = float | Literal["none"] | None
+NO_CUTOFF: Final = "none"
+
+
+def read_threshold(given: float | str | None) -> Threshold:
+    """The option as Python or the command line gives it."""
+    if given is None:
+        return None
+    if str(given).lower() == NO_CUTOFF:
+        return NO_CUTOFF
+    try:
+        return float(given)
+    except (TypeError, ValueError):
+        raise BatchproofError(
+            f"A threshold is a probability, such as 0.2, or none. This is {brief(given)}."
+        ) from None
+
+
+def cutoff_of(threshold: Threshold) -> float | None:
+    return None if isinstance(threshold, str) else threshold
+
+
+@dataclass(frozen=True)
+class Decision:
+    """How a model turns scores into a prediction."""
+
+    classes: Sequence[Label] = ()
+    positive: Label | None = None  # if the user named it
+    cutoff: float | None = None
+    cutoff_class: Label | None = None  # whose probability the cutoff is for
+
+    @classmethod
+    def of(cls, manifest: Manifest) -> "Decision":
+        if manifest.table and not manifest.table.imported:
+            return cls.of_trained(manifest.table)
+        given = manifest.prediction
+        if given is None:
+            return cls()
+        positive = None if given.positive is None else given.classes[given.positive]
+        return cls(given.classes, positive, given.threshold, positive if given.threshold else None)
+
+    @classmethod
+    def of_trained(cls, table: Table) -> "Decision":
+        if table.threshold is None:
+            return cls(table.classes)
+        index, cutoff = table.threshold
+        return cls(table.classes, None, cutoff, table.classes[index])
+
+
+def check_successor(
+    model: Path, new: Decision, *, drops_cutoff: bool, renames_classes: bool = False
+) -> None:
+    """Raise if `new` would go live in `model` without something that the version in service has.
+
+    `drops_cutoff` and `renames_classes` say that the user asked for those changes.
+    """
+    present = replaced_at_once(model)
+    if present is None:
+        return
+    old, missing = Decision.of(present.manifest), []
+    if not renames_classes and loses_class_names(old, new):
+        missing.append(f"the class names {brief([*old.classes], 200)}")
+    if (positive := lost_positive(old, new)) is not None:
+        missing.append(f"the positive class {positive!r} (--positive {shlex.quote(str(positive))})")
+    if not drops_cutoff and old.cutoff is not None and new.cutoff is None:
+        missing.append(f"the cutoff (--threshold {old.cutoff}, or --threshold none to drop it)")
+    if missing:
+        raise BatchproofError(
+            f"The new version would replace version {present.version} of {model} at once, and "
+            f"lacks what that decides with: {'; '.join(missing)}. Give it the same. Or run "
+            f"`batchproof promote {shlex.quote(str(model))} {present.version}` first, so that new "
+            "versions wait until you promote them."
+        )
+
+
+def loses_class_names(old: Decision, new: Decision) -> bool:
+    """Numbering from 0 is no naming. New data may add or lose one class of several."""
+    names = set(map(str, old.classes))
+    if names == set(map(str, range(len(names)))):
+        return False
+    return len(names & set(map(str, new.classes))) < 2
+
+
+def lost_positive(old: Decision, new: Decision) -> Label | None:
+    """Unless told, `train` puts its cutoff on the rarer class, which new data can change."""
+    if new.positive is not None:
+        return None
+    positive = old.positive
+    if positive is None and new.cutoff is not None:
+        positive = old.cutoff_class
+    return None if str(positive) == str(new.cutoff_class) else positive

@@ -1,0 +1,52 @@
+import shutil
+
+import msgspec
+import pytest
+
+from batchproof import BatchproofError
+from batchproof.bundle.decision import Decision, check_successor, read_threshold
+from batchproof.bundle.folder import open_bundle, promote, write_bundle
+
+NAMES = ("malignant", "benign")
+
+
+@pytest.fixture
+def model(ready, tmp_path):
+    """A trained model with a cutoff of 0.3 for `malignant`."""
+    bundle = open_bundle(ready).in_memory()
+    table = msgspec.structs.replace(bundle.manifest.table, classes=NAMES, threshold=(0, 0.3))
+    write_bundle(tmp_path, msgspec.structs.replace(bundle.manifest, table=table), bundle.held)
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("new", "missing"),
+    [
+        (Decision(NAMES), "--threshold 0.3"),
+        (Decision(("M", "B"), "M", 0.3, "M"), "class names"),
+        (Decision(NAMES, None, 0.3, "benign"), "--positive malignant"),
+    ],
+)
+def test_a_version_that_would_go_live_must_keep_what_decides(model, new, missing):
+    with pytest.raises(BatchproofError, match=missing):
+        check_successor(model, new, drops_cutoff=False)
+    promote(model, "1")
+    check_successor(model, new, drops_cutoff=False)
+
+
+def test_a_change_that_was_asked_for_goes_live(model):
+    check_successor(model, Decision(NAMES[::-1], None, 0.4, "malignant"), drops_cutoff=False)
+    check_successor(model, Decision(NAMES, "benign", 0.7, "benign"), drops_cutoff=False)
+    check_successor(model, Decision(("M", "B")), drops_cutoff=True, renames_classes=True)
+
+
+def test_a_broken_newest_version_does_not_hide_the_one_in_service(model, ready):
+    (shutil.copytree(ready, model / "2") / "model.onnx").write_bytes(b"cut short")
+    with pytest.raises(BatchproofError, match="replace version 1 "):
+        check_successor(model, Decision(NAMES), drops_cutoff=False)
+
+
+def test_a_threshold_is_a_number_or_none():
+    assert [read_threshold(x) for x in (0.2, "0.2", "None", None)] == [0.2, 0.2, "none", None]
+    with pytest.raises(BatchproofError, match="This is 'off'"):
+        read_threshold("off")
