@@ -1,6 +1,6 @@
 """The contents of a bundle's `stats.json`: what training saw, and what made the model."""
 
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -45,18 +45,40 @@ class Score(msgspec.Struct, frozen=True):
     value: float
     baseline: float
     rows: int
-    # For classes. The two areas are those of the rarer of two classes, or the mean over more of
+    # For classes. The two areas are those of the `positive` one of two, or the mean over more of
     # each against the rest. Rows that are all of one class have neither.
     auc: float | None = None
     pr_auc: float | None = None
     log_loss: float | None = None
     # The share of rows predicted as one class, if that is nearly all and far more than is right.
     same_answer: float | None = None
+    positive: str | None = None
 
     def metrics(self) -> dict[str, float]:
         """Each figure that there is, by name, starting with `metric`."""
         others = {"auc": self.auc, "pr_auc": self.pr_auc, "log_loss": self.log_loss}
         return {self.metric: self.value} | {k: v for k, v in others.items() if v is not None}
+
+
+class Claim(msgspec.Struct, frozen=True):
+    """Whether one use of a model is borne out: its ranking, probabilities, decisions or values."""
+
+    subject: str
+    status: Literal["holds", "fails", "unproven"]
+    evidence: str
+    advice: str = ""  # what to do, unless it holds
+
+
+class Verdict(msgspec.Struct, frozen=True):
+    """A judgement of a model, in the words that the commands and the report all show."""
+
+    headline: str
+    basis: str  # which rows it rests on
+    claims: tuple[Claim, ...]
+
+    @property
+    def good(self) -> bool:
+        return all(claim.status == "holds" for claim in self.claims)
 
 
 class Parity(msgspec.Struct, frozen=True):
@@ -103,6 +125,7 @@ class Stats(msgspec.Struct, frozen=True):
     output_rows: int | None = None
     norms: tuple[NormStats, ...] = ()
     scores: tuple[Score, ...] = ()
+    verdict: Verdict | None = None
     # Why the model is not exact, if that was not asked for, and what the user can do: in lines.
     fallback: tuple[str, ...] = ()
     # The operators that ran in float32 in the reference that the error was measured against.
