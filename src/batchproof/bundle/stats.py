@@ -20,6 +20,8 @@ class ColumnStats(msgspec.Struct, frozen=True, omit_defaults=True):
     # The fourth moment over the squared variance: how much a sample's spread varies by chance.
     kurtosis: float = 0.0
     shares: tuple[float, ...] = ()
+    # The mean distance from the mean, a spread that a few far values do not rule. 0 if not known.
+    mean_deviation: float = 0.0
 
 
 class NormStats(msgspec.Struct, frozen=True):
