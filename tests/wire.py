@@ -21,8 +21,10 @@ from batchproof_service import create_app
 
 @contextmanager
 def serving(models, *flags, **options):
+    if not any(flag.startswith("--device") for flag in flags):
+        flags = ("--device=cpu", *flags)
     with (
-        launch(models, "--device=cpu", *flags, **options) as server,
+        launch(models, *flags, **options) as server,
         httpx.Client(base_url=server.url, trust_env=False, timeout=60) as client,
     ):
         yield server, client

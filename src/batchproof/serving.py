@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 import subprocess
 import sys
@@ -10,7 +11,6 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -61,7 +61,7 @@ class Settings:
         return self.threads or max(1, share - 1 if arithmetic == "exact" else share)
 
     def __post_init__(self) -> None:
-        if isinstance(self.decision_log, PathLike):
+        if isinstance(self.decision_log, os.PathLike):
             object.__setattr__(self, "decision_log", str(self.decision_log))
         for option in fields(self):
             value = getattr(self, option.name)
@@ -88,6 +88,17 @@ def _unmet(value: Any, default: object) -> str | None:
     return None if positive and isinstance(value, int) else "a whole number above 0"
 
 
+def api_key(given: str | None = None) -> str | None:
+    """The key that requests need, if any. A secret that is not set becomes an empty one."""
+    name = "BATCHPROOF_API_KEY" if given is None else "api_key"
+    key = os.environ.get(name) if given is None else given
+    if key is not None and not key.strip():
+        raise BatchproofError(
+            f"{name} is set, and empty. Give it a key or, to serve with no key, unset it."
+        )
+    return key and key.strip()
+
+
 @dataclass(frozen=True)
 class Server:
     process: subprocess.Popen[bytes]
@@ -111,8 +122,10 @@ class Server:
 def launch(
     models: Path, *flags: str, workers: int = 1, env: Mapping[str, str] | None = None
 ) -> Iterator[Server]:
-    """A server on a free loopback port, ready for requests. Later `flags` override ours."""
-    ours = ["--host=127.0.0.1", "--port=0", "--drain-seconds=0", f"--workers={workers}"]
+    """A server on a free loopback port, ready for requests. `flags` override ours."""
+    usual = {"--host": "127.0.0.1", "--port": 0, "--drain-seconds": 0, "--workers": workers}
+    given = {flag.partition("=")[0] for flag in flags}
+    ours = [f"{name}={value}" for name, value in usual.items() if name not in given]
     command = [sys.executable, "-m", "batchproof", "serve", str(models), *ours, *flags]
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "log")

@@ -9,8 +9,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
-from batchproof import __version__
-from batchproof.serving import Settings
+from batchproof import __version__, serving
 from batchproof_service.errors import HttpError
 from batchproof_service.http.exchange import Service
 from batchproof_service.http.gateway import Gateway
@@ -26,8 +25,9 @@ def create_app(
     `options` are the flags of `batchproof serve` that do not concern the socket or the process,
     such as `device` and `max_rows`. `api_key` defaults to `BATCHPROOF_API_KEY`.
     """
-    state = State(Path(models), Settings(**options))
-    return Gateway(Service(state, _api(state), api_key or os.environ.get("BATCHPROOF_API_KEY")))
+    key = serving.api_key(api_key)
+    state = State(Path(models), serving.Settings(**options))
+    return Gateway(Service(state, _api(state), key))
 
 
 def _api(state: State) -> FastAPI:

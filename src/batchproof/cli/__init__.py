@@ -17,6 +17,7 @@ from batchproof.cli import (
     train,
     verify,
 )
+from batchproof.cli.arguments import Parser
 from batchproof.errors import BatchproofError, ParityError
 from batchproof.terminal import warn
 
@@ -46,12 +47,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         description="Train, export and serve networks whose answers do not depend on the batch.",
     )
     parser.add_argument("--version", action="version", version=f"batchproof {__version__}")
-    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND", parser_class=Parser)
     for command in _COMMANDS:
         name = command.__name__.rpartition(".")[2]
-        subparser = subparsers.add_parser(
-            name, help=command.HELP, description=command.HELP, allow_abbrev=False
-        )
+        subparser = subparsers.add_parser(name, help=command.HELP, description=command.HELP)
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run)
     args = parser.parse_args(argv)

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from batchproof.cli.arguments import DEVICE_HELP, add_shape, positive
+from batchproof.errors import BatchproofError
 from batchproof.terminal import aligned, say
 
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="for a file or another server: leave one size open up to N, and vary the padding",
     )
-    add("--device", default="auto", help=f"for models/NAME: {DEVICE_HELP}")
+    add("--device", help=f"for models/NAME: {DEVICE_HELP}")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -43,11 +44,18 @@ def run(args: argparse.Namespace) -> int:
 
     path = Path(args.subject)
     if args.subject.startswith(("http://", "https://")):
-        report = verify_server(args.subject, args.data, dict(args.shape), args.max_length)
+        if args.device:
+            raise BatchproofError("--device is for models/NAME. A server chooses its own.")
+        report = verify_server(args.subject, args.data, args.shape, args.max_length)
     elif path.is_file() or (path.suffix == ".onnx" and not path.exists()):
-        report = verify_file(path, args.data, dict(args.shape), args.max_length)
+        if args.device not in (None, "auto", "cpu"):
+            raise BatchproofError("--device is for models/NAME. An ONNX file is run on the CPU.")
+        report = verify_file(path, args.data, args.shape, args.max_length)
     else:
-        report = verify_bundle(path, args.data, args.device)
+        if args.shape or args.max_length:
+            option = "--shape" if args.shape else "--max-length"
+            raise BatchproofError(f"{option} is for a file or a server. A bundle has its shapes.")
+        report = verify_bundle(path, args.data, args.device or "auto")
     if args.json:
         sys.stdout.buffer.write(pretty_json(report))
     else:

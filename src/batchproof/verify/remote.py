@@ -79,6 +79,10 @@ def verify_server(
             length = _call(client, f"{url}/config", None, _Config).length
         specs, fixed_batch = _specs(metadata, shapes, open_length=bool(length or max_length))
         axes = open_axes(specs)
+        if max_length and not axes:
+            raise BatchproofError(f"--max-length is for an open size, and {url} has none left.")
+        if max_length and length:
+            raise BatchproofError(f"--max-length is not needed: {url} gives its own lengths.")
         count = max(trial_count(specs), fixed_batch or 0)
         bounds = (length or assumed_length(max_length)) if axes else None
         stats = _Stats([])
@@ -117,6 +121,8 @@ def _specs(
 ) -> tuple[list[TensorSpec], int | None]:
     if not metadata.inputs:
         raise BatchproofError("The server's metadata for this model lists no inputs.")
+    if unknown := shapes.keys() - {tensor.name for tensor in metadata.inputs}:
+        raise BatchproofError(f"--shape names {min(unknown)!r}, and the model has no such input.")
     specs = []
     # Only our own metadata says which texts a model takes.
     dtypes = DTYPES | ({TEXT: "int64"} if metadata.table else {})
