@@ -5,7 +5,7 @@ from fractions import Fraction
 import numpy as np
 
 from batchproof.compiler.analysis.file_trials import open_traced
-from batchproof.compiler.exact.lower import make_exact
+from batchproof.compiler.lowering.lower import make_exact
 from batchproof.compiler.options import Options
 from batchproof.compiler.pipeline import fold, read, trace
 from batchproof.runtime.session import run_session

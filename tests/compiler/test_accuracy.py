@@ -7,9 +7,9 @@ import pytest
 
 from batchproof import BatchproofError, InputError, load
 from batchproof.bundle.manifest import PASSED
+from batchproof.compiler.analysis.float64 import run_float64
 from batchproof.compiler.exact import accuracy
-from batchproof.compiler.exact.operators import dense
-from batchproof.compiler.ir.evaluate import run_float64
+from batchproof.compiler.operators import dense
 from batchproof.compiler.options import Options
 from batchproof.compiler.pipeline import compile_model, read
 from batchproof.runtime.engine import Engine

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from batchproof.bundle.manifest import TensorSpec
 from batchproof.compiler.exact import grid
-from batchproof.compiler.exact.operators import dense
 from batchproof.compiler.ir.builder import Builder, Value
 from batchproof.compiler.ir.graph import Graph
+from batchproof.compiler.operators import dense
 from tests.graphs import rows_for, simple
 from tests.operators import CASES
 from tests.rationals import fractions, rewritten, rounded_sums

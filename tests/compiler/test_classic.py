@@ -8,9 +8,10 @@ from onnx import helper
 from onnx.reference import ReferenceEvaluator
 
 from batchproof import BatchproofError
-from batchproof.compiler.exact.operators import trees
-from batchproof.compiler.ir import float32_steps
-from batchproof.compiler.ir.evaluate import run_float64, run_graph
+from batchproof.compiler.analysis import float32_steps
+from batchproof.compiler.analysis.float64 import run_float64
+from batchproof.compiler.ir.evaluate import run_graph
+from batchproof.compiler.operators import trees
 from batchproof.compiler.pipeline import compile_model
 from batchproof.runtime.engine import Engine
 from tests.batches import changed

@@ -8,8 +8,8 @@ from onnx.numpy_helper import from_array
 
 from batchproof import BatchproofError, InputError, load
 from batchproof.compiler.arithmetic import disagreement
-from batchproof.compiler.exact import lower
-from batchproof.compiler.exact.lower import FAMILIES, RULES, ExactGraph
+from batchproof.compiler.lowering import lower
+from batchproof.compiler.lowering.lower import FAMILIES, RULES, ExactGraph
 from batchproof.compiler.options import Options
 from batchproof.compiler.pipeline import compile_model, fold, read, trace
 from batchproof.runtime.engine import Engine

@@ -10,9 +10,9 @@ import pytest
 from onnx import numpy_helper
 
 from batchproof import BatchproofError, load
-from batchproof.compiler.exact.lower import RULES
 from batchproof.compiler.export import export_model
 from batchproof.compiler.frontend.opsets import BY_DEFINITION
+from batchproof.compiler.lowering.lower import RULES
 
 OPERATORS = {*RULES, *BY_DEFINITION, "Dropout"}
 

@@ -5,9 +5,9 @@ import onnx
 import pytest
 
 from batchproof.compiler import parity, pipeline
-from batchproof.compiler.exact import lower
-from batchproof.compiler.exact.operators import elementwise
-from batchproof.compiler.ir import float32_steps
+from batchproof.compiler.analysis import float32_steps
+from batchproof.compiler.lowering import lower
+from batchproof.compiler.operators import elementwise
 from batchproof.compiler.pipeline import compile_model
 from batchproof.errors import ParityError
 from batchproof.runtime.engine import Engine

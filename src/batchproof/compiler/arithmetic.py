@@ -8,12 +8,12 @@ import numpy as np
 
 from batchproof.bundle.stats import Parity
 from batchproof.compiler import parity
-from batchproof.compiler.analysis.row_checks import report_checks
 from batchproof.compiler.analysis.sample_rows import judged_rows, probe_rows
 from batchproof.compiler.exact.context import NoExactFormError
-from batchproof.compiler.exact.lower import ExactGraph, make_exact, measuring_graph
 from batchproof.compiler.ir.evaluate import open_graph, relative_error, run_graph, run_reference
 from batchproof.compiler.ir.graph import Graph, Node
+from batchproof.compiler.ir.row_checks import report_checks
+from batchproof.compiler.lowering.lower import ExactGraph, make_exact, measuring_graph
 from batchproof.compiler.stages import Folded, Lowered, Traced
 from batchproof.errors import BatchproofError, ParityError
 from batchproof.schema import schema_for

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from batchproof.compiler.exact.lower import measuring_graph
 from batchproof.compiler.ir.evaluate import open_graph, runtime_errors
 from batchproof.compiler.ir.graph import Graph, Node
 from batchproof.compiler.ir.portable import average, total
+from batchproof.compiler.lowering.lower import measuring_graph
 from batchproof.errors import BatchproofError
 from batchproof.tensors import Array, Tensors, count_rows, split
 

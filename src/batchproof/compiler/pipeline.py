@@ -15,15 +15,15 @@ from batchproof.bundle.manifest import TABLE_KEY, Table
 from batchproof.bundle.stats import STATS_KEY, Stats
 from batchproof.compiler.analysis import open_length, row_mixing, sample_rows, shapes
 from batchproof.compiler.analysis.batch_size import open_batch
-from batchproof.compiler.analysis.layout import largest_row
-from batchproof.compiler.analysis.row_checks import guard_integers
 from batchproof.compiler.arithmetic import lower
-from batchproof.compiler.exact.fuse import fuse_layers
 from batchproof.compiler.fold.batch_norms import fold_norms, measure_folds
 from batchproof.compiler.freeze import freeze_norms
 from batchproof.compiler.frontend.column_usage import find_table
 from batchproof.compiler.frontend.head import with_head
 from batchproof.compiler.frontend.tidy import constant_inputs, tidy
+from batchproof.compiler.ir.layout import largest_row
+from batchproof.compiler.lowering.fuse import fuse_layers
+from batchproof.compiler.lowering.guards import guard_integers
 from batchproof.compiler.onnx_file import input_specs, read_onnx
 from batchproof.compiler.options import Options
 from batchproof.compiler.stages import Compiled, Folded, Lowered, Source, Traced

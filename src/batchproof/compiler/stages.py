@@ -16,9 +16,9 @@ from batchproof.bundle.manifest import (
     Text,
 )
 from batchproof.bundle.stats import NormStats, Parity, Stats
-from batchproof.compiler.analysis.layout import Layouts
 from batchproof.compiler.analysis.sample_rows import SampleRows
 from batchproof.compiler.ir.graph import Graph
+from batchproof.compiler.ir.layout import Layouts
 from batchproof.compiler.options import Options
 from batchproof.tensors import Array, Tensors
 

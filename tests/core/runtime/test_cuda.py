@@ -18,7 +18,7 @@ import onnxruntime
 import pytest
 
 from batchproof.bundle.folder import open_bundle, write_bundle
-from batchproof.compiler.exact.lower import RULES
+from batchproof.compiler.lowering.lower import RULES
 from batchproof.runtime import devices
 from batchproof.serving import launch
 from benchmarks.float64 import widened

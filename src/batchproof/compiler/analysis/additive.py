@@ -13,11 +13,13 @@ from onnx import numpy_helper
 
 from batchproof.bundle.manifest import TensorSpec
 from batchproof.bundle.reasons import Scale, Terms, Trees
-from batchproof.compiler.analysis.layout import Layouts, find_layouts
+from batchproof.compiler.analysis.batch_axis import find_layouts
+from batchproof.compiler.analysis.float64 import run_float64
 from batchproof.compiler.ir.builder import Builder, Value
-from batchproof.compiler.ir.evaluate import run_float64, run_node
+from batchproof.compiler.ir.evaluate import run_node
 from batchproof.compiler.ir.forest import Forest
 from batchproof.compiler.ir.graph import Graph, Node
+from batchproof.compiler.ir.layout import Layouts
 from batchproof.tensors import Array, Tensors, take
 
 _TREES = "TreeEnsembleRegressor"

@@ -9,10 +9,11 @@ from math import prod
 
 import numpy as np
 
-from batchproof.compiler.analysis.layout import RESHAPES, Layouts, find_layouts
+from batchproof.compiler.analysis.batch_axis import find_layouts
 from batchproof.compiler.ir.builder import Builder, Value, integers
 from batchproof.compiler.ir.evaluate import run_in_runtime
 from batchproof.compiler.ir.graph import Graph, Node
+from batchproof.compiler.ir.layout import RESHAPES, Layouts
 from batchproof.errors import BatchproofError
 from batchproof.tensors import Array, Tensors, count_rows, take
 

@@ -8,11 +8,12 @@ from math import prod
 import numpy as np
 
 from batchproof.bundle.manifest import Length
-from batchproof.compiler.analysis.layout import Layouts, stretch
+from batchproof.compiler.analysis.batch_axis import stretch
+from batchproof.compiler.analysis.float32_steps import decides
 from batchproof.compiler.analysis.sample_rows import USUAL_LENGTH, SampleRows
 from batchproof.compiler.ir.evaluate import open_graph, relative_error
-from batchproof.compiler.ir.float32_steps import decides
 from batchproof.compiler.ir.graph import Graph
+from batchproof.compiler.ir.layout import Layouts
 from batchproof.errors import BatchproofError, first_line
 from batchproof.tensors import Array, Tensors, take
 

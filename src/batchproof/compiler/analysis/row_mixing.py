@@ -7,9 +7,9 @@ import numpy as np
 
 from batchproof.bundle.manifest import TensorSpec
 from batchproof.compiler.analysis.file_trials import file_setting, first_differing_node
-from batchproof.compiler.analysis.layout import SIZES, Layout, Layouts
 from batchproof.compiler.ir.evaluate import open_graph, run_graph, run_node, runtime_errors
 from batchproof.compiler.ir.graph import Graph, Node
+from batchproof.compiler.ir.layout import SIZES, Layout, Layouts
 from batchproof.errors import BatchproofError
 from batchproof.tensors import Array, Tensors, count_rows, take
 from batchproof.trials import one_at_a_time, run_trials

@@ -7,9 +7,9 @@ import numpy as np
 
 from batchproof.bundle.manifest import Table, TensorSpec
 from batchproof.bundle.stats import Stats
-from batchproof.compiler.analysis.layout import RESHAPES, Layouts, largest_row
 from batchproof.compiler.ir.evaluate import run_graph
 from batchproof.compiler.ir.graph import Graph
+from batchproof.compiler.ir.layout import RESHAPES, Layouts, largest_row
 from batchproof.errors import BatchproofError
 from batchproof.schema.columns import Columns
 from batchproof.schema.samples import fit_to_columns, tensor_rows

@@ -14,13 +14,13 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from batchproof.compiler.analysis.layout import Layout
-from batchproof.compiler.analysis.row_checks import require
 from batchproof.compiler.exact import grid
 from batchproof.compiler.exact.context import Site
-from batchproof.compiler.exact.narrow import LARGEST_OPERAND
 from batchproof.compiler.ir.builder import Value
 from batchproof.compiler.ir.graph import Node
+from batchproof.compiler.ir.layout import Layout
+from batchproof.compiler.ir.row_checks import require
+from batchproof.compiler.lowering.narrow import LARGEST_OPERAND
 from batchproof.tensors import Array
 
 # How far m * w may exceed the ordinary size, for a plain product and for a split one.

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from batchproof.compiler.analysis.layout import Layout, Layouts
-from batchproof.compiler.analysis.row_checks import require_zero
-from batchproof.compiler.exact.narrow import LARGEST_FLOAT32, LARGEST_OPERAND, Narrowing
+from batchproof.compiler.analysis.float32_steps import find_roundings
 from batchproof.compiler.ir.builder import Builder, Value
-from batchproof.compiler.ir.float32_steps import find_roundings
 from batchproof.compiler.ir.graph import Graph, Node
+from batchproof.compiler.ir.layout import Layout, Layouts
+from batchproof.compiler.ir.row_checks import require_zero
+from batchproof.compiler.lowering.narrow import LARGEST_FLOAT32, LARGEST_OPERAND, Narrowing
 from batchproof.tensors import Array
 
 

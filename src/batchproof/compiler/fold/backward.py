@@ -9,9 +9,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from batchproof.compiler.analysis.layout import Layouts
 from batchproof.compiler.fold.affine import Affine, DeclinedError, weights_of
 from batchproof.compiler.ir.graph import Graph, Node
+from batchproof.compiler.ir.layout import Layouts
 from batchproof.tensors import Array
 
 _LINEAR = ("Gemm", "MatMul", "Conv", "ConvTranspose")

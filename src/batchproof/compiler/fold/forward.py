@@ -7,9 +7,9 @@ from math import prod
 
 import numpy as np
 
-from batchproof.compiler.analysis.layout import Layouts
 from batchproof.compiler.fold.affine import Affine, DeclinedError, weights_of
 from batchproof.compiler.ir.graph import Graph, Node
+from batchproof.compiler.ir.layout import Layouts
 from batchproof.compiler.ir.portable import total
 from batchproof.tensors import Array
 

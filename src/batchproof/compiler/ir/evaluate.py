@@ -1,9 +1,8 @@
 """Running a graph: in onnxruntime, or node by node in float64 with `onnx.reference`."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,20 +11,13 @@ from onnx import helper
 from onnx.reference import ReferenceEvaluator
 
 from batchproof.compiler.ir import forest
-from batchproof.compiler.ir.float32_steps import find_roundings
 from batchproof.compiler.ir.graph import IR_VERSION, Graph, Node, Types, onnx_type
 from batchproof.errors import BatchproofError, first_line
 from batchproof.runtime.session import open_session, run_session, usable_cores
 from batchproof.tensors import Array, Tensors, join, split
 
-# `onnx.reference` takes minutes over these on an image, or ignores some of their options. They run
-# in onnxruntime, which has them in float32 only, far inside any limit that export applies.
-_IN_FLOAT32 = {
-    "AveragePool", "ConvTranspose", "GRU", "LpPool", "LRN", "LSTM", "MaxPool", "Resize", "RNN",
-}  # fmt: skip
 # On a machine that has other work, threads that spin make an export several times slower.
 _NO_SPINNING = {"session.intra_op.allow_spinning": "0"}
-_FLOATS = {onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16}
 
 _erf = np.vectorize(math.erf, otypes=[np.float64])
 
@@ -62,38 +54,6 @@ def run_rows_apart(graph: Graph, inputs: Tensors) -> Iterator[Tensors]:
     """Each row's outputs in turn, for outputs that are too large to keep."""
     with runtime_errors():
         yield from map(open_graph(graph, threads=1), split(inputs, 1))
-
-
-def run_float64(
-    graph: Graph, inputs: Tensors, also: Collection[str] = (), narrowed: set[str] | None = None
-) -> Tensors:
-    """The outputs, and the tensors in `also`, with every float widened to float64.
-
-    The steps that lead to a decision keep their own rounding.
-    The operators that had to run in float32 are added to `narrowed`.
-    """
-    wanted, rounded = {*graph.outputs, *also}, find_roundings(graph, element_types(graph)).types
-    last_read = {name: node for node in graph.nodes for name in node.reads()}
-    values = {name: _as(np.float64, array) for name, array in inputs.items()}
-    for node in graph.nodes:
-        feed = {
-            name: _as(np.float64, graph.precise.get(name, graph.constants[name]))
-            if name in graph.constants
-            else values[name]
-            for name in node.reads()
-            if name in graph.constants or name in values
-        }
-        if (results := _run_wide(graph, node, feed)) is None:
-            results = run_in_runtime(graph, node, {n: _as(np.float32, v) for n, v in feed.items()})
-            if narrowed is not None and node.op != "MaxPool":  # It only picks values.
-                narrowed.add(node.op)
-        with np.errstate(over="ignore"):
-            results |= {n: results[n].astype(rounded[n]) for n in rounded.keys() & results}
-        values |= {name: _as(np.float64, value) for name, value in results.items()}
-        for name in feed.keys() - wanted:
-            if last_read[name] is node:
-                values.pop(name, None)
-    return {name: values[name] for name in wanted}
 
 
 def run_reference(graph: Graph, inputs: Tensors) -> Tensors:
@@ -153,21 +113,6 @@ def run_in_runtime(graph: Graph, node: Node, feed: Tensors) -> Tensors:
         return run_session(open_session(_one_node(graph, node, feed).SerializeToString()), feed)
 
 
-def _run_wide(graph: Graph, node: Node, feed: Tensors) -> Tensors | None:
-    if (
-        node.op in _IN_FLOAT32
-        or (node.domain and node.op not in REFERENCES)
-        or any(node.inner_nodes())
-    ):
-        return None
-    if node.op == "Cast" and node.attrs["to"] in _FLOATS:
-        node = replace(node, attrs={"to": onnx.TensorProto.DOUBLE})
-    try:
-        return run_node(graph, node, feed)
-    except Exception:  # It lacks or mishandles the operator: onnxruntime knows more of them.
-        return None
-
-
 def _one_node(graph: Graph, node: Node, feed: Tensors) -> onnx.ModelProto:
     inputs = [
         helper.make_tensor_sequence_value_info(name, onnx_type(value[0].dtype), None)
@@ -181,11 +126,6 @@ def _one_node(graph: Graph, node: Node, feed: Tensors) -> onnx.ModelProto:
         opset_imports=[helper.make_opsetid(*opset) for opset in graph.opsets.items()],
         ir_version=IR_VERSION,
     )
-
-
-def _as(dtype: type[np.floating], value: Array) -> Array:
-    floating = isinstance(value, np.ndarray) and value.dtype.kind == "f"
-    return value.astype(dtype, copy=False) if floating else value
 
 
 def erf(node: Node, inputs: list[Array]) -> list[Array]:

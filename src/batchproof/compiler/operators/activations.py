@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 from batchproof.compiler.exact import functions
 from batchproof.compiler.exact.context import Context, Rule
-from batchproof.compiler.exact.operators.elementwise import extreme
 from batchproof.compiler.ir.builder import Operand, Value
 from batchproof.compiler.ir.graph import Node
+from batchproof.compiler.operators.elementwise import extreme
 
 
 def relu(x: Value) -> Value:

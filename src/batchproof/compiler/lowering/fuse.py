@@ -6,8 +6,8 @@ from itertools import permutations
 
 import numpy as np
 
-from batchproof.compiler.analysis.layout import Layouts
 from batchproof.compiler.ir.graph import Graph, Node
+from batchproof.compiler.ir.layout import Layouts
 
 
 def fuse_layers(graph: Graph, layouts: Layouts) -> Graph:

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from batchproof.compiler.analysis.row_checks import require
 from batchproof.compiler.exact.context import Context, NoExactFormError, Rule
 from batchproof.compiler.exact.functions import sigmoid, tanh
-from batchproof.compiler.exact.operators.dense import times_weights
 from batchproof.compiler.ir.builder import Value
 from batchproof.compiler.ir.graph import Node
+from batchproof.compiler.ir.row_checks import require
+from batchproof.compiler.operators.dense import times_weights
 from batchproof.tensors import Array
 
 Function = Callable[[Value], Value]

@@ -10,10 +10,10 @@ import numpy as np
 from batchproof.compiler.exact import quantize
 from batchproof.compiler.exact.accuracy import balance, require_accuracy, weighted_sums
 from batchproof.compiler.exact.context import Context, NoExactFormError, Rule
-from batchproof.compiler.exact.operators.dense import add_constant
-from batchproof.compiler.exact.operators.resize import resize
 from batchproof.compiler.ir.builder import END, Value, integers
 from batchproof.compiler.ir.graph import Node
+from batchproof.compiler.operators.dense import add_constant
+from batchproof.compiler.operators.resize import resize
 from batchproof.tensors import Array
 
 

@@ -8,11 +8,17 @@ from typing import Any
 import numpy as np
 
 from batchproof.bundle.manifest import Precision
-from batchproof.compiler.analysis.layout import find_layouts
-from batchproof.compiler.analysis.row_checks import UnknownRowsError, require_zero
+from batchproof.compiler.analysis.batch_axis import find_layouts
 from batchproof.compiler.exact.context import Context, NoExactFormError
-from batchproof.compiler.exact.narrow import Narrowing, plan
-from batchproof.compiler.exact.operators import (
+from batchproof.compiler.fold.batch_norms import fold_norms
+from batchproof.compiler.ir.builder import Builder, Value
+from batchproof.compiler.ir.forest import ML
+from batchproof.compiler.ir.graph import Graph, Node, merge_repeats
+from batchproof.compiler.ir.row_checks import UnknownRowsError, require_zero
+from batchproof.compiler.lowering.narrow import Narrowing, plan
+from batchproof.compiler.lowering.optimiser import dodge_optimiser, shape_scalars
+from batchproof.compiler.lowering.ranges import bounded_tensors, ordinary_sizes
+from batchproof.compiler.operators import (
     activations,
     dense,
     elementwise,
@@ -23,12 +29,6 @@ from batchproof.compiler.exact.operators import (
     trees,
     windows,
 )
-from batchproof.compiler.exact.optimiser import dodge_optimiser, shape_scalars
-from batchproof.compiler.exact.ranges import bounded_tensors, ordinary_sizes
-from batchproof.compiler.fold.batch_norms import fold_norms
-from batchproof.compiler.ir.builder import Builder, Value
-from batchproof.compiler.ir.forest import ML
-from batchproof.compiler.ir.graph import Graph, Node, merge_repeats
 from batchproof.tensors import Tensors
 
 FAMILIES = {

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from batchproof.compiler.analysis.layout import Layout
 from batchproof.compiler.exact import quantize
 from batchproof.compiler.exact.accuracy import (
     TERM_BY_TERM,
@@ -17,6 +16,7 @@ from batchproof.compiler.exact.context import Context, NoExactFormError, Rule, S
 from batchproof.compiler.exact.grid import exact_sum
 from batchproof.compiler.ir.builder import Value, integers
 from batchproof.compiler.ir.graph import Node
+from batchproof.compiler.ir.layout import Layout
 from batchproof.tensors import Array
 
 # onnxruntime repacks a float64 right-hand matrix on every run. From this many weights on, it is

@@ -12,13 +12,13 @@ from math import inf, prod, sqrt
 import numpy as np
 
 from batchproof.bundle.manifest import Precision
-from batchproof.compiler.analysis.layout import Layouts
 from batchproof.compiler.analysis.sample_rows import spread_out
 from batchproof.compiler.exact import grid, quantize
-from batchproof.compiler.exact.ranges import Measuring
 from batchproof.compiler.ir import portable
 from batchproof.compiler.ir.evaluate import run_rows_apart
 from batchproof.compiler.ir.graph import Graph, Node
+from batchproof.compiler.ir.layout import Layouts
+from batchproof.compiler.lowering.ranges import Measuring
 from batchproof.tensors import Array, Tensors
 
 LARGEST_FLOAT32 = float(np.finfo(np.float32).max)

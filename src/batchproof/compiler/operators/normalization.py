@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from math import prod
 
-from batchproof.compiler.analysis.layout import Layout
 from batchproof.compiler.exact.context import Context, Rule
 from batchproof.compiler.exact.grid import exact_sum
-from batchproof.compiler.exact.operators.reductions import mean
 from batchproof.compiler.fold.affine import epsilon
 from batchproof.compiler.ir.builder import Value
 from batchproof.compiler.ir.graph import Node
+from batchproof.compiler.ir.layout import Layout
+from batchproof.compiler.operators.reductions import mean
 
 
 def layer_norm(context: Context, node: Node) -> list[Value]:

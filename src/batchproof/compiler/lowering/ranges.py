@@ -5,9 +5,9 @@ from itertools import compress
 
 import numpy as np
 
-from batchproof.compiler.analysis.layout import Layouts
 from batchproof.compiler.ir.evaluate import run_rows_apart
 from batchproof.compiler.ir.graph import Graph, Node
+from batchproof.compiler.ir.layout import Layouts
 from batchproof.tensors import Array, Tensors, count_rows, take
 
 # Makes a graph that gives the named tensors, with the same bits on any processor.

@@ -6,12 +6,12 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from batchproof.compiler.analysis.layout import Layout
 from batchproof.compiler.exact.context import Context, NoExactFormError, Rule
-from batchproof.compiler.exact.operators import powers
-from batchproof.compiler.exact.operators.dense import add_constant
 from batchproof.compiler.ir.builder import Value
 from batchproof.compiler.ir.graph import Node
+from batchproof.compiler.ir.layout import Layout
+from batchproof.compiler.operators import powers
+from batchproof.compiler.operators.dense import add_constant
 
 
 def unchanged(context: Context, node: Node) -> list[Value]:

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from batchproof.compiler.analysis.layout import Layout
 from batchproof.compiler.exact.context import Context, NoExactFormError, Rule
 from batchproof.compiler.exact.grid import sum_of_fractions
 from batchproof.compiler.ir.builder import Value, integers
 from batchproof.compiler.ir.graph import Node
+from batchproof.compiler.ir.layout import Layout
 
 LOWEST = float(np.finfo(np.float64).min)
 

@@ -6,7 +6,6 @@ from math import gcd
 
 import numpy as np
 
-from batchproof.compiler.analysis.layout import Layout
 from batchproof.compiler.exact import functions
 from batchproof.compiler.exact.context import Context, NoExactFormError, Rule
 from batchproof.compiler.exact.grid import (
@@ -15,16 +14,17 @@ from batchproof.compiler.exact.grid import (
     sum_of_fractions,
     sum_of_integers,
 )
-from batchproof.compiler.exact.narrow import is_attention
-from batchproof.compiler.exact.operators.order import (
+from batchproof.compiler.ir.builder import Value
+from batchproof.compiler.ir.graph import Node
+from batchproof.compiler.ir.layout import Layout
+from batchproof.compiler.lowering.narrow import is_attention
+from batchproof.compiler.operators.order import (
     LOWEST,
     as_int64,
     extreme_float,
     extreme_integer,
     length_of,
 )
-from batchproof.compiler.ir.builder import Value
-from batchproof.compiler.ir.graph import Node
 
 _POOLS = {"GlobalAveragePool": "ReduceMean", "GlobalMaxPool": "ReduceMax"}
 

@@ -1,0 +1,1 @@
+"""The passes that turn a folded graph into an exact one."""
