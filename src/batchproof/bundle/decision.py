@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Final, Literal
 
@@ -70,23 +70,38 @@ def check_successor(
     present = replaced_at_once(model)
     if present is None:
         return
-    old, missing = Decision.of(present.manifest), []
-    if not renames_classes and loses_class_names(old, new):
-        missing.append(f"the class names {brief([*old.classes], 200)}")
-    if (positive := lost_positive(old, new)) is not None:
-        missing.append(f"the positive class {positive!r} (--positive {shlex.quote(str(positive))})")
-    if not drops_cutoff and old.cutoff is not None and new.cutoff is None:
-        missing.append(f"the cutoff (--threshold {old.cutoff}, or --threshold none to drop it)")
-    if missing:
+    old = Decision.of(present.manifest)
+    if drops_cutoff:
+        old = replace(old, cutoff=None)
+    if renames_classes:
+        old = replace(old, classes=())
+    if lost := losses(old, new):
+        hint = ", or --threshold none to drop the cutoff" if _loses_cutoff(old, new) else ""
         raise BatchproofError(
-            f"The new version would replace version {present.version} of {model} at once, and "
-            f"lacks what that decides with: {'; '.join(missing)}. Give it the same. Or run "
-            f"`batchproof promote {shlex.quote(str(model))} {present.version}` first, so that new "
-            "versions wait until you promote them."
+            f"The new version would replace version {present.version} of {model} at once, and it "
+            f"lacks {' and '.join(lost)}. Give it the same{hint}. Or first run `batchproof promote "
+            f"{shlex.quote(str(model))} {present.version}`, so that new versions wait until you "
+            "promote them."
         )
 
 
-def loses_class_names(old: Decision, new: Decision) -> bool:
+def losses(old: Decision, new: Decision) -> list[str]:
+    """What `old` decides with and `new` lacks, in words."""
+    lost = []
+    if _loses_class_names(old, new):
+        lost.append(f"the class names {brief([*old.classes], 200)}")
+    if (positive := _lost_positive(old, new)) is not None:
+        lost.append(f"the positive class (--positive {shlex.quote(str(positive))})")
+    if _loses_cutoff(old, new):
+        lost.append(f"the cutoff (--threshold {old.cutoff})")
+    return lost
+
+
+def _loses_cutoff(old: Decision, new: Decision) -> bool:
+    return old.cutoff is not None and new.cutoff is None
+
+
+def _loses_class_names(old: Decision, new: Decision) -> bool:
     """Numbering from 0 is no naming. New data may add or lose one class of several."""
     names = set(map(str, old.classes))
     if names == set(map(str, range(len(names)))):
@@ -94,7 +109,7 @@ def loses_class_names(old: Decision, new: Decision) -> bool:
     return len(names & set(map(str, new.classes))) < 2
 
 
-def lost_positive(old: Decision, new: Decision) -> Label | None:
+def _lost_positive(old: Decision, new: Decision) -> Label | None:
     """Unless told, `train` puts its cutoff on the rarer class, which new data can change."""
     if new.positive is not None:
         return None
