@@ -99,7 +99,7 @@ def test_a_server_that_starts_on_a_damaged_promotion_serves_no_other_version(mod
     with pytest.raises(BatchproofError, match=problem):
         repository_of(model)
 
-    shutil.copytree(model / "1", model.with_name("other") / "1")
+    times(1, model.with_name("other"))
     repository = repository_of(model)
     assert asyncio.run(repository.find("m", first)).version == "1"
     with pytest.raises(HttpError, match=problem):
@@ -125,6 +125,38 @@ def test_a_copy_that_brings_the_history_last_is_not_served_until_then(model, mar
             open_bundle(copy)
 
     shutil.copy(model / "history.json", copy)
+    repository.refresh()
+    assert repository.serving("m", None).version == "2"
+
+
+@pytest.mark.parametrize("version", "134", ids=["older", "rolled back", "written since"])
+def test_a_version_that_is_copied_ahead_of_all_else_waits_for_the_history(model, version):
+    times(4, model)
+    copy = model.parent / "served" / "m"
+    copy.mkdir(parents=True)
+    repository = repository_of(copy)
+    shutil.copytree(model / version, copy / version)
+    repository.refresh()
+    with pytest.raises(HttpError, match="being copied"):
+        asyncio.run(repository.find("m", None))
+    with pytest.raises(BatchproofError, match="being copied"):
+        open_bundle(copy)
+
+    shutil.copytree(model, copy, dirs_exist_ok=True)
+    repository.refresh()
+    assert repository.serving("m", None).version == "2"
+
+
+def test_a_waiting_version_gets_no_traffic_from_a_copy_whose_history_is_behind(tmp_path):
+    model, copy = tmp_path / "m", tmp_path / "served" / "m"
+    times(1, model)
+    repository = repository_of(shutil.copytree(model, copy))
+    promote(model, "1")
+    shutil.copytree(times(2, model).path, copy / "2")
+    repository.refresh()
+    assert repository.serving("m", None).version == "1"
+
+    promote(copy, "2")
     repository.refresh()
     assert repository.serving("m", None).version == "2"
 

@@ -14,7 +14,9 @@ from typing import Any
 
 from batchproof.bundle.folder import (
     MANIFEST,
+    PROMOTED,
     broken_promotion,
+    check_needs_no_promotion,
     has_hash,
     name_version,
     open_bundle,
@@ -220,7 +222,7 @@ class Repository:
             copying = model.name in self._had_promotion and not (model / HISTORY).exists()
             history = whole_history(model, had_promotion=copying or bool(old.promoted))
             if history.promoted is None:
-                return Entry(known, self._newest(known, old.current), history)
+                return Entry(known, self._newest(known, old.current, history), history)
             self._had_promotion.add(model.name)
             for version in (v for number, v in known.items() if history.waits(number)):
                 self._check(version)
@@ -239,9 +241,12 @@ class Repository:
             raise BatchproofError(broken_promotion(model, promotion, "holds another model"))
         return served
 
-    def _newest(self, known: dict[str, Version], held: ServedModel | None) -> ServedModel | None:
+    def _newest(
+        self, known: dict[str, Version], held: ServedModel | None, history: History
+    ) -> ServedModel | None:
         for number, version in reversed(known.items()):
             if served := self._load(version):
+                check_needs_no_promotion(version.path, history)
                 return served
             if held and held.version == number:
                 return held  # Its folder has been damaged, and what is in memory has not.
@@ -256,7 +261,7 @@ class Repository:
     def _version(self, path: Path, known: Version | None) -> Version:
         """What is known of a folder is forgotten when its files change, as during a copy."""
         try:
-            files = [(file.name, file.stat()) for file in path.iterdir()]
+            files = [(file.name, file.stat()) for file in path.iterdir() if file.name != PROMOTED]
         except OSError as error:
             if known and error.errno in _SHORTAGES:
                 return known

@@ -39,8 +39,8 @@ REPORT = "report.html"
 TOKENIZER = "tokenizer.json"
 REASONS = "reasons.msgpack"
 
-# An empty file beside the versions of a model that has had a promotion. Its name sorts first, so
-# most tools copy it before any version, and a copy that still lacks its history is known for one.
+# An empty file that a promotion leaves beside the versions, and inside those that it passed over.
+# A copy that still lacks its history is known by it. Its name sorts before any other file's.
 PROMOTED = ".promoted"
 
 _HASH = re.compile(r"[0-9a-fA-F]{8,64}")
@@ -100,6 +100,12 @@ class _Listing(msgspec.Struct):
     files: dict[str, str]
 
 
+class _Standing(msgspec.Struct):
+    """A key of `manifest.json` that is about the model's folder, and so is not in `Manifest`."""
+
+    after_promotion: bool = False
+
+
 def sha256(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
@@ -151,9 +157,11 @@ def open_bundle(path: Path) -> Bundle:
     if is_hash(path.name) and not path.exists() and versions(path.parent):
         return open_version(path.parent, path.name)
     # In this order, a version written after a promotion is never seen without the promotion.
-    found, promoted = versions(path), whole_history(path).promoted
-    if promoted is None:
-        return _open(found[-1] if found else path)
+    found, history = versions(path), whole_history(path)
+    if (promoted := history.promoted) is None:
+        newest = _open(found[-1] if found else path)
+        check_needs_no_promotion(newest.path, history)
+        return newest
     version = path / promoted.version
     if not version.is_dir():
         raise BatchproofError(broken_promotion(path, promoted, "is missing"))
@@ -168,11 +176,28 @@ def whole_history(model: Path, *, had_promotion: bool = False) -> History:
     had_promotion = had_promotion or (model / PROMOTED).exists()
     history = read_history(model)
     if had_promotion and not history.promoted:
-        raise BatchproofError(
-            f"{model / HISTORY} no longer records a promotion. If the folder is being copied, "
-            "wait for that. Otherwise restore the file, or promote a version."
-        )
+        raise _promotion_lost(model)
     return history
+
+
+def check_needs_no_promotion(version: Path, history: History) -> None:
+    """Raise if a version was copied here from a promoted model, ahead of that model's history."""
+    if any(record.version == version.name and not record.found for record in history.written):
+        return
+    try:
+        standing = msgspec.json.decode((version / MANIFEST).read_bytes(), type=_Standing)
+    except (OSError, ValueError, RecursionError, msgspec.DecodeError):
+        return  # It has changed since it was opened, and will be looked at again.
+    if standing.after_promotion or (version / PROMOTED).exists():
+        raise _promotion_lost(version.parent)
+
+
+def _promotion_lost(model: Path) -> BatchproofError:
+    return BatchproofError(
+        f"This model has had a promotion, and {model / HISTORY} no longer records one. If the "
+        "folder is being copied, wait for that. Otherwise restore the file, or choose a version "
+        "with `batchproof promote`."
+    )
 
 
 def broken_promotion(model: Path, promoted: Promotion, fault: str) -> str:
@@ -254,18 +279,21 @@ def write_bundle(model: Path, manifest: Manifest, files: Mapping[str, bytes]) ->
     manifest, draft = with_hashes(manifest, files), model / f".draft-{secrets.token_hex(6)}"
     draft.mkdir(parents=True)
     try:
-        for name, content in {**files, MANIFEST: pretty_json(manifest)}.items():
+        for name, content in files.items():
             write_durably(draft / name, content)
-        return Bundle(_publish(draft, manifest.files[MODEL]).absolute(), manifest)
+        return Bundle(_publish(draft, manifest).absolute(), manifest)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def _publish(draft: Path, model_hash: str) -> Path:
+def _publish(draft: Path, manifest: Manifest) -> Path:
     """A number is on record before its folder exists, so a kill can skip one but not repeat it."""
-    model = draft.parent
+    model, model_hash = draft.parent, manifest.files[MODEL]
     with history_lock(model):
-        history = survey(model)
+        history, stored = survey(model), msgspec.to_builtins(manifest)
+        if history.promoted:  # In the manifest, since no copy of a version can load without that.
+            stored |= msgspec.to_builtins(_Standing(after_promotion=True))
+        write_durably(draft / MANIFEST, pretty_json(stored))
         number = history.last_number
         while True:
             number += 1
@@ -334,5 +362,12 @@ def promote(
                 )
         promotion = Promotion(bundle.version, bundle.model_hash, now(), account(), why)
         save_history(model, history.with_promotion(promotion))
-        (model / PROMOTED).touch()
+        _mark_promoted(model, bundle.version)
     return bundle
+
+
+def _mark_promoted(model: Path, promoted: str) -> None:
+    passed_over = [path for path in versions(model) if path.name != promoted]
+    for folder in (model, *passed_over):
+        with suppress(OSError):  # A version may be another user's, which must not stop a rollback.
+            (folder / PROMOTED).touch()
