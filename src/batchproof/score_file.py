@@ -20,6 +20,7 @@ from batchproof.schema.values import Cells
 from batchproof.scorer import Scorer
 from batchproof.tables.arrow import ArrowCells
 from batchproof.tables.inputs import read_inputs
+from batchproof.tables.readers import check_encoding_is_used
 from batchproof.tables.writers import CellsByName, write_table
 from batchproof.tensors import Array, Tensors, count_rows
 
@@ -62,6 +63,7 @@ def score_file(
         raise BatchproofError(f"Writing to {out} would replace the data. Choose another --out.")
     if out is not None and data.is_dir() and out.resolve().is_relative_to(data.resolve()):
         raise BatchproofError(f"Writing to {out} would add to the data. Choose another --out.")
+    check_encoding_is_used(encoding, data)
     tally, keep, bundle = FileCounts(), extras.keep, scorer.bundle
     schema = scorer.schema.prompted(prompt_name)
     explainer = Explainer(scorer) if extras.reasons else None

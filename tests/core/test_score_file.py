@@ -122,3 +122,9 @@ def test_a_file_predicts_the_class_that_an_answer_does(models, threshold):
     expected = [answer["prediction"] for answer in output_for(manifest).answers(outputs)]
     indices, labels = output_for(manifest).columns(outputs)["prediction"]
     assert [labels[index] for index in indices] == expected
+
+
+def test_an_encoding_is_refused_for_a_file_that_is_not_text(cli, models, tmp_path):
+    loans(9).to_parquet(data := tmp_path / "in.parquet")
+    result = cli("predict", models / "loss", data, "--encoding=cp1252")
+    assert (result.status, "--encoding is for a text file" in result.err) == (2, True)

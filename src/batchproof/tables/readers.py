@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,8 @@ from batchproof.tables.totals import without_totals
 from batchproof.tensors import Array
 
 ARRAYS = (".npy", ".npz")
+_PARQUET = (".parquet", ".pq")
+_SHEETS = (".xlsx", ".xlsm", ".xls", ".ods")
 
 _DAMAGED = (OSError, EOFError, ValueError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 
@@ -33,17 +36,24 @@ _DECODER = msgspec.json.Decoder(dict[str, Any])
 
 
 def read_table(
-    path: Path, expect: Collection[str] = (), *, verbatim: bool = False, encoding: str | None = None
+    path: Path,
+    expect: Collection[str] = (),
+    *,
+    verbatim: bool = False,
+    encoding: str | None = None,
+    to_score: bool = False,
 ) -> Iterator[Chunk]:
     """The rows of a file, in order. `expect` holds names that help to find the sheet and header.
 
     `verbatim` is for texts, about which nothing can be guessed: a `.txt` file has one a line, any
     other grid starts with its header, and no cell is trimmed. A text file is UTF-8 unless
-    `encoding` names another. The last chunk has all the notices.
+    `encoding` names another. `to_score` keeps any row that is not labelled as a total. The last
+    chunk has all the notices.
     """
     read = partial(_read, path, expect, verbatim, encoding)
     try:
-        chunks = read() if verbatim or path.suffix.lower() in ARRAYS else without_totals(read)
+        literal = verbatim or path.suffix.lower() in ARRAYS
+        chunks = read() if literal else without_totals(read, only_labelled=to_score)
         first = next(chunks, None)
         if first is None or not len(first):
             raise BatchproofError(f"{path.name} has no rows.")
@@ -52,6 +62,14 @@ def read_table(
     except _DAMAGED as error:
         reason = getattr(error, "strerror", None) or first_line(error)
         raise BatchproofError(f"Cannot read {path}: {reason}.") from error
+
+
+def check_encoding_is_used(encoding: str | None, *sources: object) -> None:
+    """Refuse an `encoding` if none of a command's `sources` is the path of a text file."""
+    paths = [Path(source) for source in sources if isinstance(source, str | PathLike)]
+    not_text = (*ARRAYS, *_PARQUET, *_SHEETS)
+    if encoding and all(path.is_dir() or path.suffix.lower() in not_text for path in paths):
+        raise BatchproofError("--encoding is for a text file, such as a CSV, and this is not one.")
 
 
 def read_arrays(path: Path) -> dict[str, Array]:
@@ -95,13 +113,13 @@ def _read(
 ) -> Iterator[Chunk]:
     if not path.is_dir():
         path.open("rb").close()  # Each library has its own words for a file that is not there.
-    if path.is_dir() or path.suffix.lower() in (".parquet", ".pq"):
+    if path.is_dir() or path.suffix.lower() in _PARQUET:
         from batchproof.tables.parquet import read_parquet
 
         return read_parquet(path)
     if path.suffix.lower() in ARRAYS:
         return iter([Chunk(path.name, array_columns(read_arrays(path)))])
-    if path.suffix.lower() in (".xlsx", ".xlsm", ".xls", ".ods"):
+    if path.suffix.lower() in _SHEETS:
         return read_sheet(path, expect, verbatim=verbatim)
     text = TextFile(path, encoding)
     if text.suffix in (".jsonl", ".ndjson", ".json"):

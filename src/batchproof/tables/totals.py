@@ -1,6 +1,7 @@
 """Rows at the foot of a table that sum up the rest.
 
 A word is no proof, since Total is a company too. A row is left out only if its numbers add up.
+Numbers alone are no proof either: in a short table, a real row can be the sum of the others.
 """
 
 import re
@@ -19,7 +20,7 @@ Read = Callable[[], Iterable[Chunk]]
 
 _LABEL = re.compile(
     r"\W*((grand|sub|overall)[ -]?)?(total\w{0,2}|sum|summe|somme|suma|gesamt\w*|all|overall"
-    r"|average|avg|mean|合计|合計|总计|итого)\b.{0,30}",
+    r"|average|avg|mean|合计|合計|总计|итого)\b(?P<more>.{0,30})",
     re.IGNORECASE,
 )
 _FOOT_ROWS = 4
@@ -27,8 +28,12 @@ _FEWEST_ABOVE = 3
 _CHECKED_COLUMNS = 8
 
 
-def without_totals(read: Read) -> Iterator[Chunk]:
-    """The chunks of `read()`. Only a foot that looks like totals costs a second reading."""
+def without_totals(read: Read, *, only_labelled: bool = False) -> Iterator[Chunk]:
+    """The chunks of `read()`. Only a foot that looks like totals costs a second reading.
+
+    A row too many would spoil a fit, and a row too few would leave someone with no answer. So
+    with `only_labelled`, a last row that is only the sum of the others is kept, with a notice.
+    """
     chunks = iter(read())
     if (last := next(chunks, None)) is None:
         return
@@ -38,46 +43,75 @@ def without_totals(read: Read) -> Iterator[Chunk]:
         else:
             yield last
             last = chunk
-    yield _without_foot(last, read if last.start else lambda: [last])
+    yield _without_foot(last, read if last.start else lambda: [last], only_labelled)
 
 
-def _without_foot(last: Chunk, read: Read) -> Chunk:
+def _without_foot(last: Chunk, read: Read, only_labelled: bool) -> Chunk:
     size = len(last)
-    foot = range(size - 1, max(size - _FOOT_ROWS, _FEWEST_ABOVE - last.start, 1) - 1, -1)
-    if not foot:
+    highest = max(size - _FOOT_ROWS, _FEWEST_ABOVE - last.start, 1)
+    if highest >= size:
         return last
-    labelled = next((n for n, row in enumerate(foot) if not _is_labelled(last, row)), len(foot))
-    top = size - max(labelled, 1)
-    notation = last.notation(last.columns)
-    if not labelled and not _stands_out(last, notation):
-        return last
+    top = size  # of the labelled rows that end the table
+    while top > highest and _is_labelled(last, top - 1):
+        top -= 1
+
     for row in range(top, size):
-        numbers = _numbers_in(last, row, notation)
-        sums, counts = _add_up(read(), list(numbers), last.start + row, notation)
-        given = np.array(list(numbers.values()))
-        # A sheet may round what it shows. Nothing is proved by a sum of one term, or of zero.
-        telling = (counts > 1) & (given != 0)
-        summed = telling & np.isclose(given, sums, rtol=1e-4, atol=0)
-        averaged = telling & np.isclose(given * counts, sums, rtol=1e-3, atol=0)
-        if labelled:
-            # In a row with words of its own, one small count could match by chance.
-            needed = 1 if _is_unlike_the_rest(last, row) else 2
-            proved = int((summed | averaged).sum()) >= needed
-        else:
-            proved = bool(summed.sum() > 1 and (summed | (given == sums)).all())
-        if proved:
-            notices = [
-                f"Left out {_place(last, at)}: it sums up the rows above."
-                for at in range(row, size)
-            ]
-            return replace(last.rows(0, row), notices=[*last.notices, *notices])
-    if labelled and _is_unlike_the_rest(last, top):
-        doubt = (
-            f"Kept {_place(last, top)}: it is named like a totals row, but its numbers do not add "
-            "up. If it is one, delete it."
-        )
-        return replace(last, notices=[*last.notices, doubt])
+        if _labelled_row_adds_up(last, row, read):
+            return _left_out(last, row)
+    if top < size and _is_unlike_the_rest(last, top):
+        return _kept(last, top, "it is named like a totals row, but its numbers do not add up")
+    if top == size and _is_bare_sum(last, read):
+        if only_labelled:
+            return _kept(last, size - 1, "it adds up like a totals row, but is not named as one")
+        return _left_out(last, size - 1)
     return last
+
+
+def _left_out(last: Chunk, top: int) -> Chunk:
+    notices = [
+        f"Left out {_place(last, row)}: it sums up the rows above." for row in range(top, len(last))
+    ]
+    return replace(last.rows(0, top), notices=[*last.notices, *notices])
+
+
+def _kept(last: Chunk, row: int, doubt: str) -> Chunk:
+    notice = f"Kept {_place(last, row)}: {doubt}. If it is one, delete it."
+    return replace(last, notices=[*last.notices, notice])
+
+
+def _labelled_row_adds_up(last: Chunk, row: int, read: Read) -> bool:
+    """In a row with words of its own, as Total Wine has, one small count could match by chance."""
+    summed, averaged, _ = _compare_with_above(last, row, read)
+    labels = map(_LABEL.fullmatch, _labels(last, row).values())
+    has_own_words = not _is_unlike_the_rest(last, row) or any(
+        label and any(map(str.isalpha, label["more"])) for label in labels
+    )
+    matches = int((summed | averaged).sum())
+    if matches < (2 if has_own_words else 1):
+        return False
+    # An ordinary row often has a column's mean, so means count only if most numbers are.
+    return bool(summed.any()) or 2 * matches > len(summed)
+
+
+def _is_bare_sum(last: Chunk, read: Read) -> bool:
+    """Whether each number of the last row is its column's sum."""
+    if not _stands_out(last, last.notation(last.columns)):
+        return False
+    summed, _, equal = _compare_with_above(last, len(last) - 1, read)
+    return bool(summed.sum() > 1 and (summed | equal).all())
+
+
+def _compare_with_above(last: Chunk, row: int, read: Read) -> tuple[Array, Array, Array]:
+    """Which of a row's numbers prove to be a sum, which a mean, and which equal the sum exactly."""
+    notation = last.notation(last.columns)
+    numbers = _numbers_in(last, row, notation)
+    sums, counts = _add_up(read(), list(numbers), last.start + row, notation)
+    given = np.array(list(numbers.values()))
+    # A sheet may round what it shows. Nothing is proved by a sum of one term, or of zero.
+    telling = (counts > 1) & (given != 0)
+    summed = telling & np.isclose(given, sums, rtol=1e-4, atol=0)
+    averaged = telling & np.isclose(given * counts, sums, rtol=1e-3, atol=0)
+    return summed, averaged, given == sums
 
 
 def _labels(chunk: Chunk, row: int) -> dict[str, str]:

@@ -63,6 +63,33 @@ def test_a_row_that_does_not_add_up_is_kept(read, foot, notices):
     assert (len(table), len(table.notices)) == (5, notices)
 
 
+@pytest.mark.parametrize("name", ["t.csv", "t.jsonl", "t.parquet", "t.xlsx"])
+def test_a_row_to_score_is_kept_though_it_is_the_sum_of_the_others(read, tmp_path, name):
+    frame = pd.DataFrame({"items": [2, 3, 1, 6], "price": [15, 20, 5, 40]})
+    frame.to_csv(tmp_path / "t.csv", index=False)
+    frame.to_json(tmp_path / "t.jsonl", orient="records", lines=True)
+    frame.to_parquet(tmp_path / "t.parquet")
+    frame.to_excel(tmp_path / "t.xlsx", index=False)
+    table = read(name=name, to_score=True)
+    assert [float(cell) for cell in table.columns["price"]] == [15, 20, 5, 40]
+    assert "is not named as one" in table.notices[0]
+
+
+@pytest.mark.parametrize(
+    ("foot", "rows"),
+    [
+        ("Total,100.5,10", 4),
+        ("Total of all shops,100.5,10", 4),
+        ("Average,25.125,2.5", 4),
+        ("Total Wine,12,10", 5),
+        ("All Saints,12,2.5", 5),
+        ("average,12,2.5", 5),
+    ],
+)
+def test_a_name_that_is_like_a_label_and_one_lucky_number_make_no_total(read, foot, rows):
+    assert len(read(SHOPS + foot, to_score=True)) == rows
+
+
 def test_a_json_key_counts_however_late_it_comes(read):
     table = read('{"x": NaN}\n' + '{"x": 1}\n' * 10_500 + '{"x": 1, "late": 2}\n', "t.jsonl")
     assert (table.columns["x"][0], table.columns["late"][-2:]) == (None, [None, 2])
