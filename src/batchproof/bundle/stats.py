@@ -22,6 +22,7 @@ class ColumnStats(msgspec.Struct, frozen=True, omit_defaults=True):
     shares: tuple[float, ...] = ()
     # The mean distance from the mean, a spread that a few far values do not rule. 0 if not known.
     mean_deviation: float = 0.0
+    rows: int | None = None  # behind these figures, if fewer than behind the other columns'
 
 
 class NormStats(msgspec.Struct, frozen=True):

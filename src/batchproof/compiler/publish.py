@@ -38,9 +38,13 @@ class Packed:
     files: dict[str, bytes]
     probe_rows: Tensors
     real_rows: Tensors | None
+    fitted_rows: Tensors | None
 
 
-def pack(compiled: Compiled, extra: Mapping[str, bytes]) -> Packed:
+def pack(
+    compiled: Compiled, extra: Mapping[str, bytes], fitted_rows: Tensors | None = None
+) -> Packed:
+    """`fitted_rows` are those that a model was trained on, apart from any it was compiled with."""
     traced, lowered = compiled.traced, compiled.lowered
     if _weight_bytes(lowered.graph) > LARGEST_MODEL - 2**24:
         raise BatchproofError("The exported model is over 2 GB. Try --arithmetic float32.")
@@ -70,7 +74,7 @@ def pack(compiled: Compiled, extra: Mapping[str, bytes]) -> Packed:
     if taps := norms_graph(traced.graph):
         files[folder.NORMS] = taps.to_model().SerializeToString()
     rows = probe_rows(traced.graph, traced.rows), traced.source.options.rows
-    return Packed(manifest, compiled.stats, files, *rows)
+    return Packed(manifest, compiled.stats, files, *rows, fitted_rows)
 
 
 def publish(
@@ -81,7 +85,7 @@ def publish(
     manifest, stats = msgspec.structs.replace(packed.manifest, probe=probe), packed.stats
     files = packed.files | {folder.STATS: folder.pretty_json(stats)}
     engine = _verified(folder.Bundle(out / "new", folder.with_hashes(manifest, files), files))
-    stats = with_scores(stats, manifest, engine.run, packed.real_rows)
+    stats = with_scores(stats, manifest, engine.run, packed.real_rows, packed.fitted_rows)
     if compare:
         stats = msgspec.structs.replace(stats, parity=(*stats.parity, *compare(Scorer(engine))))
     return folder.write_bundle(out, manifest, files | {folder.STATS: folder.pretty_json(stats)})

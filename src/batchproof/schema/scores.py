@@ -11,12 +11,12 @@ from batchproof.schema.answers import class_output, output_for, predicted_classe
 from batchproof.schema.columns import column_stats
 from batchproof.tensors import Array, Tensors, count_rows, cut, take
 
-# Drift is not judged on fewer rows, nor against fewer.
+# Drift is not judged on fewer rows, and fewer answers are not recorded.
 FEWEST_ROWS = 50
 # Among more classes, a few hundred rows say too little about each one's share.
 _MOST_CLASSES = 20
 # A text or an image takes far longer to score than a table's row.
-_MOST_TABLE_ROWS, _MOST_OTHER_ROWS = 4096, 256
+_MOST_TABLE_ROWS, _MOST_TEXTS, _MOST_OTHER_ROWS = 4096, 1024, 256
 
 
 class ScoreColumns:
@@ -38,6 +38,11 @@ class ScoreColumns:
             columns.append(Column("prediction", "number"))
         self.table = Table(tuple(columns), target="", classes=(), layout=())
 
+    @property
+    def is_confidence(self) -> bool:
+        """Whether the score is that of each row's likeliest class."""
+        return self._entry is None
+
     def features(self, output: Array) -> Array:
         """[rows, columns]"""
         values = output.reshape(len(output), -1)
@@ -55,18 +60,35 @@ def _positive(manifest: Manifest) -> int:
 
 
 def with_scores(
-    stats: Stats, manifest: Manifest, run: Callable[[Tensors], Tensors], rows: Tensors | None
+    stats: Stats,
+    manifest: Manifest,
+    run: Callable[[Tensors], Tensors],
+    rows: Tensors | None,
+    fitted_rows: Tensors | None,
 ) -> Stats:
-    """Record the model's answers to real rows, which are padded if their length is open."""
+    """Record the model's answers to real rows, which are padded if their length is open.
+
+    A small table holds out too few `rows`, so those that the model was fitted to make up the
+    number. A model is surer of those than of any others, so they say nothing of its confidence.
+    """
     scores, length = ScoreColumns(manifest), manifest.length
     if not rows or not scores.table.columns or (length and not length.padding):
         return stats
-    total, most = count_rows(rows), _MOST_TABLE_ROWS if manifest.table else _MOST_OTHER_ROWS
-    chosen = np.random.default_rng(0).permutation(total)[:most]
-    outputs = run(cut(take(rows, chosen), manifest.open_inputs))
-    features = scores.features(outputs[scores.output])
-    answered = outputs.get(PASSED, 0) == len(manifest.checks)
-    features = features[answered & np.isfinite(features).all(axis=1)]
-    if len(features) < FEWEST_ROWS:
+
+    def answers_to(given: Tensors, most: int) -> Array:
+        chosen = np.random.default_rng(0).permutation(count_rows(given))[:most]
+        outputs = run(cut(take(given, chosen), manifest.open_inputs))
+        features = scores.features(outputs[scores.output])
+        answered = outputs.get(PASSED, 0) == len(manifest.checks)
+        return features[answered & np.isfinite(features).all(axis=1)]
+
+    most = _MOST_TABLE_ROWS if manifest.table else _MOST_TEXTS if length else _MOST_OTHER_ROWS
+    held_out = answers = answers_to(rows, most)
+    if fitted_rows and count_rows(fitted_rows) and len(held_out) < most:
+        answers = np.concatenate([held_out, answers_to(fitted_rows, most - len(held_out))])
+    if len(answers) < FEWEST_ROWS:
         return stats
-    return replace(stats, outputs=column_stats(scores.table, features), output_rows=len(features))
+    score, *others = column_stats(scores.table, answers)
+    if scores.is_confidence and len(held_out) < len(answers):
+        score = replace(column_stats(scores.table, held_out)[0], rows=len(held_out))
+    return replace(stats, outputs=(score, *others), output_rows=len(answers))
