@@ -51,7 +51,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--classes", type=_names, default=[], metavar="a,b", help="in the model's order")
     add("--positive", metavar="CLASS", help="the class that is decided on, such as a default")
-    add("--threshold", type=float, metavar="P", help="predict --positive from this probability on")
+    add(
+        "--threshold",
+        metavar="P",
+        help="predict --positive from this probability on; none drops the present version's cutoff",
+    )
     add(
         "--reference",
         type=Path,

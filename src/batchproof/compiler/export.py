@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from batchproof.bundle import folder
+from batchproof.bundle.decision import NO_CUTOFF, Decision, check_successor
 from batchproof.bundle.stats import Parity
 from batchproof.bundle.summary import column_lines, export_lines, length_lines, meaning_lines
 from batchproof.compiler.comparison import compare, expectations, from_source
@@ -71,13 +72,19 @@ def export_model(
     if options.decides:
         imported = with_both_classes(imported)
     intake = take_in(imported, options)
+    check_successor(
+        out,
+        _decision(intake, options),
+        drops_cutoff=options.threshold == NO_CUTOFF,
+        renames_classes=bool(options.classes),
+    )
     notes, schema, real = [*imported.notes, *intake.notes], intake.schema, intake.calibration
     compiled = compile_model(
         imported.file,
         **intake.options,
         rows=real and real.rectangular(schema.inputs),
         table=schema.table if isinstance(schema, TableInput) else None,
-        without_labels=options.threshold is not None,
+        without_labels=options.cutoff is not None,
         progress=progress,
     )
     compiled, files = _described(compiled, imported, options, intake), intake.files
@@ -106,6 +113,13 @@ def export_model(
     return publish(packed, out, check), notes
 
 
+def _decision(intake: Intake, options: ExportOptions) -> Decision:
+    schema = intake.schema
+    if isinstance(schema, TableInput) and not schema.table.imported:
+        return Decision.of_trained(schema.table)
+    return Decision(options.classes or intake.classes, options.positive, options.cutoff)
+
+
 def _described(
     compiled: Compiled, imported: Imported, options: ExportOptions, intake: Intake
 ) -> Compiled:
@@ -124,7 +138,7 @@ def _described(
         alone=imported.answers_alone,
         classes=options.classes,
         positive=options.positive,
-        threshold=options.threshold,
+        threshold=options.cutoff,
     )
     text = intake.schema.text if isinstance(intake.schema, TextInput) else None
     if options.dimensions and not all(0 < n <= outputs[0].size for n in options.dimensions):

@@ -51,7 +51,8 @@ def take_in(imported: Imported, options: ExportOptions) -> Intake:
     model = read_onnx(file) if isinstance(file, Path) else file
     inputs = [*imported.inputs] or source_inputs(Path(str(file)))
     trained, before = carried(model)
-    if trained and (options.columns or options.ignore or options.decides):
+    changes_cutoff = trained and trained.threshold and options.threshold is not None
+    if trained and (options.columns or options.ignore or options.decides or changes_cutoff):
         raise BatchproofError(
             "A model that was trained here already has its columns and classes."
             + " Its cutoff is set by `train --threshold`." * (options.threshold is not None)

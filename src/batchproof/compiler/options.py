@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, get_args
 
+from batchproof.bundle.decision import Threshold, cutoff_of, read_threshold
 from batchproof.bundle.manifest import Arithmetic, Label, Precision, Table
 from batchproof.compiler.onnx_file import Shapes
 from batchproof.errors import BatchproofError
@@ -74,7 +75,7 @@ class ExportOptions:
     expected: Sequence[str] = ()
     classes: Sequence[Label] = ()
     positive: Label | None = None
-    threshold: float | None = None
+    threshold: Threshold = None
     prompts: Mapping[str, str] = field(default_factory=dict)
     dimensions: Sequence[int] = ()
     # These are recorded by their content, and not as options.
@@ -83,6 +84,7 @@ class ExportOptions:
     tokenizer: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
+        self.threshold = read_threshold(self.threshold)
         for name in ("columns", "ignore", "expected", "classes", "dimensions"):
             given = getattr(self, name)
             setattr(self, name, [given] if isinstance(given, str | int) else list(given))
@@ -94,9 +96,13 @@ class ExportOptions:
             raise BatchproofError(f"{option} names a column of the file that --calibrate gives.")
 
     @property
+    def cutoff(self) -> float | None:
+        return cutoff_of(self.threshold)
+
+    @property
     def decides(self) -> bool:
         """Whether the prediction is to be a class."""
-        return bool(self.classes) or (self.positive, self.threshold) != (None, None)
+        return bool(self.classes) or (self.positive, self.cutoff) != (None, None)
 
     def head(self) -> dict[str, Any]:
         """The steps that were asked for after a text model's last layer."""

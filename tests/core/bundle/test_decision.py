@@ -1,11 +1,13 @@
 import shutil
 
 import msgspec
+import numpy as np
 import pytest
+from sklearn.linear_model import LogisticRegression
 
-from batchproof import BatchproofError
+from batchproof import BatchproofError, export, load
 from batchproof.bundle.decision import Decision, check_successor, read_threshold
-from batchproof.bundle.folder import open_bundle, promote, write_bundle
+from batchproof.bundle.folder import open_bundle, promote, versions, write_bundle
 
 NAMES = ("malignant", "benign")
 
@@ -50,3 +52,18 @@ def test_a_threshold_is_a_number_or_none():
     assert [read_threshold(x) for x in (0.2, "0.2", "None", None)] == [0.2, 0.2, "none", None]
     with pytest.raises(BatchproofError, match="This is 'off'"):
         read_threshold("off")
+
+
+def test_exporting_again_does_not_lose_the_cutoff(tmp_path):
+    rows = np.float32([[-2], [-1], [1], [2]])
+    fitted, named = LogisticRegression().fit(rows, [0, 0, 1, 1]), {"classes": ["keeps", "leaves"]}
+    decided = named | {"positive": "leaves"}
+    export(fitted, out=tmp_path, threshold=0.1, **decided)
+    for options, missing in [({}, "class names"), (named, "--positive leaves"), (decided, "0.1")]:
+        with pytest.raises(BatchproofError, match=missing):
+            export(fitted, out=tmp_path, **options)
+    assert len(versions(tmp_path)) == 1
+    assert load(tmp_path).predict([[-1]])[0]["prediction"] == "leaves"
+
+    export(fitted, out=tmp_path, threshold="none", **decided)
+    assert load(tmp_path).predict([[-1]])[0]["prediction"] == "keeps"
