@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from batchproof.compiler.analysis import layout
+from batchproof.compiler.analysis import batch_axis
 from batchproof.compiler.fold.batch_norms import fold_norms
 from batchproof.compiler.frontend.tidy import tidy
 from batchproof.compiler.ir.evaluate import run_graph
@@ -154,7 +154,7 @@ def test_the_light_models_that_onnx_ships_fold(name, norms, folded):
     if source.nodes[-1].op == "Softmax":
         source = source.pruned(source.nodes[-1].inputs)
     rows = rows_for(model, 1)
-    result, folds = fold_norms(source, layout.find_layouts(source, rows, (1, 1)))
+    result, folds = fold_norms(source, batch_axis.find_layouts(source, rows, (1, 1)))
     assert (len(folds), sum(bool(fold.into) for fold in folds)) == (norms, folded)
     (ours,), (truth,) = (run_graph(each, rows, 1).values() for each in (result, source))
     assert error(ours, truth) < 1e-5
