@@ -10,7 +10,7 @@ import numpy as np
 
 from batchproof.tensors import Array, OpenAxes, Tensors, cut
 
-FORMAT = 3
+FORMAT = 4
 
 Arithmetic = Literal["exact", "float32"]
 # The bits that an exact model gives to each side of a large product: about 24, 16 or 8.
@@ -50,6 +50,11 @@ class Column(msgspec.Struct, frozen=True, omit_defaults=True):
     verbatim: bool = False  # whether categories are codes, among which 250.1 is not 250.10
     rare: bytes = b""  # a CRC-32 of each category that was seen, but too seldom to be kept
     whole: bool = False  # whether a number is a code, so that a fraction is an error
+    unnamed: bytes = b""  # a CRC-32 of each category that is kept, but too rare to be spelled
+
+    @property
+    def categorical(self) -> bool:
+        return bool(self.categories or self.unnamed)
 
 
 class Table(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -66,10 +71,12 @@ class Table(msgspec.Struct, frozen=True, omit_defaults=True):
     imported: bool = False
     # If not, the columns are called after their places, as `X[3]`, and files are read by position.
     named: bool = True
-    # Of two classes: the index of the rarer, and the probability from which it is predicted.
+    # Of two classes: the index of the positive one, and the probability from which it is predicted.
     threshold: tuple[int, float] | None = None
     # What marks a missing value besides an empty cell, if not the usual words.
     missing: tuple[str, ...] | None = None
+    # Of two classes: the index of the one that `train --positive` named.
+    positive: int | None = None
 
 
 class Prediction(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -182,6 +189,15 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     prediction: Prediction | None = None
     text: Text | None = None
     precision: Precision = "full"
+
+    @property
+    def positive(self) -> int | None:
+        """The index of the class that is decided on, if `--positive` or `--threshold` set one."""
+        if self.prediction:
+            return self.prediction.positive
+        if self.table is None:
+            return None
+        return self.table.threshold[0] if self.table.threshold else self.table.positive
 
     @property
     def open_inputs(self) -> OpenAxes:
