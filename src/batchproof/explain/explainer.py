@@ -1,5 +1,6 @@
 """Answers with their reasons: how far each column moved the score from the reference's."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,9 +13,10 @@ from batchproof.errors import BatchproofError, InputError, brief
 from batchproof.explain import shapley
 from batchproof.explain.additive import Additive
 from batchproof.explain.estimate import Estimated
-from batchproof.explain.mixtures import Mixtures, Planned
+from batchproof.explain.mixtures import Mixtures, Planned, mix
 from batchproof.explain.reference import basis_from_stats
 from batchproof.explain.shapley import Attribution
+from batchproof.explain.summary import Reason, above_rounding, main_reasons
 from batchproof.schema import Schema, SequenceInput, TableInput
 from batchproof.schema.answers import Answer, class_index, class_output, predicted_classes
 from batchproof.scorer import Scorer
@@ -22,6 +24,7 @@ from batchproof.tensors import Array, Tensors, count_rows, take
 
 REASONS = "reasons"
 EXPLAINED = "explained"
+SUMMARY = "reasons_summary"
 
 _EVERY_ORDER = "Shapley values over every order of the columns"
 # Rows that are explained together. An estimate holds up to a megabyte for each.
@@ -41,12 +44,17 @@ class Explainer:
         # Bundles of formats 1 and 2 keep the reasons that they gave, and their keys too.
         self._unchanged = manifest.format < 3
         try:
-            scorer.run(scorer.schema.check(basis.reference))
+            outputs = scorer.run(scorer.schema.check(basis.reference))
         except InputError as error:
             raise BatchproofError(
                 f"This model cannot give reasons, since it refuses its reference: {basis.about}. "
                 f"{error.problem} Export it with other rows as --reference DATA."
             ) from None
+        self._scale = basis.terms.scale if basis.terms else "output"
+        # Rounding grows with a score's size. On the other scales, 1 is a change by a factor of e.
+        self._score_size = 1.0
+        if self._scale == "output":
+            self._score_size = float(np.abs(outputs[self._output.name]).max())
         self.estimates = not basis.terms and self._schema.width > shapley.MOST_ENUMERATED
         self.states_errors = self.estimates and not self._unchanged
         self.method, self._method = self._choose_method()
@@ -87,6 +95,58 @@ class Explainer:
             raise InputError(f"There is no class {brief(explain_class)}: the model gives a value.")
         classes = self._named.classes if self._named else range(self._output.size)
         return class_index(classes, explain_class)
+
+    def real_reasons(self, answer: Answer) -> list[Reason]:
+        """An explained answer's reasons, without those that are 0 or only rounding."""
+        about = answer[EXPLAINED]
+        size = max(self._score_size, abs(about["at_row"]), abs(about["at_reference"]))
+        return above_rounding(answer[REASONS], size)
+
+    def summarize(
+        self, inputs: Tensors, answers: list[Answer], explain_class: Label | None
+    ) -> None:
+        """Add what can truly be said of each explained answer in a sentence."""
+        chosen = self.entry_of(explain_class)
+        if not answers:
+            return
+        predicted = self._predicted(self._scorer.run(inputs)).tolist()
+        for row, answer in enumerate(answers):
+            entry = predicted[row] if chosen is None else chosen
+            answer[SUMMARY] = self._summary(take(inputs, [row]), entry, answer)
+
+    def _summary(self, row: Tensors, entry: int, answer: Answer) -> dict[str, Any]:
+        def agreement(reason: Reason) -> float:
+            return float(self._over_typical(row, entry, reason["column"]) * reason["contribution"])
+
+        def credible(reason: Reason) -> bool:
+            """A column can raise a class's margin, and another's so much more that it loses."""
+            return self._scale != "margin" or not agreement(reason) < 0
+
+        def comparable(reason: Reason) -> bool:
+            """Against several rows, a value can count one way, and against the typical another."""
+            differs = reason["value"] != reason["reference"]
+            return differs and (count_rows(self.basis.reference) == 1 or agreement(reason) > 0)
+
+        real = self.real_reasons(answer)
+        main = main_reasons(real, of_class=self._named is not None, credible=credible)
+        return {
+            "class": self._named.classes[entry] if self._named else None,
+            "estimate": answer[EXPLAINED].get("estimate", self.estimates),
+            "counted": [reason["column"] for reason in real],
+            "main": [reason["column"] for reason in main],
+            "comparable": [reason["column"] for reason in main if comparable(reason)],
+        }
+
+    def _over_typical(self, row: Tensors, entry: int, column: str) -> float:
+        """How far the model's output lies above what it gives with the typical value there."""
+        kept = np.ones((2, self._schema.width), bool)
+        kept[1, self._schema.names.index(column)] = False
+        try:
+            outputs = self._scorer.run(mix(self._schema, row, self.basis.typical, kept))
+        except InputError:  # The model refuses such a row, so nothing is known.
+            return math.nan
+        own, typical = outputs[self._output.name].reshape(2, -1)[:, entry].tolist()
+        return float(own - typical)
 
     def _choose_method(self) -> tuple[str, Additive | Planned | Estimated]:
         basis, width = self.basis, self._schema.width
@@ -145,7 +205,7 @@ class Explainer:
         return about
 
     def _score_name(self, entry: int) -> str:
-        scale = self.basis.terms.scale if self.basis.terms else "output"
+        scale = self._scale
         if self._named:
             kind = self._named.prefix if scale == "output" else scale
             return f"{kind} of {self._named.classes[entry]}"

@@ -35,8 +35,9 @@ class Mixtures:
             kept = plan.members(np.arange(start, min(start + self._room, plan.count + 1)))
             for first in range(0, len(rows), step):
                 some = rows[first : first + step]
+                mixed = mix(self._schema, take(inputs, some), reference, kept)
                 try:
-                    outputs = self._scorer.run(self._mix(take(inputs, some), reference, kept))
+                    outputs = self._scorer.run(mixed)
                 except InputError as error:
                     problem = "The model refuses a mixture of this row and the reference row."
                     row = int(some[(error.row or 0) // len(kept)])
@@ -46,18 +47,19 @@ class Mixtures:
                 scores[first : first + step, start : start + self._room] = own
         return scores
 
-    def _mix(self, rows: Tensors, reference: Tensors, kept: Array) -> Tensors:
-        """For each row in turn, a copy for each line of `kept`, which is [copies, columns].
 
-        A copy has the row's value in the columns that it keeps, and the reference's in the others.
-        """
-        mixed = {}
-        for spec in self._schema.inputs:
-            own = kept[:, self._schema.columns.span(spec)]
-            values = rows[spec.name].reshape(-1, 1, spec.size)
-            copies = np.where(own, values, reference[spec.name].reshape(spec.size))
-            mixed[spec.name] = copies.reshape(-1, *spec.shape)
-        return mixed
+def mix(schema: TableInput, rows: Tensors, reference: Tensors, kept: Array) -> Tensors:
+    """For each row in turn, a copy for each line of `kept`, which is [copies, columns].
+
+    A copy has the row's value in the columns that it keeps, and the reference's in the others.
+    """
+    mixed = {}
+    for spec in schema.inputs:
+        own = kept[:, schema.columns.span(spec)]
+        values = rows[spec.name].reshape(-1, 1, spec.size)
+        copies = np.where(own, values, reference[spec.name].reshape(spec.size))
+        mixed[spec.name] = copies.reshape(-1, *spec.shape)
+    return mixed
 
 
 class Planned:
