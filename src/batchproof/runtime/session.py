@@ -1,11 +1,11 @@
 """onnxruntime sessions, with the settings that keep bits repeatable."""
 
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import onnxruntime as ort
 
+from batchproof.runtime.cores import usable_cores as usable_cores
 from batchproof.tensors import Tensors
 
 Session: TypeAlias = ort.InferenceSession
@@ -42,7 +42,3 @@ def run_session(session: Session, inputs: Tensors, names: Sequence[str] = ()) ->
     """The outputs in `names`, or all of them."""
     names = names or [output.name for output in session.get_outputs()]
     return dict(zip(names, session.run(names, inputs), strict=True))
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
