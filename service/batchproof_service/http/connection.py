@@ -1,4 +1,4 @@
-"""The quick front: HTTP/1.1 on httptools, for uvicorn to run in place of its own protocol.
+"""The quick front: HTTP/1.1 on httptools, as an asyncio protocol.
 
 A connection works on one request at a time. It stops reading while others wait behind that one, or
 while the client is not reading, so what it holds is bounded.
@@ -43,7 +43,7 @@ class Front:
         self.heads: dict[object, Head] = {}  # by their text, or the text around their id
         self.sweep()
 
-    def __call__(self, **_: Any) -> "Connection":
+    def __call__(self) -> "Connection":
         return Connection(self)
 
     def remember(self, key: object, head: Head) -> None:

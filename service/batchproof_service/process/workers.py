@@ -49,52 +49,54 @@ def run_workers(
 
     with tempfile.TemporaryDirectory(prefix="batchproof-") as shared:
         os.environ[SHARED_FOLDER] = shared
-        posts = [_Post(start, shared) for _ in range(count)]
+        workers = [_Worker(start, shared) for _ in range(count)]
         try:
             while not stopping:
-                for post in posts:
-                    post.tend(time.monotonic())
-                if all(post.refused for post in posts) or any(
-                    post.refused and post.starts == 1 for post in posts
+                for worker in workers:
+                    worker.restart_if_dead(time.monotonic())
+                if all(worker.refused for worker in workers) or any(
+                    worker.refused and worker.starts == 1 for worker in workers
                 ):
                     raise BatchproofError("A worker could not start. The line above says why.")
-                wait([post.worker.sentinel for post in posts if post.worker], timeout=0.05)
+                wait(
+                    [worker.process.sentinel for worker in workers if worker.process], timeout=0.05
+                )
         finally:
             listener.close()
-            workers = [post.worker for post in posts if post.worker]
-            for worker in workers:
-                worker.terminate()
-            for worker in workers:
-                worker.join()
+            processes = [worker.process for worker in workers if worker.process]
+            for process in processes:
+                process.terminate()
+            for process in processes:
+                process.join()
 
 
-class _Post:
-    """One worker's place, which is filled again whenever the worker ends."""
+class _Worker:
+    """A serving process, which is started again whenever it ends."""
 
     def __init__(self, start: Callable[[], BaseProcess], shared: str) -> None:
         self._start, self._shared = start, shared
         self._backoff = Backoff(*_RESTART_SECONDS)
         self._since = time.monotonic()
-        self.worker: BaseProcess | None = start()
+        self.process: BaseProcess | None = start()
         self.starts = 1
-        self.refused = False  # whether it is empty because its last worker could not start
+        self.refused = False  # whether its last process could not start
 
-    def tend(self, now: float) -> None:
-        if self.worker is None:
+    def restart_if_dead(self, now: float) -> None:
+        if self.process is None:
             if self._backoff.due(now):
-                self._fill(now)
-        elif (code := self.worker.exitcode) is not None:
-            log("worker died", logging.ERROR, pid=self.worker.pid, exit_code=code)
-            mark_process_dead(self.worker.pid, self._shared)  # type: ignore[no-untyped-call]
-            self.worker, self.refused = None, code == _CANNOT_START
+                self._restart(now)
+        elif (code := self.process.exitcode) is not None:
+            log("worker died", logging.ERROR, pid=self.process.pid, exit_code=code)
+            mark_process_dead(self.process.pid, self._shared)  # type: ignore[no-untyped-call]
+            self.process, self.refused = None, code == _CANNOT_START
             if now - self._since > _SETTLED_SECONDS:
                 self._backoff.reset()
             self._backoff.failed(now)
 
-    def _fill(self, now: float) -> None:
+    def _restart(self, now: float) -> None:
         self.starts += 1
         try:
-            self.worker, self.refused, self._since = self._start(), False, now
+            self.process, self.refused, self._since = self._start(), False, now
         except OSError as error:  # The system is short of memory, processes or descriptors.
             log("cannot start", logging.ERROR, error=error.strerror)
             self.refused = True
