@@ -10,6 +10,7 @@ from http.client import HTTPResponse
 from pathlib import Path
 
 import pytest
+import uvloop
 from fastapi.testclient import TestClient
 
 from batchproof_service import create_app
@@ -129,6 +130,27 @@ def test_a_client_may_ask_to_close(talk):
     assert talk.file.read() == b""
 
 
+@pytest.mark.parametrize("after", [WHOLE, b"\r\n", b"\0" * 2**18], ids=["more", "blank", "junk"])
+@pytest.mark.parametrize(
+    "last",
+    [
+        raw(PATH, BODY, "connection: close"),
+        raw(PATH, BODY, "connection: keep-alive").replace(b"HTTP/1.1", b"HTTP/1.0"),
+    ],
+    ids=["close", "1.0"],
+)
+def test_what_follows_a_connections_last_request_is_dropped(talk, last, after):
+    expected = talk(WHOLE)
+    assert talk(last + after, after) == expected
+    assert talk.file.read() == b""
+
+
+def test_requests_before_one_that_is_not_http_get_their_answers(talk):
+    expected = talk(WHOLE)
+    *answers, (status, _) = talk(WHOLE + CHUNKED + b"\0\r\n\r\n", answers=3)
+    assert (answers, status, talk.file.read()) == (expected * 2, 400, b"")
+
+
 def test_a_request_for_a_tunnel_is_refused(talk):
     assert talk(b"CONNECT test:80 HTTP/1.1\r\nhost: test\r\n\r\n")[0][0] == 400
 
@@ -207,6 +229,56 @@ def test_a_client_that_stops_reading_or_sending_is_closed(models):
         return closed
 
     assert asyncio.run(ages()) == [[False] * 3, [True, True, False], [True] * 3]
+
+
+@pytest.fixture
+def on_the_front(models):
+    """Runs `scenario(connection, client's socket)` on serve's event loop, over loopback."""
+
+    async def connected(scenario):
+        front = quick_front.Front(create_app(models / "sums", device="cpu").service)
+        with socket.create_server(("127.0.0.1", 0)) as listener, socket.socket() as client:
+            client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**15)
+            client.settimeout(60)
+            client.connect(listener.getsockname())
+            loop = asyncio.get_running_loop()
+            _, connection = await loop.connect_accepted_socket(front, listener.accept()[0])
+            try:
+                return await scenario(connection, client)
+            finally:
+                front.abort()
+                await asyncio.sleep(0)
+
+    return lambda scenario: uvloop.run(connected(scenario))
+
+
+@pytest.mark.parametrize("cut", [10, len(WHOLE) - len(BODY)], ids=["in its head", "after it"])
+def test_a_request_on_a_long_idle_connection_has_its_own_time(on_the_front, cut):
+    async def scenario(connection, client):
+        start, idle = time.monotonic(), quick_front.IDLE_SECONDS - 1
+        connection.inspect(start, stopping=False)
+        connection.data_received(WHOLE[:cut])
+        for age in (idle, idle + quick_front.SILENCE_SECONDS - 1):
+            connection.inspect(start + age, stopping=False)
+        connection.data_received(WHOLE[cut:])
+        return await asyncio.to_thread(client.recv, 12)
+
+    assert on_the_front(scenario) == b"HTTP/1.1 200"
+
+
+@pytest.mark.parametrize(("rate", "cut_off"), [(20_000, False), (0, True)])
+def test_a_client_that_reads_slowly_is_not_taken_for_one_that_stopped(on_the_front, rate, cut_off):
+    async def scenario(connection, client):
+        connection.transport.write(bytes(2**24))
+        start = time.monotonic()
+        for age in range(0, 3 * quick_front.SILENCE_SECONDS, 5):
+            wanted = 5 * rate
+            while wanted and not connection.transport.is_closing():
+                wanted -= len(await asyncio.to_thread(client.recv, wanted))
+            connection.inspect(start + age, stopping=False)
+        return connection.transport.is_closing()
+
+    assert on_the_front(scenario) == cut_off
 
 
 def test_many_event_loops_may_share_an_app(models):

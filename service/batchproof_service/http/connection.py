@@ -7,8 +7,10 @@ while the client is not reading, so what it holds is bounded.
 import asyncio
 import re
 import socket
+import sys
 import time
 from collections import deque
+from contextlib import suppress
 from email.utils import formatdate
 from http import HTTPStatus
 from typing import Any
@@ -17,6 +19,7 @@ from urllib.parse import unquote
 import httptools
 import msgspec
 
+from batchproof_service.errors import HttpError
 from batchproof_service.http.body import SILENCE_SECONDS, SMALL, STALLED
 from batchproof_service.http.exchange import Exchange, Service
 from batchproof_service.http.head import Head
@@ -31,6 +34,8 @@ _SILENCE_SECONDS_AT_STOP = 2
 _MOST_HEADS, _USUAL_HEAD_BYTES = 1024, 4096
 _UNUSUAL = {b"expect", b"transfer-encoding"}
 _OWN_ID = re.compile(rb"\r\n(?i:x-request-id): ([!-~]{1,512})(?=\r\n|\Z)")
+_NOT_HTTP = HttpError(400, "This is not a valid HTTP request.")
+_HEAD_TOO_LARGE = HttpError(431, f"The URL and headers are over {MOST_HEAD_BYTES} bytes.")
 _STATUS = {s.value: f"HTTP/1.1 {s.value} {s.phrase}\r\n".encode() for s in HTTPStatus}
 
 
@@ -76,9 +81,13 @@ class Connection(asyncio.Protocol):
         self._reading = self._writing = True
         self._midway = False  # whether the parser is inside a request
         self._ended = False  # whether the client has finished sending
+        self._discarding = False  # whether no further request is taken, so that bytes are dropped
+        self._fault: HttpError | None = None  # sent once the requests before it are answered
         self._early = 0  # how many bytes of the next answer have been sent
-        # What the last sweeps saw, and since when: answers, bytes to be sent, and bytes received.
-        self._answers, self._seen, self._since = 0, (0, 0, 0), time.monotonic()
+        self._answers = 0
+        # What the last sweeps saw of the connection's progress, and since when.
+        self._seen: object = None
+        self._since = time.monotonic()
 
     def _respond(self, status: int, body: bytes, headers: list[Header], request_id: bytes) -> None:
         """Answer the first request, and start the next."""
@@ -90,6 +99,12 @@ class Connection(asyncio.Protocol):
             stay = stay and b"expect" not in exchange.head.headers and status != STALLED.status
         content = b"" if exchange.head.scope["method"] == "HEAD" else body
         self._write(status, headers, len(body), request_id, content, stay=stay)
+        if exchange is self._last and not self._ended:
+            self._stop_sending()
+        elif not stay:
+            self.transport.close()
+        elif self._fault and not self._exchanges:
+            self._refuse(self._fault)
         if self._writing:
             exchange.close()
         else:
@@ -115,12 +130,18 @@ class Connection(asyncio.Protocol):
         else:
             self.transport.writelines([head, body])
         self._answers, self._early = self._answers + 1, 0
-        if not stay:
-            self.transport.close()
+
+    def _stop_sending(self) -> None:
+        """Let the client close. Bytes sent to a closed socket reset it, and its answer is lost."""
+        self._discarding = True
+        with suppress(OSError):  # The client has gone already.
+            if not self.transport.is_closing():
+                self.transport.write_eof()
 
     def inspect(self, now: float, *, stopping: bool) -> None:
-        unsent, first = self.transport.get_write_buffer_size(), next(iter(self._exchanges), None)
-        seen = self._answers, unsent, first.size if first else 0
+        """Each limit counts from the last progress: a request or its body came, or bytes left."""
+        unsent, first = self._unsent(), next(iter(self._exchanges), None)
+        seen = self._answers, unsent, self._midway, first.size if first else None
         if seen != self._seen or (first and first.started):
             self._seen, self._since = seen, now
         if unsent:
@@ -134,6 +155,23 @@ class Connection(asyncio.Protocol):
             self._proceed()
         elif self._ended:
             self._probe()
+
+    def _unsent(self) -> int:
+        """While we hold any bytes for the client, also those that the system holds.
+
+        Linux holds megabytes, and takes more only when a third have gone. By our own buffer alone,
+        a slow reader would seem to read nothing for minutes.
+        """
+        unsent: int = self.transport.get_write_buffer_size()
+        if unsent and sys.platform == "linux":
+            import fcntl
+            import termios
+
+            with suppress(OSError, ValueError):  # The socket has just been closed.
+                own = self.transport.get_extra_info("socket")
+                queued = fcntl.ioctl(own.fileno(), termios.TIOCOUTQ, bytes(4))
+                unsent += int.from_bytes(queued, sys.byteorder)
+        return unsent
 
     def _probe(self) -> None:
         """A client that has gone looks like one that only stopped sending, until it is sent a byte.
@@ -161,14 +199,20 @@ class Connection(asyncio.Protocol):
             self._reading = reading
             (self.transport.resume_reading if reading else self.transport.pause_reading)()
 
-    def _refuse(self, status: int, message: str) -> None:
-        """For what is not even a request. Those before it on the connection get no answer."""
-        body = msgspec.json.encode({"error": message})
-        self._abandon()
-        self._write(status, [JSON], len(body), b"-", body, stay=False)
+    def _refuse(self, fault: HttpError) -> None:
+        """For what is not even a request. The whole requests before it are answered first."""
+        self._discarding, self._fault = True, fault
+        self._drop_arriving()
+        if self._exchanges:
+            return self._proceed()
+        body = msgspec.json.encode({"error": str(fault)})
+        self._write(fault.status, [JSON], len(body), b"-", body, stay=False)
+        self.transport.close()
+        return None
 
-    def _abandon(self) -> None:
-        while self._exchanges:
+    def _drop_arriving(self) -> None:
+        if self._arriving:
+            self._arriving = None
             self._exchanges.pop().close()
 
     # What asyncio calls.
@@ -179,15 +223,15 @@ class Connection(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._front.connections.discard(self)
-        self._abandon()
+        while self._exchanges:
+            self._exchanges.pop().close()
         if self._unread:
             self._unread.close()
         del self._parser, self._arriving, self._unread, self._last  # They point back here.
 
     def eof_received(self) -> bool:
         """The requests that came whole are still answered."""
-        if self._arriving:
-            self._exchanges.pop().close()
+        self._drop_arriving()
         self._ended, self._last = True, self._last or next(reversed(self._exchanges), None)
         return bool(self._exchanges)
 
@@ -202,6 +246,8 @@ class Connection(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         """A client sends the same few heads again and again, so each is parsed once."""
+        if self._discarding:
+            return None
         if self._midway or self._exchanges or not self._writing or len(data) > SMALL:
             return self._feed(data)
         text, _, body = data.partition(b"\r\n\r\n")
@@ -217,7 +263,7 @@ class Connection(asyncio.Protocol):
             exchange.complete = True
             return exchange.start()
         self._feed(data)
-        if len(self._exchanges) == 1 and not (self._midway or self._last):
+        if len(self._exchanges) == 1 and not (self._midway or self._discarding):
             head = self._exchanges[0].head
             usual = _UNUSUAL.isdisjoint(head.headers) and len(text) < _USUAL_HEAD_BYTES
             if usual and body and (head.length, head.request_id) == (len(body), own_id):
@@ -230,10 +276,10 @@ class Connection(asyncio.Protocol):
             while data:
                 data = self._parse(data)
         except httptools.HttpParserError as error:
-            if not isinstance(error.__context__, OverflowError):
-                return self._refuse(400, "This is not a valid HTTP request.")
-        if self._head_bytes > MOST_HEAD_BYTES:
-            return self._refuse(431, f"The URL and headers are over {MOST_HEAD_BYTES} bytes.")
+            if not (self._discarding or isinstance(error.__context__, OverflowError)):
+                return self._refuse(_NOT_HTTP)
+        if self._head_bytes > MOST_HEAD_BYTES and not self._discarding:
+            return self._refuse(_HEAD_TOO_LARGE)
         return self._proceed()
 
     def _parse(self, data: bytes) -> bytes:
@@ -257,6 +303,8 @@ class Connection(asyncio.Protocol):
     # What the parser calls.
 
     def on_message_begin(self) -> None:
+        if self._discarding:
+            raise httptools.HttpParserError  # Nothing else stops the parser.
         self._midway = True
 
     def on_url(self, url: bytes) -> None:
@@ -285,7 +333,7 @@ class Connection(asyncio.Protocol):
         head = Head(scope, service.settings, service.key)
         self._arriving = Exchange(service, head, head.request_id, self._loop, self._respond)
         self._exchanges.append(self._arriving)
-        if not (self._last or (parser.should_keep_alive() and scope["http_version"] == "1.1")):
+        if not (parser.should_keep_alive() and scope["http_version"] == "1.1"):
             self._last = self._arriving
         self._url, self._headers, self._head_bytes = b"", {}, 0
 
@@ -297,7 +345,7 @@ class Connection(asyncio.Protocol):
     def on_message_complete(self) -> None:
         if self._parser.should_upgrade():
             return
-        self._midway = False
+        self._midway, self._discarding = False, self._last is not None
         self._headers.clear()  # A chunked body may end with more.
         if self._arriving:
             self._arriving.complete, self._arriving = True, None
