@@ -18,6 +18,8 @@ RUN /opt/batchproof/bin/pip install --no-deps . && /opt/batchproof/bin/pip unins
 FROM ${BASE}
 COPY --from=build /opt/batchproof /opt/batchproof
 COPY models/breast-cancer /models/breast-cancer
+# A new Docker volume for the decision log takes this folder's owner.
+RUN install -d -o 10001 -g 10001 -m 700 /decisions
 # GKE mounts the driver under /usr/local/nvidia, and leaves the library path to the image.
 ENV PATH=/opt/batchproof/bin:/usr/local/bin:/usr/bin:/bin \
     LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \

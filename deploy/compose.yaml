@@ -6,9 +6,11 @@ services:
       - "127.0.0.1:8000:8000"
     environment:
       BATCHPROOF_DEVICE: cuda
-      BATCHPROOF_API_KEY: ${BATCHPROOF_API_KEY:-}
+      BATCHPROOF_API_KEY: ${BATCHPROOF_API_KEY:?set it to the key that clients must send}
+      BATCHPROOF_DECISION_LOG: /decisions
     volumes:
       - ../models:/models:ro
+      - decisions:/decisions
     read_only: true
     tmpfs:
       - /tmp
@@ -23,3 +25,6 @@ services:
             - driver: nvidia
               count: 1
               capabilities: [gpu]
+
+volumes:
+  decisions:

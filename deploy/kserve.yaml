@@ -18,9 +18,14 @@ spec:
       resources:
         requests: {cpu: "1", memory: 2Gi}
         limits: {cpu: "2", memory: 6Gi, nvidia.com/gpu: 1}
+      # The port opens only once the models have loaded and passed their checks.
+      startupProbe:
+        httpGet: {path: /v2/health/live, port: 8080}
+        periodSeconds: 2
+        failureThreshold: 150
       livenessProbe:
         httpGet: {path: /v2/health/live, port: 8080}
-        initialDelaySeconds: 60
+        timeoutSeconds: 5
       readinessProbe:
         httpGet: {path: /v2/health/ready, port: 8080}
       securityContext:
@@ -28,3 +33,8 @@ spec:
         readOnlyRootFilesystem: true
         allowPrivilegeEscalation: false
         capabilities: {drop: [ALL]}
+      volumeMounts:
+        - {name: tmp, mountPath: /tmp}
+  volumes:
+    - name: tmp
+      emptyDir: {}

@@ -19,14 +19,16 @@ spec:
       automountServiceAccountToken: false
       # 10 s of draining, then up to 60 s for accepted requests.
       terminationGracePeriodSeconds: 75
+      # Lets the image's user write to the decision log's volume.
+      securityContext: {fsGroup: 10001, fsGroupChangePolicy: OnRootMismatch}
       containers:
         - name: batchproof
           image: batchproof:0.1.0
-          args: [--device=cuda, --drain-seconds=10]
+          args: [--device=cuda, --drain-seconds=10, --decision-log=/decisions]
           env:
             - name: BATCHPROOF_API_KEY
               valueFrom:
-                secretKeyRef: {name: batchproof, key: api-key, optional: true}
+                secretKeyRef: {name: batchproof, key: api-key}
           ports:
             - {name: http, containerPort: 8000}
           resources:
@@ -53,10 +55,14 @@ spec:
             seccompProfile: {type: RuntimeDefault}
           volumeMounts:
             - {name: models, mountPath: /models, readOnly: true}
+            - {name: decisions, mountPath: /decisions}
             - {name: tmp, mountPath: /tmp}
       volumes:
         - name: models
           persistentVolumeClaim: {claimName: batchproof-models, readOnly: true}
+        # Not defined here, so that deleting these objects does not delete the log.
+        - name: decisions
+          persistentVolumeClaim: {claimName: batchproof-decisions}
         - name: tmp
           emptyDir: {}
 ---

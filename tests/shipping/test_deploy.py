@@ -1,5 +1,6 @@
 """The files under deploy/, checked by the real tools and schemas."""
 
+import os
 import re
 import socket
 import subprocess
@@ -23,10 +24,40 @@ def test_the_alerts_fire_for_the_bad_model_alone_on_metrics_that_exist(program, 
     assert [name for name in names if name not in scraped] == []
 
 
-def test_compose_reserves_a_gpu(program, root):
+def test_compose_needs_a_key_keeps_the_log_and_reserves_a_gpu(program, root):
     command = [program("docker-compose"), "-f", root / "deploy/compose.yaml", "config"]
-    service = yaml.safe_load(subprocess.check_output(command))["services"]["batchproof"]
+
+    def configure(key):
+        env = os.environ | {"BATCHPROOF_API_KEY": key}
+        return subprocess.run(command, env=env, capture_output=True, text=True, check=False)
+
+    refused = configure("")
+    assert (refused.returncode != 0, "BATCHPROOF_API_KEY" in refused.stderr) == (True, True)
+    config = yaml.safe_load(configure("secret").stdout)
+    service = config["services"]["batchproof"]
+    assert service["environment"]["BATCHPROOF_DECISION_LOG"] in str(service["volumes"])
+    assert "decisions" in config["volumes"]
     assert service["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
+
+
+def volume_at(path, pod):
+    (name,) = (m["name"] for m in pod["containers"][0]["volumeMounts"] if m["mountPath"] == path)
+    return next(volume for volume in pod["volumes"] if volume["name"] == name)
+
+
+def test_pods_wait_for_their_models_and_can_write_what_they_must(root):
+    deployment, *_ = yaml.safe_load_all((root / "deploy/kubernetes/batchproof.yaml").read_text())
+    ours = deployment["spec"]["template"]["spec"]
+    for pod in (ours, yaml.safe_load((root / "deploy/kserve.yaml").read_text())["spec"]):
+        probe = pod["containers"][0]["startupProbe"]
+        assert probe["periodSeconds"] * probe["failureThreshold"] >= 300
+        assert "emptyDir" in volume_at("/tmp", pod)
+
+    (container,) = ours["containers"]
+    log = dict(flag.split("=") for flag in container["args"])["--decision-log"]
+    assert "persistentVolumeClaim" in volume_at(log, ours)
+    (key,) = (x for x in container["env"] if x["name"] == "BATCHPROOF_API_KEY")
+    assert not key["valueFrom"]["secretKeyRef"].get("optional")
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -36,8 +67,12 @@ def test_the_kubernetes_objects_fit_their_schemas_and_probe_real_routes(root, cl
     texts = [
         (root / "deploy" / f).read_text() for f in ("kubernetes/batchproof.yaml", "kserve.yaml")
     ]
-    containers = yaml.safe_load(texts[1])["spec"]["containers"]
-    pod = {"apiVersion": "v1", "kind": "Pod", "spec": {"containers": containers}}
+    runtime = yaml.safe_load(texts[1])["spec"]
+    pod = {
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "spec": {key: runtime[key] for key in ("containers", "volumes")},
+    }
     for item in [*yaml.safe_load_all(texts[0]), pod | {"metadata": {"name": "kserve"}}]:
         kubernetes_validate.validate(item, "1.32", strict=True)
     with pytest.raises(kubernetes_validate.ValidationError):

@@ -48,9 +48,10 @@ def test_the_cpu_image_gives_the_pinned_bits_and_stops_on_sigterm(buildah, tmp_p
     config = json.loads(buildah("inspect", "image"))["Docker"]["config"]
     assert buildah("run", container, "id", "-u") == "10001"
     assert "LD_LIBRARY_PATH=/usr/local/nvidia/lib64" in config["Env"]
-    # This user can write nowhere but in temporary folders, so a read-only root takes nothing away.
+    # This user can write only temporary files and the log, so a read-only root takes nothing away.
     search = "find / -xdev -writable ! -type l ! -path '/dev*' ! -path '/proc*' 2>/dev/null; true"
     assert set(buildah("run", container, "sh", "-c", search).split()) <= {
+        "/decisions",
         "/tmp",
         "/var/tmp",
         "/run/lock",
