@@ -54,10 +54,11 @@ class Decision:
 
     @classmethod
     def of_trained(cls, table: Table) -> "Decision":
+        positive = None if table.positive is None else table.classes[table.positive]
         if table.threshold is None:
-            return cls(table.classes)
+            return cls(table.classes, positive)
         index, cutoff = table.threshold
-        return cls(table.classes, None, cutoff, table.classes[index])
+        return cls(table.classes, positive, cutoff, table.classes[index])
 
 
 def check_successor(
