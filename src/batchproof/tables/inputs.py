@@ -49,7 +49,7 @@ def _read_columns(
     path: Path, schema: TableInput, keep: Collection[str], encoding: str | None
 ) -> Iterator[tuple[Chunk, Tensors]]:
     names, arrays = schema.names, holds_arrays(path)
-    for chunk in read_table(path, names or keep, encoding=encoding):
+    for chunk in read_table(path, names or keep, encoding=encoding, to_score=True):
         if names and (not chunk.has_header or path.suffix.lower() == ".npy"):
             chunk = name_by_position(chunk, schema.table)
         # By name an index is never read. By position it would pass for a value.
