@@ -13,6 +13,7 @@ from batchproof.bundle.manifest import Arithmetic
 from batchproof.errors import InputError
 from batchproof.explain.explainer import Explainer
 from batchproof.runtime.engine import Engine
+from batchproof.schema.tensor_input import as_numpy
 from batchproof.scorer import Scorer
 from batchproof.tensors import Array, Tensors, is_ragged
 
@@ -44,11 +45,11 @@ class Model:
     def predict(self, rows: Any, *, prompt_name: str | None = None) -> list[dict[str, Any]]:
         """One answer for each row, as the `:predict` route gives them.
 
-        `rows` is a DataFrame, a list of dicts, a dict of columns, or an array whose columns are in
-        the model's order. A model with a tokenizer also takes a list of texts, or of pairs,
-        and puts the prompt named `prompt_name` before each.
+        `rows` is a DataFrame, a list of dicts, a dict of columns, or an array or `torch.Tensor`
+        whose columns are in the model's order. A model with a tokenizer also takes a list of texts,
+        or of pairs, and puts the prompt named `prompt_name` before each.
         """
-        inputs = self._scorer.schema.prompted(prompt_name).encode(rows)
+        inputs = self._scorer.schema.prompted(prompt_name).encode(as_numpy(rows))
         return self._scorer.answers(inputs, self._scorer.run(inputs))
 
     def explain(self, rows: Any, *, explain_class: str | int | None = None) -> list[dict[str, Any]]:
@@ -58,7 +59,7 @@ class Model:
         make up the difference in the score that `explained` names: that of `explain_class`, or else
         of the predicted class.
         """
-        return self._explainer.explain(self._scorer.schema.encode(rows), explain_class)
+        return self._explainer.explain(self._scorer.schema.encode(as_numpy(rows)), explain_class)
 
     def run(self, inputs: Mapping[str, Any]) -> Tensors:
         """The graph's output tensors for its input tensors, both by name.
@@ -66,7 +67,7 @@ class Model:
         An output whose rows differ in length is an array of objects, each a row's own array.
         """
         schema = self._scorer.schema
-        names = [spec.name for spec in schema.inputs]
+        names, inputs = [spec.name for spec in schema.inputs], as_numpy(inputs)
         if not (
             isinstance(inputs, Mapping)
             and all(name in inputs for name in names)

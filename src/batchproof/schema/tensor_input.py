@@ -1,6 +1,7 @@
 """Models that take whole tensors: of one shape, as images are, or of any length, as signals are."""
 
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -121,6 +122,20 @@ class SequenceInput(TensorInput):
             if min(sizes) != max(sizes):
                 found = ", ".join(f"{name!r} has {n}" for name, n in zip(axes, sizes, strict=True))
                 raise InputError(f"A row's inputs must have one length: {found}.", index)
+
+
+def as_numpy(rows: Any) -> Any:
+    """Rows with each `torch.Tensor` as an array: the whole, an input by name, or a row."""
+    torch = sys.modules.get("torch")  # Whoever has a tensor has imported it.
+    if torch is None:
+        return rows
+    if isinstance(rows, torch.Tensor):
+        return (rows.float() if rows.dtype == torch.bfloat16 else rows).numpy(force=True)
+    if isinstance(rows, Mapping):
+        return {name: as_numpy(cells) for name, cells in rows.items()}
+    if isinstance(rows, list | tuple) and rows and isinstance(rows[0], torch.Tensor | Mapping):
+        return [as_numpy(row) for row in rows]
+    return rows
 
 
 def _check_finite(rows: Array, spec: TensorSpec) -> None:
