@@ -64,19 +64,21 @@ def test_a_hub_name_matches_its_own_library(name, hub_python, cli, folder_in, tm
 
 IN_PYTORCH = """
 import sys, numpy as np, torch, batchproof
-from sentence_transformers import SentenceTransformer
-from sentence_transformers.sentence_transformer.modules import Dense, Normalize, Pooling
+from sentence_transformers import CrossEncoder, SentenceTransformer
+from sentence_transformers.sentence_transformer.modules import Dense, LayerNorm, Normalize, Pooling
 out, nn = sys.argv[1], torch.nn
 
 module = nn.Sequential(nn.Linear(5, 9), nn.BatchNorm1d(9), nn.GELU(), nn.Linear(9, 3)).eval()
 x = torch.randn(40, 5)
 model = batchproof.load(batchproof.export(module, out=out + "/module", calibrate=x[:20]))
-ours = [answer["prediction"] for answer in model.predict(x.numpy())]
+ours = [answer["prediction"] for answer in model.predict(x)]
 np.testing.assert_allclose(ours, module(x).detach(), atol=1e-6)
+for rows in (x.clone().requires_grad_(), list(x), {"input": x}, [{"input": row} for row in x]):
+    assert model.predict(rows) == model.predict(x.numpy())
 
 name, small = "sentence-transformers/all-MiniLM-L6-v2", {"num_hidden_layers": 1}
 first = SentenceTransformer(name, config_kwargs=small)[0]
-steps = [first, Pooling(384, "lasttoken"), Dense(384, 32), Normalize()]
+steps = [first, Pooling(384, "lasttoken"), Dense(384, 32, use_residual=True), Normalize()]
 prompts = {"a": "Ask: ", "b": "Bid: "}
 own = SentenceTransformer(modules=steps, prompts=prompts, default_prompt_name="a")
 own.save(out + "/saved")
@@ -84,10 +86,19 @@ model = batchproof.load(batchproof.export(out + "/saved", out=out + "/text", max
 for name in (None, "b"):
     ours = [answer["prediction"] for answer in model.predict(["No.", "A card"], prompt_name=name)]
     np.testing.assert_allclose(ours, own.encode(["No.", "A card"], prompt_name=name), atol=2e-6)
+
+head = [Dense(384, 384, False, nn.GELU(), use_residual=True), LayerNorm(384)]
+score = Dense(384, 1, activation_function=None, module_output_name="scores")
+own = CrossEncoder(modules=[first, Pooling(384, "cls"), *head, score])
+own.save(out + "/pairs")
+model = batchproof.load(batchproof.export(out + "/pairs", out=out + "/reranker", max_length=16))
+pairs = [["A card?", "No."], ["When?", "In a week."]]
+ours = [answer["prediction"] for answer in model.predict(pairs)]
+np.testing.assert_allclose(ours, own.predict(pairs), atol=2e-6)
 """
 
 
-def test_a_module_and_a_folder_with_dense_layers_and_prompts_match_pytorch(hub_python, tmp_path):
+def test_a_module_an_embedder_and_a_reranker_with_layers_match_pytorch(hub_python, tmp_path):
     subprocess.run([hub_python, "-W", "ignore", "-c", IN_PYTORCH, tmp_path], check=True)
 
 

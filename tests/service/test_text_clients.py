@@ -1,58 +1,15 @@
 """What OpenAI's, Cohere's and LangChain's clients send, for models read from a hub's folder."""
 
-import json
-
 import numpy as np
-import onnx
 import openai
 import pytest
 
 import batchproof
-from batchproof import BatchproofError, InputError, load
-from tests.bert import WIDTH, bert, tokenizer_json
+from batchproof import InputError, load
+from tests.bert import bert
 from tests.graphs import plain
+from tests.hub.folders import EMBEDDER, RERANKER, folder_of, scoring
 from tests.wire import predict, serving
-
-MODULES = "sentence_transformers.models."
-EMBEDDER = {
-    "config.json": {"architectures": ["BertModel"], "matryoshka_dimensions": [4]},
-    "modules.json": [
-        {"path": "", "type": f"{MODULES}Transformer"},
-        {"path": "1_Pooling", "type": f"{MODULES}Pooling"},
-        {"path": "2_Normalize", "type": f"{MODULES}Normalize"},
-    ],
-    "1_Pooling/config.json": {"pooling_mode_lasttoken": True, "pooling_mode_mean_tokens": False},
-    "sentence_bert_config.json": {"max_seq_length": 12},
-    "config_sentence_transformers.json": {"prompts": {"query": "late ", "passage": "paid "}},
-}
-RERANKER = {
-    "config.json": {
-        "architectures": ["BertForSequenceClassification"],
-        "id2label": {"0": "LABEL_0"},
-        "max_position_embeddings": 16,
-        "sbert_ce_default_activation_function": "torch.nn.modules.linear.Identity",
-    }
-}
-
-
-def scoring():
-    model = bert()
-    constants = {"cls": np.array(0), "head": np.linspace(-1, 1, WIDTH, dtype="f4")[:, None]}
-    model.graph.initializer.extend(onnx.numpy_helper.from_array(x, n) for n, x in constants.items())
-    model.graph.node.append(
-        onnx.helper.make_node("Gather", ["last_hidden_state", "cls"], ["c"], axis=1)
-    )
-    model.graph.node.append(onnx.helper.make_node("MatMul", ["c", "head"], ["logits"]))
-    model.graph.output[0].CopyFrom(onnx.helper.make_tensor_value_info("logits", 1, ["N", 1]))
-    return model
-
-
-def folder_of(path, model, files):
-    for name, content in {**files, "tokenizer.json": json.loads(tokenizer_json())}.items():
-        (path / name).parent.mkdir(parents=True, exist_ok=True)
-        (path / name).write_text(json.dumps(content))
-    onnx.save(model, path / "model.onnx")
-    return path
 
 
 @pytest.fixture(scope="module")
@@ -173,23 +130,6 @@ def test_a_reranker_does_not_take_a_pair_for_two_lone_texts(hub):
         load(hub[0] / "reranker").predict(["card", "late"])
     answers = predict(hub[2], "bare", ["card", ["card", "late"]]).json()["predictions"]
     assert [answer.get("unpaired") for answer in answers] == [True, None]
-
-
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        ({"modules.json": [{"path": "", "type": "custom_st.Transformer"}]}, "is never run"),
-        ({"1_Pooling/config.json": {"pooling_mode": "weightedmean"}}, "pools by weightedmean"),
-        (
-            {"1_Pooling/config.json": {"pooling_mode": "mean", "include_prompt": False}},
-            "its prompt",
-        ),
-        ({"modules.json": {"a": 1}}, "Cannot read the files"),
-    ],
-)
-def test_a_folder_that_export_cannot_follow_is_refused(change, message, tmp_path):
-    with pytest.raises(BatchproofError, match=message):
-        batchproof.export(folder_of(tmp_path / "a", bert(), EMBEDDER | change), out=tmp_path / "o")
 
 
 def test_prompts_token_ids_and_pairs_replay_from_the_log(hub):

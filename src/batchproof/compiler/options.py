@@ -20,6 +20,15 @@ class Dense:
     weights: Array
     bias: Array
     activation: str
+    residual: Array | None = None  # the weights of a branch from its input, added at the end
+
+
+@dataclass(frozen=True)
+class LayerNorm:
+    """A layer after the pooling."""
+
+    scale: Array
+    bias: Array
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +44,7 @@ class Options:
     max_length: int | None = None  # of the one axis that inputs may leave open
     # What is added after the model, in this order.
     pooling: Literal["mean", "cls", "last", "max"] | None = None
-    dense: Sequence[Dense] = ()
+    dense: Sequence[Dense | LayerNorm] = ()
     normalize: bool = False
     keep_dimensions: int | None = None
     activation: str | None = None  # of a classifier's logits

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
-from math import sqrt
+from math import erf, sqrt
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,7 @@ from onnx.reference import ReferenceEvaluator
 
 from batchproof.bundle.stats import Parity
 from batchproof.compiler.onnx_file import read_onnx
-from batchproof.compiler.options import Options
+from batchproof.compiler.options import Dense, LayerNorm, Options
 from batchproof.tensors import Array, Tensors
 
 Run = Callable[[Tensors], dict[str, Any]]
@@ -43,7 +43,9 @@ _POOLINGS: dict[str, Callable[[Array], Array]] = {
     "mean": lambda x: x.sum(axis=0) / max(1, len(x)),
 }
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "gelu": lambda x: x * (1 + np.vectorize(erf)(x / sqrt(2))) / 2,
     "identity": lambda x: x,
+    "relu": lambda x: np.maximum(x, 0),
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "softmax": lambda x: np.exp(x - np.logaddexp.reduce(x)),
     "tanh": np.tanh,
@@ -160,10 +162,17 @@ def with_head(options: Options, row: Tensors, outputs: Tensors) -> Tensors:
     if options.pooling:
         x = _POOLINGS[options.pooling](x[masks[0]] if masks and options.pooling != "cls" else x)
     for layer in options.dense:
-        x = _ACTIVATIONS[layer.activation](x @ layer.weights + layer.bias)
+        x = _layer(x, layer)
     x = (x / ((options.normalize and np.linalg.norm(x)) or 1.0))[: options.keep_dimensions]
     x = _ACTIVATIONS[options.activation or "identity"](x)
     return dict.fromkeys(("embedding", "probabilities", "value"), x[None])
+
+
+def _layer(x: Array, layer: Dense | LayerNorm) -> Array:
+    if isinstance(layer, LayerNorm):
+        return np.asarray((x - x.mean()) / sqrt(x.var() + 1e-5) * layer.scale + layer.bias)
+    y = _ACTIVATIONS[layer.activation](x @ layer.weights + layer.bias)
+    return y if layer.residual is None else np.asarray(y + x @ layer.residual)
 
 
 def _answerer(source: Original, opener: Callable[[], Run]) -> Callable[[Tensors], Tensors | None]:

@@ -1,14 +1,18 @@
 """What export adds after a model, as nodes of its graph: pooling, dense layers, an activation."""
 
+import math
+
 import numpy as np
 
 from batchproof.compiler.ir.builder import Builder, Value
 from batchproof.compiler.ir.evaluate import run_graph
 from batchproof.compiler.ir.graph import Graph
-from batchproof.compiler.options import Options
+from batchproof.compiler.options import Dense, LayerNorm, Options
 from batchproof.errors import BatchproofError
 from batchproof.schema.answers import EMBEDDING, PROBABILITIES, VALUE
 from batchproof.tensors import Tensors, take
+
+_EPSILON = 1e-5  # that of PyTorch's LayerNorm
 
 
 def with_head(graph: Graph, rows: Tensors, options: Options) -> Graph:
@@ -27,7 +31,8 @@ def with_head(graph: Graph, rows: Tensors, options: Options) -> Graph:
             if pooling
             else "--normalize needs a float32 output with one vector a row. Add --pooling."
         )
-    gives_value = options.activation == "identity" or outputs[name].shape[1] == 1
+    width = len(options.dense[-1].bias) if options.dense else outputs[name].shape[-1]
+    gives_value = options.activation == "identity" or width == 1
     result = EMBEDDING if not options.activation else VALUE if gives_value else PROBABILITIES
     renamed = graph.rename(result)  # in case the model has a tensor of that name
     builder, graph.outputs = Builder(graph, np.float32), []
@@ -35,14 +40,23 @@ def with_head(graph: Graph, rows: Tensors, options: Options) -> Graph:
     if pooling:
         x = _pool(x, pooling, [spec.name for spec in graph.inputs if "mask" in spec.name.lower()])
     for layer in options.dense:
-        x = _activate(x.op("Gemm", layer.weights, layer.bias), layer.activation)
+        x = _layer(x, layer)
     x = x.op("LpNormalization") if options.normalize else x
     x = x.cut(1, 0, options.keep_dimensions) if options.keep_dimensions else x
     builder.name_output(_activate(x, options.activation or "identity"), result)
     return graph.pruned()
 
 
+def _layer(x: Value, layer: Dense | LayerNorm) -> Value:
+    if isinstance(layer, LayerNorm):
+        return x.op("LayerNormalization", layer.scale, layer.bias, epsilon=_EPSILON)
+    y = _activate(x.op("Gemm", layer.weights, layer.bias), layer.activation)
+    return y if layer.residual is None else y + x.op("MatMul", layer.residual)
+
+
 def _activate(x: Value, activation: str) -> Value:
+    if activation == "gelu":
+        return x * ((x / math.sqrt(2)).op("Erf") + 1.0) * 0.5
     return x if activation == "identity" else x.op(activation.capitalize())
 
 

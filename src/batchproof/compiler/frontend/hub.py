@@ -4,32 +4,42 @@ No code that comes with a model is run, and its weights are read only from ONNX 
 """
 
 import json
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from importlib.util import find_spec
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
 from msgspec import structs
+from safetensors import SafetensorError
 
 from batchproof.bundle.manifest import Text
 from batchproof.bundle.stats import Input
+from batchproof.compiler.frontend.download import CONFIG, MODULES, Snapshot, with_linked_weights
 from batchproof.compiler.frontend.imported import Imported, Library, RawColumns
-from batchproof.compiler.frontend.pytorch import INSTALL, to_onnx
-from batchproof.compiler.options import Dense
+from batchproof.compiler.frontend.pytorch import INSTALL, load_pretrained, quietly, to_onnx
+from batchproof.compiler.frontend.sentence_modules import (
+    Modules,
+    activation,
+    read_modules,
+    transformer_settings,
+)
+from batchproof.compiler.frontend.settings import (
+    check_settings,
+    class_names,
+    pickled,
+    read_json,
+    unknown_setting,
+)
 from batchproof.compiler.origin import folder_input
 from batchproof.errors import BatchproofError, first_line
 from batchproof.tensors import Array
 
-CONFIG = "config.json"
-_ONNX_FILES = ("onnx/model.onnx", "model.onnx")
-_SMALL_FILES = ["*.json", "*.txt", "*.model", "*_Dense/*.safetensors"]
-_POOLINGS = {"mean": "mean", "cls": "cls", "lasttoken": "last", "max": "max"}
-_ACTIVATIONS = {"Identity": "identity", "Sigmoid": "sigmoid", "Tanh": "tanh"}
+_SETTINGS = "config_sentence_transformers.json"
+_FOLLOWED = ("model_type", "prompts", "default_prompt_name", "truncate_dim", "activation_fn")
+_HARMLESS = ("__version__", "similarity_fn_name", "requirements", "keep_in_fp32_modules")
 _PARAGRAPH = "The patient reports chest pain on climbing stairs, which eases after a short rest. "
 _TEXTS = [
     "No.",
@@ -39,83 +49,61 @@ _TEXTS = [
 ]
 
 
-def download(name: str) -> tuple[Path, str]:
-    """The folder of the files that export needs, and the revision that they are from."""
-    import huggingface_hub as hub
-
+def import_snapshot(snapshot: Snapshot, longest: int | None) -> Imported:
+    folder, name = snapshot.folder, snapshot.name
     try:
-        info = hub.model_info(name)
-        files = {file.rfilename for file in info.siblings or ()}
-        graph = next((file for file in _ONNX_FILES if file in files), None)
-        # With both, PyTorch's weights are what the file is compared with.
-        weights = ["model*.safetensors"] if not graph or find_spec("sentence_transformers") else []
-        if not graph and not find_spec("sentence_transformers"):
-            raise BatchproofError(f"{name} has no ONNX file, so export needs PyTorch. {INSTALL}")
-        patterns = [*_SMALL_FILES, *weights, *([graph, f"{graph}?data"] if graph else [])]
-        folder = hub.snapshot_download(name, revision=info.sha, allow_patterns=patterns)
-    except BatchproofError:
-        raise
-    except Exception as error:  # It raises those of its HTTP client too.
-        raise BatchproofError(
-            f"There is no file {name}, and Hugging Face gives no such model: {first_line(error)}."
-        ) from error
-    return Path(folder), str(info.sha)
-
-
-def import_folder(folder: Path, name: str, revision: str | None, longest: int | None) -> Imported:
-    try:
-        imported = _read(folder, name, longest)
-    except (AttributeError, KeyError, TypeError, ValueError, OSError) as error:
+        imported = _read(snapshot, longest)
+    except (AttributeError, KeyError, TypeError, ValueError, OSError, SafetensorError) as error:
         problem = f"no {error}" if isinstance(error, KeyError) else first_line(error)
         raise BatchproofError(f"Cannot read the files of {name}: {problem}.") from error
-    digest = folder_input(
-        "source", folder, sorted(p for p in folder.rglob("*") if _is_used(p))
-    ).sha256
-    return replace(imported, inputs=[Input("source", name, digest, revision=revision)])
+    digest = folder_input("source", folder, sorted(filter(_is_used, folder.rglob("*")))).sha256
+    return replace(imported, inputs=[Input("source", name, digest, revision=snapshot.revision)])
 
 
 def _is_used(path: Path) -> bool:
-    return path.is_file() and path.suffix in (".json", ".txt", ".model", ".safetensors", ".onnx")
+    is_onnx = ".onnx" in path.name  # or its external weights
+    return path.is_file() and (
+        is_onnx or path.suffix in (".json", ".txt", ".model", ".safetensors")
+    )
 
 
-def _json(path: Path) -> Any:
-    return json.loads(path.read_bytes()) if path.exists() else {}
-
-
-def _read(folder: Path, name: str, longest: int | None) -> Imported:
-    config, tokens = _json(folder / CONFIG), _json(folder / "tokenizer_config.json")
-    own = _json(folder / "sentence_bert_config.json")
-    settings = _json(folder / "config_sentence_transformers.json")
-    architecture = "".join(config.get("architectures") or [])
-    classifies = architecture.endswith("ForSequenceClassification")
-    described = (folder / "modules.json").exists()
-    if not (classifies or described or architecture.endswith(("Model", "ForMaskedLM"))):
-        raise BatchproofError(
-            f"{name} is a {architecture or 'model of no stated kind'}, and export takes an "
-            "embedder, a reranker or a text classifier. Write it as ONNX, and export that file."
-        )
-    if tokens.get("truncation_side", "right") != "right":
-        raise BatchproofError(f"{name} cuts a long text at its start, which export cannot follow.")
-    limits = [tokens.get("model_max_length"), config.get("max_position_embeddings")]
-    longest = longest or own.get("max_seq_length") or min(x for x in (*limits, 2**20) if x)
+def _read(snapshot: Snapshot, longest: int | None) -> Imported:
+    folder, name = snapshot.folder, snapshot.name
+    config, settings = read_json(folder / CONFIG), read_json(folder / _SETTINGS)
+    check_settings(settings, f"{name}/{_SETTINGS}", (*_FOLLOWED, *_HARMLESS))
+    kind = settings.get("model_type")
+    if kind not in (None, "SentenceTransformer", "CrossEncoder"):
+        raise unknown_setting(f"{name}/{_SETTINGS}", "model_type", kind)
+    classifies = _classifies(snapshot, config)
     prompts = settings.get("prompts") or {}
-    text = Text(prompts, settings.get("default_prompt_name"), pairs=False)
-    if classifies:
-        options, classes, pairs = _scoring(name, config, settings)
-        text, notes = structs.replace(text, pairs=pairs), []
+    modules = read_modules(snapshot, classifies=classifies, prompted=any(prompts.values()))
+    if modules.gives_scores != (classifies or kind == "CrossEncoder"):
+        raise BatchproofError(f"{name} must end in scores if, and only if, it is a CrossEncoder.")
+    own = transformer_settings(snapshot, classifies=classifies)
+    longest = _longest(snapshot, config, longest or own.get("max_seq_length"))
+
+    text, notes = Text(prompts, settings.get("default_prompt_name"), pairs=False), []
+    options: dict[str, Any] = {"max_length": longest, "dense": tuple(modules.layers)}
+    classes: list[str] = []
+    if modules.pooling:
+        options |= {"pooling": modules.pooling, "normalize": modules.normalize}
+    elif not classifies:
+        options["pooling"] = "mean"
+        notes.append(f"{name} does not say how to pool, so it takes the mean.")
+    if modules.gives_scores:
+        options["activation"], classes, pairs = _scoring(name, config, settings, modules)
+        text = structs.replace(text, pairs=pairs)
     else:
-        options, classes = _pooling(folder, name, prompted=any(prompts.values())), []
         options["keep_dimensions"] = settings.get("truncate_dim")
         text = structs.replace(text, dimensions=tuple(config.get("matryoshka_dimensions") or ()))
-        notes = [f"{name} does not say how to pool, so it takes the mean."] * (not described)
 
-    file, tokenizer = _graph_and_tokenizer(folder, name, classifies=classifies)
+    file, tokenizer = _graph_and_tokenizer(snapshot, classifies=classifies)
     return Imported(
         file=file,
         inputs=[],
         classes=classes,
-        answers_alone=classifies,
-        options=options | {"max_length": longest},
+        answers_alone=modules.gives_scores,
+        options=options,
         tokenizer=_lowercasing(tokenizer) if own.get("do_lower_case") else tokenizer,
         text=text,
         library=_library(folder, longest, options.get("activation"), pairs=bool(text.pairs)),
@@ -123,100 +111,75 @@ def _read(folder: Path, name: str, longest: int | None) -> Imported:
     )
 
 
-def _scoring(name: str, config: Any, settings: Any) -> tuple[dict[str, Any], list[str], bool]:
+def _classifies(snapshot: Snapshot, config: Any) -> bool:
+    """Whether the transformer is used with its own head, and not for its tokens' vectors."""
+    architecture = "".join(config.get("architectures") or [])
+    if len(read_json(snapshot.folder / MODULES)) > 1:
+        return False
+    if architecture.endswith("ForSequenceClassification"):
+        return True
+    if not architecture.endswith(("Model", "ForMaskedLM")):
+        raise BatchproofError(
+            f"{snapshot.name} is a {architecture or 'model of no stated kind'}, and export takes "
+            "an embedder, a reranker or a text classifier. Write it as ONNX, and export that file."
+        )
+    if snapshot.may_lack_modules:
+        raise BatchproofError(
+            f"The hub is out of reach, and the cache does not show how {snapshot.name} pools: it "
+            f"has no {MODULES}. Export it once online."
+        )
+    return False
+
+
+def _longest(snapshot: Snapshot, config: Any, stated: int | None) -> int:
+    """The length, in tokens, at which a text loses its end."""
+    tokens = read_json(snapshot.folder / "tokenizer_config.json")
+    if tokens.get("truncation_side", "right") != "right":
+        raise BatchproofError(
+            f"{snapshot.name} cuts a long text at its start, which export cannot follow."
+        )
+    limits = [tokens.get("model_max_length"), config.get("max_position_embeddings"), 2**20]
+    return stated or min(limit for limit in limits if limit and limit > 0)
+
+
+def _scoring(
+    name: str, config: Any, settings: Any, modules: Modules
+) -> tuple[str, list[str], bool]:
     """The activation after the logits, the classes, and whether the model is a reranker."""
-    labels = config.get("id2label") or {"0": "LABEL_0", "1": "LABEL_1"}
-    classes = [labels[key] for key in sorted(labels, key=int)]
+    classes = class_names(config)
+    if modules.layers and len(classes) != (count := len(modules.layers[-1].bias)):
+        classes = [f"LABEL_{index}" for index in range(count)]
     stated = (
         settings.get("activation_fn")
         or config.get("sentence_transformers", {}).get("activation_fn")
         or config.get("sbert_ce_default_activation_function")
     )
+    own = activation(stated, name) if stated else None
     named = any(word in name.lower() for word in ("cross-encoder", "rerank"))
     pairs = bool(stated) or named or settings.get("model_type") == "CrossEncoder"
     task = config.get("problem_type")
-    if len(classes) > 1:
-        activation = {"multi_label_classification": "sigmoid", "regression": "identity"}
-        chosen = activation.get(task, "softmax")
-        return {"activation": chosen}, [] if chosen == "identity" else classes, pairs
-    usual = "identity" if task == "regression" and not pairs else "sigmoid"
-    return {"activation": _activation(stated, name) if stated else usual}, [], pairs
-
-
-def _pooling(folder: Path, name: str, *, prompted: bool) -> dict[str, Any]:
-    options: dict[str, Any] = {"pooling": "mean", "dense": ()}
-    for index, module in enumerate(_json(folder / "modules.json")):
-        library, kind = module["type"].partition(".")[0], module["type"].rpartition(".")[2]
-        part = folder / Path(module["path"]).name
-        config, ours = _json(part / CONFIG), library == "sentence_transformers"
-        if ours and kind == "Transformer" and not index and not module["path"]:
-            continue
-        if ours and kind == "Pooling" and index == 1:
-            options["pooling"] = _pooling_mode(config, name, prompted=prompted)
-        elif ours and kind == "Dense" and not options.get("normalize"):
-            options["dense"] += (_dense(part, config, name),)
-        elif ours and kind == "Normalize":
-            options["normalize"] = True
-        else:
-            raise BatchproofError(
-                f"{name} has a step that export does not know: {module['type']}. Code that comes "
-                "with a model is never run. Write the model as ONNX, and export that file."
-            )
-    return options
-
-
-def _pooling_mode(config: Any, name: str, *, prompted: bool) -> str:
-    flags = [key for key, on in config.items() if key.startswith("pooling_mode_") and on]
-    older = [
-        x.removeprefix("pooling_mode_").removesuffix("_tokens").removesuffix("_token")
-        for x in flags
-    ]
-    mode = config.get("pooling_mode") or "+".join(older)
-    if not isinstance(mode, str) or mode not in _POOLINGS:
-        raise BatchproofError(f"{name} pools by {mode}, and export knows {', '.join(_POOLINGS)}.")
-    if prompted and not config.get("include_prompt", True):
-        raise BatchproofError(f"{name} leaves its prompt out of the pooling, which export cannot.")
-    return _POOLINGS[mode]
-
-
-def _dense(part: Path, config: Any, name: str) -> Dense:
-    from safetensors.numpy import load_file
-
-    if not (part / "model.safetensors").exists():
-        raise _pickled(f"{name}/{part.name}")
-    stored = load_file(part / "model.safetensors")
-    weights = stored["linear.weight"].T.astype(np.float32)
-    bias = stored.get("linear.bias", np.zeros(weights.shape[1])).astype(np.float32)
-    return Dense(weights, bias, _activation(config["activation_function"], name))
-
-
-def _activation(stated: str, name: str) -> str:
-    if (found := _ACTIVATIONS.get(stated.rpartition(".")[2])) is None or not stated.startswith(
-        "torch."
-    ):
-        raise BatchproofError(f"{name} has an activation that export does not know: {stated}.")
-    return found
-
-
-def _pickled(name: str) -> BatchproofError:
-    return BatchproofError(
-        f"{name} has no safetensors file, and a pickle is never opened. If you trust the model, "
-        "load it and save it again with save_pretrained()."
-    )
+    if len(classes) == 1:
+        return own or ("identity" if task == "regression" and not pairs else "sigmoid"), [], pairs
+    if own not in (None, "identity", "sigmoid"):
+        raise unknown_setting(name, "activation_fn", stated)
+    if own == "sigmoid" or task == "multi_label_classification":
+        return "sigmoid", classes, pairs
+    return ("identity", [], pairs) if task == "regression" else ("softmax", classes, pairs)
 
 
 def _graph_and_tokenizer(
-    folder: Path, name: str, *, classifies: bool
+    snapshot: Snapshot, *, classifies: bool
 ) -> tuple[Path | onnx.ModelProto, bytes]:
-    graph = next((folder / file for file in _ONNX_FILES if (folder / file).exists()), None)
+    folder, name = snapshot.folder, snapshot.name
+    graph = snapshot.graph and with_linked_weights(snapshot, snapshot.graph)
     if graph and (folder / "tokenizer.json").exists():
         return graph, (folder / "tokenizer.json").read_bytes()
     if not find_spec("sentence_transformers"):
         lacking = "tokenizer.json" if graph else "ONNX file"
         raise BatchproofError(f"{name} has no {lacking}, so export needs PyTorch. {INSTALL}")
     if not (graph or any(folder.glob("*.safetensors"))):
-        raise _pickled(name)
-    with _quietly():
+        raise pickled(name)
+    with quietly():
         import transformers
 
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
@@ -235,17 +198,11 @@ def _graph_and_tokenizer(
 
 
 def _load(folder: Path, *, classifies: bool) -> Any:
-    import torch
-    import transformers
-
-    kind = transformers.AutoModelForSequenceClassification if classifies else transformers.AutoModel
-    model = kind.from_pretrained(
-        folder, trust_remote_code=False, use_safetensors=True, dtype=torch.float32
+    model = load_pretrained(
+        folder, "AutoModelForSequenceClassification" if classifies else "AutoModel"
     )
     model.config.use_cache = False
-    return (
-        model.get_encoder() if model.config.is_encoder_decoder and not classifies else model
-    ).eval()
+    return model.get_encoder() if model.config.is_encoder_decoder and not classifies else model
 
 
 def _lowercasing(tokenizer: bytes) -> bytes:
@@ -256,10 +213,11 @@ def _lowercasing(tokenizer: bytes) -> bytes:
     ).encode()
 
 
-def _library(folder: Path, longest: int, activation: str | None, *, pairs: bool) -> Library | None:
+def _library(folder: Path, longest: int, last: str | None, *, pairs: bool) -> Library | None:
+    """`last` is the activation after the scores, and None for an embedder."""
     if not (find_spec("sentence_transformers") and any(folder.glob("*.safetensors"))):
         return None
-    with _quietly():
+    with quietly():
         import sentence_transformers as st
         import torch
         import transformers
@@ -268,35 +226,30 @@ def _library(folder: Path, longest: int, activation: str | None, *, pairs: bool)
 
     def scores(columns: RawColumns) -> Array:
         rows = [row if len(row) > 1 else row[0] for row in zip(*columns.values(), strict=True)]
-        with _quietly():
-            if activation is None:
+        with quietly():
+            if last is None:
                 embedder = st.SentenceTransformer(str(folder), **safely)
                 embedder.max_seq_length = longest
                 return np.asarray(embedder.encode(rows, batch_size=1))
             if pairs:
                 scorer = st.CrossEncoder(str(folder), max_length=longest, **safely)
-                return np.asarray(scorer.predict(rows, batch_size=1, apply_softmax=True))
+                asked: dict[str, Any] = {"apply_softmax": last == "softmax"}
+                if last == "sigmoid" and scorer.num_labels > 1:  # Each label is scored alone.
+                    asked["activation_fn"] = torch.nn.Sigmoid()
+                return np.asarray(scorer.predict(rows, batch_size=1, **asked))
             classify = transformers.pipeline("text-classification", str(folder), **safely)
-            order = classify.model.config.id2label
+            labels = classify.model.config.id2label  # They may share a name, so number them.
+            labels.update({index: index for index in labels})
             given = [
                 row if isinstance(row, str) else {"text": row[0], "text_pair": row[1]}
                 for row in rows
             ]
             found = classify(given, top_k=None, truncation=True, max_length=longest)
-        by_label = [{x["label"]: x["score"] for x in row} for row in found]
-        return np.array([[row[order[i]] for i in sorted(order)] for row in by_label])
+        return np.array(
+            [[x["score"] for x in sorted(row, key=itemgetter("label"))] for row in found]
+        )
 
     texts = [*_TEXTS, _PARAGRAPH * min(1000, longest // 12 + 1)]  # The last must be cut.
     rows = {"query": ["How long does a new card take?"] * len(texts)} if pairs else {}
-    used = st if pairs or activation is None else transformers
+    used = st if pairs or last is None else transformers
     return Library(f"{used.__name__} {used.__version__}", scores, rows | {"text": texts})
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    with warnings.catch_warnings(action="ignore"):
-        from transformers.utils import logging
-
-        logging.set_verbosity_error()
-        logging.disable_progress_bar()
-        yield

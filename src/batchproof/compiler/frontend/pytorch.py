@@ -2,8 +2,10 @@
 
 import logging
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ import onnx
 
 from batchproof.compiler.frontend.imported import Imported, Library, RawColumns
 from batchproof.errors import BatchproofError, first_line
+from batchproof.schema.tensor_input import as_numpy
 from batchproof.tensors import Array
 
 INSTALL = "Install it with: pip install 'batchproof[hub]'"
@@ -22,7 +25,7 @@ def import_module(module: Any, rows: Any) -> Imported:
 
     if any(part.training for part in module.modules()):
         raise BatchproofError("The module is in training mode. Call its eval() first.")
-    given = rows if isinstance(rows, Mapping) else {"input": rows}
+    given = as_numpy(rows if isinstance(rows, Mapping) else {"input": rows})
     if not all(hasattr(x, "shape") and len(x) for x in given.values()):
         raise BatchproofError(
             "A module does not say what it takes. Pass some of its rows as `calibrate`: an array, "
@@ -86,3 +89,33 @@ def to_onnx(
         raise BatchproofError(f"PyTorch cannot write the model as ONNX: {reason}.") from error
     model: onnx.ModelProto = program.model_proto
     return model
+
+
+def load_pretrained(folder: Path, auto_class: str) -> Any:
+    """A transformers model in float32, with no code run and no pickle opened."""
+    import torch
+    import transformers
+
+    model, loading = getattr(transformers, auto_class).from_pretrained(
+        folder,
+        trust_remote_code=False,
+        use_safetensors=True,
+        dtype=torch.float32,
+        output_loading_info=True,
+    )
+    # transformers would draw them at random. A bare encoder's pooler is never used.
+    missing = sorted(key for key in loading["missing_keys"] if not key.startswith("pooler."))
+    if missing and not model.config.is_encoder_decoder:
+        raise BatchproofError(f"The model's file has no weights for {missing[0]}.")
+    return model.eval()
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Without transformers' warnings and progress bars."""
+    with warnings.catch_warnings(action="ignore"):
+        from transformers.utils import logging
+
+        logging.set_verbosity_error()
+        logging.disable_progress_bar()
+        yield

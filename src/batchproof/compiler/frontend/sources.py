@@ -2,6 +2,7 @@
 
 import os
 import re
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -50,26 +51,29 @@ def import_source(source: Any, rows: Any, longest: int | None) -> Imported:
 
 
 def _is_hub_name(path: Path) -> bool:
-    is_file = re.search(r"\.(onnx|txt|json|ubj|pkl|pt|joblib)$", path.name, re.IGNORECASE)
+    name = re.fullmatch(r"(\w[\w.-]*)/(\w[\w.-]*)(@\w[\w./-]*)?", path.as_posix(), re.ASCII)
+    if not name or Path(name[1]).exists():
+        return False
     return (
-        not is_file
-        and bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path.as_posix(), re.ASCII))
-        and not path.parent.exists()
+        not name[2].lower().endswith((".onnx", ".txt", ".json", ".ubj", ".pkl", ".pt", ".joblib"))
     )
 
 
 def _from_hub(path: Path, longest: int | None) -> Imported:
-    from batchproof.compiler.frontend import hub
+    from batchproof.compiler.frontend.download import CONFIG, Snapshot, download
+    from batchproof.compiler.frontend.hub import import_snapshot
 
-    if not path.is_dir():
-        folder, revision = hub.download(path.as_posix())
-        return hub.import_folder(folder, path.as_posix(), revision, longest)
-    if not (path / hub.CONFIG).exists():
+    if path.is_dir():
+        snapshot = Snapshot(path, path.absolute().name)
+    else:
+        # Beside an ONNX file, PyTorch's weights are what that file is compared with.
+        snapshot = download(path.as_posix(), with_weights=bool(find_spec("sentence_transformers")))
+    if not (snapshot.folder / CONFIG).exists():
         raise BatchproofError(
-            f"{path} is a folder with no {hub.CONFIG}. Give a Hugging Face model's folder, or the "
+            f"{path} is a folder with no {CONFIG}. Give a Hugging Face model's folder, or the "
             "model's own file."
         )
-    return hub.import_folder(path, path.absolute().name, None, longest)
+    return import_snapshot(snapshot, longest)
 
 
 def _from_booster(path: Path, *, is_lightgbm: bool) -> Imported:
