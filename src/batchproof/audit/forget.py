@@ -5,7 +5,8 @@ A plain file is overwritten in place, each line at its own length, so a server c
 
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -14,6 +15,7 @@ import msgspec
 from batchproof.audit.files import COMPRESSED, DAMAGED, cannot_read, find_files, open_file
 from batchproof.audit.record import FORMAT, Chain, Erased, Record, decode, stated_chain
 from batchproof.bundle.disk import locked, sync_folder
+from batchproof.errors import BatchproofError, brief
 
 _LOCK = ".forget.lock"
 _DRAFT = ".forget.draft"
@@ -21,8 +23,8 @@ _DRAFT = ".forget.draft"
 
 @dataclass
 class Forgotten:
-    erased: int
-    left: list[str]  # what could not be read or changed, and so may still hold such rows
+    erased: int = 0  # or, in a dry run, that would be
+    left: list[str] = field(default_factory=list)  # why some such rows may remain
 
 
 class _Whose(msgspec.Struct):
@@ -33,28 +35,67 @@ class _Whose(msgspec.Struct):
     row_id: str | int | None = None
 
 
-def forget(log: Path, *, id: str | None = None, before: datetime | None = None) -> Forgotten:
-    """Erase the records with this id, or those from before this time."""
+@dataclass
+class Selection:
+    """The records to erase. Exactly one of the first three fields is given."""
+
+    row_id: str | None = None
+    request_id: str | None = None
+    before: datetime | None = None
+    other_kind: bool = False  # whether the id was met as the other kind of id
+
+    def matches(self, record: _Whose) -> bool:
+        if self.before is not None:
+            return record.time < self.before
+        row_id = None if record.row_id is None else str(record.row_id)
+        if self.row_id is not None:
+            self.other_kind |= record.request_id == self.row_id
+            return row_id == self.row_id
+        self.other_kind |= row_id == self.request_id
+        return record.request_id == self.request_id
+
+    def why_none(self) -> str:
+        if self.row_id is not None:
+            said = f"The log has no row with the id {brief(self.row_id)}."
+            hint = " A request has that id. To erase its rows, use --request-id."
+        else:
+            said = f"The log has no request with the id {brief(self.request_id)}."
+            hint = " A row has that id. To erase it, use --id."
+        return said + hint if self.other_kind else said
+
+
+def forget(log: Path, selection: Selection, *, dry_run: bool = False) -> Forgotten:
     files, unread = find_files(log)
-    done, chain, now = Forgotten(0, unread), Chain(), datetime.now(UTC)
-    limit = min(before or now, now)  # A later line may be still being written.
-
-    def wanted(line: _Whose) -> bool:
-        own = line.request_id if line.row_id is None else str(line.row_id)
-        return line.time < limit and id in (None, own)
-
-    with locked((log if log.is_dir() else log.parent) / _LOCK):
+    done, chain, began = Forgotten(left=unread), Chain(), datetime.now(UTC)
+    if selection.before is not None and selection.before > began:
+        raise BatchproofError(
+            f"--before {selection.before.isoformat()} is in the future, so it would erase the "
+            f"whole log. It is now {began.isoformat(timespec='seconds')}."
+        )
+    with nullcontext() if dry_run else locked((log if log.is_dir() else log.parent) / _LOCK):
         for name, path in files.items():
+            lines = _lines(name, path, selection.matches, began, chain, done.left)
             try:
-                rewrite = _replace if path.suffix in COMPRESSED else _overwrite
-                done.erased += rewrite(path, _lines(name, path, wanted, chain, done.left))
+                if dry_run:
+                    done.erased += sum(new is not None for _, new in lines)
+                elif path.suffix in COMPRESSED:
+                    done.erased += _replace(path, lines)
+                else:
+                    done.erased += _overwrite(path, lines)
             except DAMAGED as error:
                 done.left.append(cannot_read(name, error))
+    if selection.before is None and not (done.erased or done.left):
+        raise BatchproofError(selection.why_none())
     return done
 
 
 def _lines(
-    name: str, path: Path, wanted: Callable[[_Whose], bool], chain: Chain, left: list[str]
+    name: str,
+    path: Path,
+    wanted: Callable[[_Whose], bool],
+    began: datetime,
+    chain: Chain,
+    left: list[str],
 ) -> Iterator[tuple[bytes, bytes | None]]:
     """Each line and, if it is to be erased, what takes its place."""
     key, notes = chain.key, dict[str, None]()
@@ -68,6 +109,9 @@ def _lines(
                 notes[f"{name} has a damaged line, which does not say whose it is."] = None
                 yield line, None
             elif not wanted(whose):
+                yield line, None
+            elif whose.time >= began:  # It may be still being written.
+                notes[f"{name} has such a row from after this command began. Run it again."] = None
                 yield line, None
             elif entry is None or entry.format == 1:  # It is in no chain.
                 yield line, b""
