@@ -54,14 +54,14 @@ def filled(template, unit, size=LIMIT):
 HEAVY = {
     "escapes": (
         SUMS,
-        b'{"instances":[[1,2,3]],"a":"@[[","b":[' + b"[]," * 40 + b"0]}",
+        b'{"instances":[{"x":[1,2,3],"a":"@[[","b":[' + b"[]," * 40 + b"0]}]}",
         b"\\n",
-        200,
+        413,
     ),
     "short strings": (SUMS, b'{"instances":[@0]}', b'"ab",', 413),
     "zeros in one row": (SUMS, b'{"instances":[[@0]]}', b"0,", 413),
     "empty lists in one row": (SUMS, b'{"instances":[[@0]]}', b"[],", 413),
-    "an ignored key": (SUMS, b'{"instances":[[1,2,3]],"a":[@0]}', b"[],", 200),
+    "an unknown field": (SUMS, b'{"instances":[[1,2,3]],"a":[@0]}', b"[],", 400),
     "a wide string": (SUMS, '{"instances":[["\N{ROCKET}@",2,3]]}'.encode(), b"a", 413),
     "too much data": (INFER, b'{"inputs":[%b]}' % TENSOR.replace(b"[1,2", b"[@2"), b"0,", 400),
     "a long shape": (INFER, b'{"inputs":[%b]}' % TENSOR.replace(b"[1,3", b"[@3"), b"1,", 413),

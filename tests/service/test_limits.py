@@ -56,7 +56,7 @@ def test_an_option_may_be_a_variable(slow_models):
         (b"{}", "br", 415, "gzip or deflate"),
         (instances([[1, 2, 3]] * 6), None, 413, "6 rows, over the limit of 5"),
         (b'{"instances":' + b"[" * 900, None, 400, "nested more than 6 deep"),
-        (b'{"instances":[[1,2,3]],"a":"\\"[[[[[[[[["}', None, 200, "predictions"),
+        (b'{"instances":[[1,2,3]],"row_ids":["\\"[[[[[[[[["]}', None, 200, "predictions"),
     ],
     ids=lambda value: "" if isinstance(value, bytes) else None,
 )

@@ -10,6 +10,7 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
 from batchproof import __version__, serving
+from batchproof.errors import brief
 from batchproof_service.errors import HttpError
 from batchproof_service.http.exchange import Service
 from batchproof_service.http.gateway import Gateway
@@ -64,6 +65,6 @@ async def _router_error(_: Request, error: HTTPException) -> JSONResponse:
 
 
 async def _body_error(_: Request, error: RequestValidationError) -> JSONResponse:
-    return JSONResponse(
-        {"error": f"The request is not as expected: {error.errors()[0]['msg']}."}, 400
-    )
+    first = error.errors()[0]
+    message = f"The request is not as expected, at {brief(first['loc'][-1])}: {first['msg']}."
+    return JSONResponse({"error": message}, 400)

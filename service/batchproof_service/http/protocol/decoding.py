@@ -2,11 +2,13 @@
 
 import re
 import time
+from difflib import get_close_matches
 from functools import cache
 from typing import Any, TypeVar
 
 import msgspec
 
+from batchproof.errors import brief
 from batchproof.serving import Settings
 from batchproof_service.errors import HttpError
 from batchproof_service.http.protocol.structure import Text, check_depth, nan_as_null
@@ -22,7 +24,12 @@ _LONG = 16 * WHOLE
 _PAUSE_SECONDS = 0.05
 
 _LONE_SURROGATE = re.compile(rb'\\ud[89ab][0-9a-f]{2}[^\\]*"', re.IGNORECASE)
+_UNKNOWN = re.compile(r"Object contains unknown field `(.*?)`(?: - at `([^`]*)`)?", re.DOTALL)
 _PLACE = re.compile(r"\(byte (\d+)\)")
+
+
+class Closed(msgspec.Struct, forbid_unknown_fields=True, gc=False):
+    """A part of a request. A field that it does not define is refused, and never ignored."""
 
 
 class _Addressee(msgspec.Struct, gc=False):
@@ -66,7 +73,7 @@ def decode_as(text: Text, kind: Any) -> Any:
     try:
         return _decoder(kind).decode(text)
     except msgspec.ValidationError as error:
-        raise HttpError(400, f"The request is not as expected: {str(error)[:200]}.") from None
+        raise HttpError(400, _unexpected(str(error), kind)) from None
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         reason = str(error)[:200]
     found = bytes(text[int(place[1]) :][:3]) if (place := _PLACE.search(reason)) else b""
@@ -81,6 +88,22 @@ def decode_as(text: Text, kind: Any) -> Any:
     raise HttpError(400, f"The body is not valid JSON: {reason}.")
 
 
+def _unexpected(error: str, kind: Any) -> str:
+    if not (unknown := _UNKNOWN.fullmatch(error)):
+        return f"The request is not as expected: {error[:200]}."
+    name, place = unknown[1][:200], unknown[2]
+    if place:  # It may be meant for any of the objects inside.
+        schemas = msgspec.json.schema_components([kind])[1].values()
+        known = sorted({field for schema in schemas for field in schema["properties"]} - {name})
+    else:
+        known = list(kind.__struct_encode_fields__)
+    close = get_close_matches(name.lower(), known, n=1)
+    hint = f"Is it {close[0]!r}?" if close else "The fields are described at /docs."
+    return (
+        f"The request has an unknown field, {brief(name)}{f', in {place}' if place else ''}. {hint}"
+    )
+
+
 @cache
 def _decoder(kind: Any) -> msgspec.json.Decoder[Any]:
     return msgspec.json.Decoder(kind)
@@ -91,4 +114,5 @@ def _outline(kind: type[msgspec.Struct]) -> type[msgspec.Struct]:
     """A struct with the same fields, each left as a view of its text."""
     fields = [(name, msgspec.Raw, msgspec.Raw()) for name in kind.__struct_fields__]
     names = dict(zip(kind.__struct_fields__, kind.__struct_encode_fields__, strict=True))
-    return msgspec.defstruct(kind.__name__, fields, rename=names)
+    closed = kind.__struct_config__.forbid_unknown_fields
+    return msgspec.defstruct(kind.__name__, fields, rename=names, forbid_unknown_fields=closed)

@@ -25,7 +25,7 @@ from batchproof_service.http.protocol.call import (
     long_list,
     to_json,
 )
-from batchproof_service.http.protocol.decoding import decode
+from batchproof_service.http.protocol.decoding import Closed, decode
 from batchproof_service.http.protocol.rows import (
     Rows,
     as_sent,
@@ -48,7 +48,7 @@ _KEYS_BYTES = 80
 _LIST_OF_ROWS = re.compile(rb'\[\s*+["\[]')
 
 
-class Request(msgspec.Struct, gc=False):
+class Request(Closed):
     """Texts to embed, and the model to do it."""
 
     model: Annotated[str, Meta(description="NAME, or NAME/versions/V.")]
@@ -67,6 +67,7 @@ class Request(msgspec.Struct, gc=False):
         bool | str | None,
         Meta(description="With false or NONE, a text that is too long is refused."),
     ] = None
+    user: Annotated[str | None, Meta(description="OpenAI's. It has no effect.")] = None
 
 
 class Embedding(msgspec.Struct, omit_defaults=True, gc=False):

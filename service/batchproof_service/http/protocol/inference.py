@@ -32,7 +32,13 @@ from batchproof_service.http.protocol.call import (
     long_list,
     to_json,
 )
-from batchproof_service.http.protocol.decoding import WHOLE, decode, decode_around, decode_as
+from batchproof_service.http.protocol.decoding import (
+    WHOLE,
+    Closed,
+    decode,
+    decode_around,
+    decode_as,
+)
 from batchproof_service.http.protocol.rows import check_row_count, encode_batches, row_batches
 from batchproof_service.http.protocol.structure import LongList
 from batchproof_service.models.decisions import Asked
@@ -46,19 +52,37 @@ _NESTED = re.compile(rb"\[\s*+\[")
 # Beyond the model's own inputs, a large request may list this many that export dropped.
 _SPARE_INPUTS = 1024
 
+_Refused = Annotated[Any, Meta(description="Refused.")]
+
 
 class Parameters(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
-    """The options of the extension for binary tensors. Others are ignored."""
+    """The options of the extension for binary tensors.
+
+    The protocol lets a client send any others, such as a priority or a trace's id. Those that ask
+    for another answer, or for something in the decision log, are refused.
+    """
 
     binary_data_size: Annotated[int | None, Meta(description="A binary tensor's bytes.")] = None
     binary_data: Annotated[bool | None, Meta(description="Send this output as bytes.")] = None
     binary_data_output: Annotated[bool, Meta(description="Send every output as bytes.")] = False
-    # Triton's extensions that change what is sent. Ignoring them would give a wrong answer.
-    classification: Annotated[int, Meta(description="Refused.")] = 0
-    shared_memory_region: Annotated[str, Meta(description="Refused.")] = ""
+    content_type: Annotated[Any, Meta(description="np, pd or str, which have no effect.")] = None
+    classification: _Refused = None
+    shared_memory_region: _Refused = None
+    row_id: _Refused = None
+    row_ids: _Refused = None
+    prompt_name: _Refused = None
+    top_k: _Refused = None
+
+    def __post_init__(self) -> None:
+        if self.classification or self.shared_memory_region:
+            raise ValueError("The classification and shared memory extensions are not supported")
+        if self.content_type not in (None, "np", "pd", "str"):
+            raise ValueError(f"The content_type {brief(self.content_type)} is not supported")
+        if (self.row_id, self.row_ids, self.prompt_name, self.top_k) != (None,) * 4:
+            raise ValueError("row_ids, prompt_name and top_k are only for :predict")
 
 
-class Tensor(msgspec.Struct, omit_defaults=True, gc=False):
+class Tensor(Closed, omit_defaults=True):
     """An input or output, whose first axis counts rows."""
 
     name: str
@@ -70,20 +94,21 @@ class Tensor(msgspec.Struct, omit_defaults=True, gc=False):
     parameters: Parameters | None = None
 
 
-class RequestedOutput(msgspec.Struct, gc=False):
+class RequestedOutput(Closed):
     """An output to send. If none is named, all are sent."""
 
     name: str
     parameters: Parameters | None = None
 
 
-class Request(msgspec.Struct, gc=False):
+class Request(Closed):
     """A tensor for each of the model's inputs."""
 
     inputs: list[Tensor]
     outputs: list[RequestedOutput] | None = None
     id: str | None = None
     parameters: Parameters | None = None
+    model_name: Annotated[str | None, Meta(description="KServe's. The path decides.")] = None
 
 
 class Response(msgspec.Struct, omit_defaults=True, gc=False):
@@ -321,7 +346,5 @@ def _wanted(request: Request, model: ServedModel) -> dict[str, bool]:
         options = output.parameters or _NONE
         if output.name not in names:
             raise InputError(f"The model has the outputs {[*names]}, and no {brief(output.name)}.")
-        if options.classification or options.shared_memory_region:
-            raise InputError("The classification and shared memory extensions are not supported.")
         wanted[output.name] = default if options.binary_data is None else options.binary_data
     return wanted

@@ -23,7 +23,7 @@ from batchproof_service.http.protocol.call import (
     long_list,
     to_json,
 )
-from batchproof_service.http.protocol.decoding import decode
+from batchproof_service.http.protocol.decoding import Closed, decode
 from batchproof_service.http.protocol.rows import (
     Rows,
     as_sent,
@@ -39,7 +39,7 @@ from batchproof_service.models.served import ServedModel
 _KEYS_BYTES = 64
 
 
-class Request(msgspec.Struct, gc=False):
+class Request(Closed):
     """Rows to score."""
 
     instances: Annotated[

@@ -1,7 +1,7 @@
 """`/v1/rerank` and `/v2/rerank`, as Cohere's clients send and read them."""
 
 from itertools import chain
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
@@ -12,7 +12,7 @@ from batchproof.schema.text_input import TextInput, Tokens
 from batchproof.serving import Settings
 from batchproof_service.errors import HttpError
 from batchproof_service.http.protocol.call import JSON, Call, Headers, Reply, to_json
-from batchproof_service.http.protocol.decoding import decode
+from batchproof_service.http.protocol.decoding import Closed, decode
 from batchproof_service.http.protocol.rows import Rows, check_row_count, row_batches
 from batchproof_service.http.protocol.structure import LongList
 from batchproof_service.models.decisions import Asked
@@ -26,10 +26,12 @@ PATHS = ("/v1/rerank", "/v2/rerank")
 
 
 class Document(msgspec.Struct, gc=False):
+    """Cohere allows other keys, and likewise ranks by `text` alone."""
+
     text: str
 
 
-class RerankRequest(msgspec.Struct, gc=False):
+class RerankRequest(Closed):
     """A query, and the documents to order by how well they answer it."""
 
     model: Annotated[str, Meta(description="NAME, or NAME/versions/V.")]
@@ -37,10 +39,12 @@ class RerankRequest(msgspec.Struct, gc=False):
     documents: list[str | Document]
     top_n: Annotated[int, Meta(ge=1)] | None = None
     return_documents: bool | None = None
-    # Cohere has these, and they are refused.
+    priority: Annotated[int | None, Meta(description="Cohere's. It has no effect.")] = None
+    # Cohere has these too. They would change the answer, and so they are refused.
     rank_fields: list[str] | None = None
     max_chunks_per_doc: int | None = None
     max_tokens_per_doc: int | None = None
+    relevant_spans: Any = None
 
 
 class Result(msgspec.Struct, omit_defaults=True, gc=False):
@@ -84,7 +88,7 @@ def parse(body: bytes, headers: Headers, model: ServedModel, settings: Settings)
     if not isinstance(schema, TextInput) or schema.text.pairs is False or output.size != 1:
         raise HttpError(400, f"Model {model.name!r} does not give one score for a pair of texts.")
     request, text = decode(body, RerankRequest, "documents", settings)
-    for name in ("rank_fields", "max_chunks_per_doc", "max_tokens_per_doc"):
+    for name in ("rank_fields", "max_chunks_per_doc", "max_tokens_per_doc", "relevant_spans"):
         if getattr(request, name) not in (None, ["text"]):
             raise HttpError(400, f"`{name}` is not supported. Leave it out.")
     rows: Rows = request.documents if text is None else LongList(text)

@@ -5,13 +5,14 @@ from collections.abc import Awaitable, Callable
 from typing import Annotated, Any
 
 import msgspec
-from fastapi import Body, Depends, FastAPI
+from fastapi import Depends, FastAPI
 
 from batchproof.bundle.manifest import PROMISES, TensorSpec
 from batchproof.serving import TEXT
 from batchproof_service.errors import HttpError
 from batchproof_service.http.routes import triton
 from batchproof_service.http.routes.schemas import (
+    IndexRequest,
     ListedModel,
     ModelList,
     ModelMetadata,
@@ -33,9 +34,9 @@ def add_routes(api: FastAPI, state: State) -> None:
         return await state.repository.find(name, version)
 
     @api.post("/v2/repository/index", tags=["models"])
-    async def index(ready: Annotated[bool, Body(embed=True)] = False) -> list[dict[str, str]]:
+    async def index(request: IndexRequest | None = None) -> list[dict[str, str]]:
         """Every version of every model or, with `ready`, those that are not known to be broken."""
-        return triton.index(state, only_ready=ready)
+        return triton.index(state, only_ready=bool(request and request.ready))
 
     @api.get("/v2/models/stats", tags=["models"])
     async def all_statistics() -> Any:

@@ -1,4 +1,4 @@
-"""The bodies of FastAPI's answers, as the OpenAPI document shows them."""
+"""The bodies of FastAPI's routes, as the OpenAPI document shows them."""
 
 from typing import Any, Literal
 
@@ -17,6 +17,12 @@ class Error(Body):
 
 def errors(*statuses: int) -> dict[int | str, dict[str, Any]]:
     return {status: {"model": Error} for status in statuses}
+
+
+class IndexRequest(Body):
+    model_config = ConfigDict(extra="forbid")
+
+    ready: bool = False
 
 
 class TensorMetadata(Body):
