@@ -54,6 +54,11 @@ def test_text_and_missing_values_give_one_answer_on_every_route(client, folder):
         assert response.json()["outputs"][1]["data"] == answer["output_probability"]
 
 
+def test_a_text_that_is_not_utf_8_is_not_taken_for_an_unseen_category(client):
+    response = infer_binary(client, b"\4\0\0\0" + "café".encode("latin-1"))
+    assert (response.status_code, "not UTF-8" in response.text) == (400, True)
+
+
 def test_a_vector_is_taken_for_a_column(client):
     flat = [tensor | {"shape": [1]} for tensor in tensors(client)]
     assert flat != tensors(client)

@@ -44,5 +44,9 @@ def texts_from_bytes(
                     f"{LONGEST_CELL:,} characters.",
                     len(texts) // spec.size,
                 )
-            texts.append(str(binary[start:end], errors="replace"))
+            try:
+                texts.append(str(binary[start:end], "utf-8"))
+            except UnicodeDecodeError:
+                row = len(texts) // spec.size
+                raise InputError(f"A text of {spec.name!r} is not UTF-8.", row) from None
         yield texts
