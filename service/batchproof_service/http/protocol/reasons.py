@@ -27,6 +27,9 @@ class Request(instances.Request, gc=False, rename={"explain_class": "class"}):
     explain_class: Annotated[
         str | int | None, Meta(description="The class to explain, if not the predicted one.")
     ] = None
+    summarize: Annotated[
+        bool, Meta(description="Add `reasons_summary`: which reasons a person should be told.")
+    ] = False
 
 
 class Response(instances.Response, gc=False):
@@ -46,9 +49,13 @@ class Response(instances.Response, gc=False):
 class Explain(instances.Predict):
     """Its reasons are worked out first. Its rows then join a run, and are recorded as usual."""
 
+    summarize: bool = False
+
     def explain(self) -> None:
-        asked = self.asked
-        asked.explained = _explainer(self.model).explain(self.tensors(), asked.explain_class)
+        asked, explainer, inputs = self.asked, _explainer(self.model), self.tensors()
+        asked.explained = explainer.explain(inputs, asked.explain_class)
+        if self.summarize:
+            explainer.summarize(inputs, asked.explained, asked.explain_class)
 
     def reply(self, run: Run, rows: slice) -> Reply:
         return self.written(long_list([answer] for answer in self.asked.explained or ()))
@@ -56,6 +63,8 @@ class Explain(instances.Predict):
     def row_bytes(self, outputs: list[TensorSpec]) -> int:
         names = self.model.scorer.schema.names
         reasons = len(to_json(names)) + len(names) * _REASON_BYTES + _EXPLAINED_BYTES
+        if self.summarize:  # It has three lists of names.
+            reasons += 3 * len(to_json(names))
         return super().row_bytes(outputs) + reasons
 
 
@@ -70,7 +79,7 @@ def parse(body: bytes, headers: Headers, model: ServedModel, settings: Settings)
             f"This one asks for {call.asked.rows:,}. Send at most {most:,} at a time, or use "
             "`batchproof predict --reasons`.",
         )
-    call.asked.explain_class = request.explain_class
+    call.asked.explain_class, call.summarize = request.explain_class, request.summarize
     return call
 
 
