@@ -19,6 +19,7 @@ from batchproof.cli import (
 )
 from batchproof.cli.arguments import Parser
 from batchproof.errors import BatchproofError, ParityError
+from batchproof.runtime.cores import limit_library_threads
 from batchproof.terminal import warn
 
 _COMMANDS = (
@@ -42,6 +43,7 @@ _BROKEN_PIPE = 141
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    limit_library_threads()
     parser = argparse.ArgumentParser(
         prog="batchproof",
         description="Train, export and serve networks whose answers do not depend on the batch.",
