@@ -44,9 +44,9 @@ def run(args: argparse.Namespace) -> int:
 
     path = Path(args.subject)
     if args.subject.startswith(("http://", "https://")):
-        if args.device:
-            raise BatchproofError("--device is for models/NAME. A server chooses its own.")
         report = verify_server(args.subject, args.data, args.shape, args.max_length)
+        if args.device:
+            report.notes.append("--device was not used, since a server chooses its own.")
     elif path.is_file() or (path.suffix == ".onnx" and not path.exists()):
         if args.device not in (None, "auto", "cpu"):
             raise BatchproofError("--device is for models/NAME. An ONNX file is run on the CPU.")
