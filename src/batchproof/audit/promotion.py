@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from batchproof.bundle import folder
+from batchproof.bundle.decision import Decision, losses
 from batchproof.bundle.folder import Bundle
 from batchproof.bundle.manifest import Column, Manifest
 from batchproof.errors import BatchproofError, InputError, brief
@@ -47,6 +48,7 @@ def promote_version(
 
 
 def _changes(old: Manifest, new: Manifest) -> Iterator[str]:
+    yield from (f"lacks {lost}" for lost in losses(Decision.of(old), Decision.of(new)))
     if old.table and new.table and old.table.named and new.table.named:
         yield from _column_changes(old.table.columns, new.table.columns)
         return
