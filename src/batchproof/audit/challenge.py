@@ -30,11 +30,17 @@ class Challenge:
     model: str
     version: str
     rows: int = 0  # that were compared
+    labelled: int = 0  # rows for which both give a label
     moves: Counter[tuple[str, str]] = field(default_factory=Counter)  # from one label to another
     scored: int = 0  # rows for which both give a score of the same name
     total_change: float = 0.0
     largest_change: float = 0.0
     left_out: Counter[str] = field(default_factory=Counter)  # by why
+    comparable: bool = True  # False if its classes are not those of some version in the log
+
+    @property
+    def conclusive(self) -> bool:
+        return self.comparable and bool(self.labelled or self.scored)
 
 
 def find_challengers(against: str, models: Models) -> dict[str, Bundle]:
@@ -64,6 +70,10 @@ class Challenger:
 
     def answer(self, batch: Recorded) -> list[Answer | str]:
         """For each row its answer, or why there is none."""
+        if why := _why_not_comparable(batch.scorer, self._scorer):
+            self.found.left_out[why] += len(batch.records)
+            self.found.comparable = False
+            return [why] * len(batch.records)
         rows, unknown = _rows(batch, self._scorer)
         answers = self._answers(rows, batch.records[0].prompt_name)
         others = [why or answer for why, answer in zip(unknown, answers, strict=True)]
@@ -79,6 +89,8 @@ class Challenger:
             if half := len(rows) // 2:
                 halves = rows[:half], rows[half:]
                 return [answer for part in halves for answer in self._answers(part, prompt_name)]
+            if error.column and error.problem.startswith("This column is absent"):
+                return [f"The log lacks {error.column!r}, which `serve --log-column` would keep."]
             column = f" in column {error.column!r}" if error.column else ""
             return [f"It refuses the row{column}: {error.problem}"]
 
@@ -90,14 +102,48 @@ class Challenger:
             found.left_out[other if known else "It refuses the row for another reason."] += 1
             return
         found.rows += 1
-        before, after = then["prediction"], other["prediction"]
-        if isinstance(before, str | int) and str(before) != str(after):
-            found.moves[str(before), str(after)] += 1
+        before, after = _label(then, scorer), _label(other, self._scorer)
+        if before is not None and after is not None:
+            found.labelled += 1
+            if before != after:
+                found.moves[before, after] += 1
         ours, theirs = _scores(then, scorer), _scores(other, self._scorer)
         if changes := [abs(theirs[key] - ours[key]) for key in ours.keys() & theirs]:
             found.scored += 1
             found.total_change += max(changes)
             found.largest_change = max(found.largest_change, *changes)
+
+
+def _why_not_comparable(scorer: Scorer, other: Scorer) -> str | None:
+    """Labels and scores are matched by their class's name. A version may add or drop classes."""
+    ours, theirs = _classes(scorer), _classes(other)
+    if ours == theirs or (ours and theirs and (ours < theirs or theirs < ours)):
+        return None
+
+    def named(classes: set[str]) -> str:
+        return f"the classes {brief(sorted(classes), 200)}" if classes else "no named classes"
+
+    return (
+        f"It has {named(theirs)}, and version {scorer.bundle.version} has {named(ours)}. "
+        "To compare them, export it with the same names."
+    )
+
+
+def _classes(scorer: Scorer) -> set[str]:
+    named = class_output(scorer.output)
+    return set(map(str, named.classes if named else scorer.manifest.outputs[0].labels))
+
+
+def _label(answer: Answer, scorer: Scorer) -> str | None:
+    """The class that an answer gives, if it gives one."""
+    prediction = answer["prediction"]
+    while isinstance(prediction, list) and len(prediction) == 1:
+        prediction = prediction[0]
+    if isinstance(prediction, str | int):
+        return str(prediction)
+    if named := class_output(scorer.output):  # The prediction is the scores themselves.
+        return str(max(answer[named.key], key=answer[named.key].get))
+    return None
 
 
 def _rows(batch: Recorded, other: Scorer) -> tuple[list[Any], list[str | None]]:
