@@ -5,7 +5,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from batchproof.audit.writer import Asked, Recorder, Writer
+from batchproof.audit.recorder import Asked, Recorder
+from batchproof.audit.writer import Writer
 from batchproof.bundle.folder import open_bundle
 from batchproof.runtime.engine import Engine
 from batchproof.scorer import Scorer

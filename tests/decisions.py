@@ -2,7 +2,8 @@
 
 import json
 
-from batchproof.audit.writer import Asked, Recorder, Writer
+from batchproof.audit.recorder import Asked, Recorder
+from batchproof.audit.writer import Writer
 from batchproof.bundle.folder import open_bundle
 from batchproof.explain.explainer import Explainer
 from batchproof.runtime.engine import Engine

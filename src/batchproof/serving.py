@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -51,6 +51,7 @@ class Settings:
     access_log: bool = _option(False, "log every prediction, not only failed requests")
     root_path: str = _option("", "the path prefix that a proxy strips, such as /scoring")
     decision_log: str = _option("", "a folder in which to record every answer")
+    log_column: Sequence[str] = _option((), "a key that the log keeps, though no model reads it")
 
     def threads_for(self, arithmetic: str, cores: int) -> int:
         """An exact run waits for its slowest thread, so it leaves the event loop a core.
@@ -67,6 +68,8 @@ class Settings:
             value = getattr(self, option.name)
             if wanted := _unmet(value, option.default):
                 raise BatchproofError(f"{option.name} must be {wanted}, not {brief(value)}.")
+        if self.log_column and not self.decision_log:
+            raise BatchproofError("--log-column is for a decision log. Add --decision-log FOLDER.")
         if not _PREFIX.fullmatch(self.root_path):
             raise BatchproofError(
                 f"root_path must be a path such as /scoring, not {brief(self.root_path)}."
@@ -80,6 +83,9 @@ def _unmet(value: Any, default: object) -> str | None:
         return None if isinstance(value, bool) else "True or False"
     if isinstance(default, str):
         return None if isinstance(value, str) else "text"
+    if isinstance(default, tuple):
+        names = isinstance(value, list | tuple) and all(isinstance(x, str) and x for x in value)
+        return None if names else "a list of names"
     if value is None and default is None:
         return None
     positive = type(value) is not bool and isinstance(value, int | float) and 0 < value < math.inf

@@ -19,18 +19,19 @@ from fastapi.testclient import TestClient
 from batchproof import replay
 from batchproof.audit import writer
 from batchproof_service import create_app
-from tests.decisions import lines
+from tests.decisions import Desk, files, lines
 from tests.loans import loans, records
 from tests.wire import eventually, instances, predict, serving, through
 
 ROWS = records(loans(40, seed=9))
 ROWS[3]["région"] = "nowhere"
-
+PRIVATE = [ROWS[0] | {"ssn": "078"}, ROWS[1] | {"ssn": "078", "Note": "kept"}]
 
 PERSON = {"age": 56.5, "net_pay": 31.2, "job": "astronaut", "town": "007", "zone": 2**60 + 1}
 # Over a megabyte, on many lines and with Python's NaN, so that its rows are logged as text.
 LARGE = json.dumps(
-    {"instances": [ROWS[3] | {"income": math.nan, "note": "x" * 2**15}] * 40}, indent=1
+    {"instances": [ROWS[3] | {"income": math.nan, "note": "x" * 2**15, "ssn": "078"}] * 40},
+    indent=1,
 )
 
 
@@ -53,14 +54,22 @@ def served(root, models, tmp_path_factory):
     odd = {"name": "x", "datatype": "FP32", "shape": [1, 3], "data": [-0.0, 1e-40, 0.1]}
     requests = {
         "first": ("v1/models/batch-exact:predict", {"instances": ROWS, "row_ids": [*range(40)]}),
-        "why": ("v1/models/batch-exact:explain", {"instances": ROWS[:2], "row_ids": ["Zoë", "b"]}),
+        "why": ("v1/models/batch-exact:explain", {"instances": PRIVATE, "row_ids": ["Zoë", "b"]}),
         "large": ("v1/models/batch-exact:predict", LARGE),
         "odd": ("v2/models/sums/infer", {"inputs": [odd]}),
         "words": ("v2/models/pipeline/infer", tensors(PERSON)),
-        "inputs": ("v1/models/lookup:predict", {"instances": [{"item": 3, "context": [1] * 4}]}),
+        "inputs": (
+            "v1/models/lookup:predict",
+            {"instances": [{"item": 3, "context": [1] * 4, "ssn": "078"}]},
+        ),
         "texts": ("v1/embeddings", {"model": "text", "input": ["the loan", "paid " * 99]}),
     }
-    with serving(folder / "models", f"--decision-log={folder / 'log'}") as (server, client):
+    with serving(
+        folder / "models",
+        f"--decision-log={folder / 'log'}",
+        "--log-column=note",
+        "--log-column=other",
+    ) as (server, client):
         answers = {}
         for id, (path, body) in requests.items():
             content = body if isinstance(body, str) else json.dumps(body)
@@ -87,10 +96,25 @@ def test_pandas_reads_what_clients_sent_and_got_and_only_the_owner_may(served):
     assert [stat.S_IMODE(p.stat().st_mode) for p in (file.parent, file)] == [0o700, 0o600]
 
 
+def test_only_the_models_columns_and_those_asked_for_are_kept(served):
+    text = b"\n".join(lines(served[0] / "log"))
+    assert (b"ssn" in text, text.count(b'"note"'), text.count(b'"Note":"kept"')) == (False, 40, 1)
+
+
+def test_a_version_that_is_not_in_service_is_marked(models, tmp_path):
+    model = shutil.copytree(models / "sums", tmp_path / "m")
+    shutil.copytree(model / "1", model / "2")
+    with TestClient(create_app(model, device="cpu", decision_log=tmp_path / "log")) as client:
+        for name in ("m", "m/versions/2", "m/versions/1", "m/versions/1"):
+            assert predict(client, name, [[1, 2, 3]]).is_success
+    marks = [json.loads(line).get("in_service") for line in lines(tmp_path / "log")]
+    assert marks == [None, None, False, False]
+
+
 def test_every_route_replays_to_the_bit_up_to_the_published_head(served):
     folder, _ = served
     found = replay(folder / "log", folder / "models", heads=folder / "server.log", against=1)
-    assert (found.status, found.same, found.checks) == (0, 87, 1)
+    assert (found.status, found.same, found.checks) == (0, 88, 1)
     assert sum(challenge.rows for challenge in found.challenges) == 87
     assert {challenge.largest_change for challenge in found.challenges} == {0}
 
@@ -105,7 +129,7 @@ def test_a_row_id_finds_what_was_sent_and_answered(served):
 
 
 def test_every_answer_that_a_client_got_outlives_a_kill(models, tmp_path, cli):
-    received = []
+    received, log = [], tmp_path / "log"
 
     def ask(url, name):
         connection = HTTPConnection(url.removeprefix("http://"), timeout=60)
@@ -116,7 +140,7 @@ def test_every_answer_that_a_client_got_outlives_a_kill(models, tmp_path, cli):
                 if b"predictions" in connection.getresponse().read():
                     received.append(id)
 
-    with serving(models / "sums", f"--decision-log={tmp_path}", workers=2) as (server, _):
+    with serving(models / "sums", f"--decision-log={log}", workers=2) as (server, _):
         clients = [threading.Thread(target=ask, args=(server.url, n)) for n in range(8)]
         for client in clients:
             client.start()
@@ -125,16 +149,23 @@ def test_every_answer_that_a_client_got_outlives_a_kill(models, tmp_path, cli):
             os.kill(pid, signal.SIGKILL)
         for client in clients:
             client.join()
-    logged = {json.loads(line)["request_id"] for line in lines(tmp_path) if line.endswith(b'"}')}
+        first = shutil.copy(server.log, tmp_path / "first.log")
+    logged = {json.loads(line)["request_id"] for line in lines(log) if line.endswith(b'"}')}
     assert set(received) <= logged
-    assert cli("replay", tmp_path, models).status == 0
+    assert cli("replay", log, models).status == 0
+    assert cli("replay", log, models, "--heads", first).status == 2
+    eventually(lambda: Desk(log) and not any(log.glob(".*")))  # A killed process takes a moment.
+    heads = "--heads", first, "--heads", tmp_path / "server.log"
+    assert cli("replay", log, models, *heads).status == 0
 
 
 def test_a_full_disk_gives_503_and_service_resumes_by_itself(models, tmp_path, cli):
     with serving(models / "batch-exact", f"--decision-log={tmp_path}") as (server, client):
         assert predict(client, "batch-exact", ROWS).is_success
-        size, unlimited = next(tmp_path.iterdir()).stat().st_size, resource.RLIM_INFINITY
+        size, unlimited = files(tmp_path)[0].stat().st_size, resource.RLIM_INFINITY
         resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (size + 100, unlimited))
+        assert predict(client, "batch-exact", ROWS).is_success  # in a new file
+        resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (size // 2, unlimited))
         assert [predict(client, "batch-exact", ROWS).status_code for _ in range(2)] == [503, 503]
         time.sleep(1.2)  # The server tries the disk each second, and part of a write must not do.
         assert "log cannot be written" in client.get("/v2/health/ready").text
@@ -142,7 +173,7 @@ def test_a_full_disk_gives_503_and_service_resumes_by_itself(models, tmp_path, c
         eventually(lambda: client.get("/v2/health/ready").is_success)
         assert predict(client, "batch-exact", ROWS).is_success
     result = cli("replay", tmp_path, models)
-    assert (result.status, "80 have the same" in result.out) == (0, True)
+    assert (result.status, "120 have the same" in result.out, len(files(tmp_path))) == (0, True, 3)
 
 
 def test_a_log_that_is_deleted_to_make_room_is_begun_again(models, tmp_path):

@@ -94,7 +94,7 @@ class Exchange:
         if model is None or self.head.encoding or not _is_quick(target, model, body):
             return self._spawn(self._prepare(target, body))
         try:
-            return self._submit(self._decode(target, model, body))
+            return self._submit(self._decode(target, model, target.version, body))
         except Exception as error:
             return self._refuse(error)
 
@@ -129,19 +129,23 @@ class Exchange:
             name, version = await lanes.run("body", len(body), addressee, body, service.settings)
         model = await service.state.repository.find(name, version)
         if _is_quick(target, model, body):
-            call = self._decode(target, model, body)
+            call = self._decode(target, model, version, body)
         else:
-            call = await lanes.run("body", len(body), self._decode, target, model, body)
+            call = await lanes.run("body", len(body), self._decode, target, model, version, body)
         if isinstance(call, Explain):
             self._hold_answer(call)
             await lanes.run("reasons", self._answer_bytes, self._explain, call)
         self._submit(call)
 
-    def _decode(self, target: Target, model: ServedModel, body: bytes) -> Call:
+    def _decode(self, target: Target, model: ServedModel, pin: str | None, body: bytes) -> Call:
+        """`pin` is the version that the request names, if any."""
         self._model = model.name
         call = target.route.parse(body, self.head.headers, model, self._service.settings)
         call.asked.request_id = self._id.decode(errors="backslashreplace")
         call.asked.check = self.head.check
+        if pin is not None:
+            current = self._service.state.repository.serving(model.name, None)
+            call.asked.in_service = current is not None and current.version == model.version
         if len(body) > _PLAIN_BYTES or model.manifest.length:
             call.tensors()
         return call

@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 
-from batchproof.audit.writer import Asked as Asked
-from batchproof.audit.writer import Recorder, Writer
+from batchproof.audit.recorder import Asked as Asked
+from batchproof.audit.recorder import Recorder
+from batchproof.audit.writer import Writer
 from batchproof.scorer import Scorer
 from batchproof.serving import Settings
 from batchproof.tensors import Tensors
@@ -26,8 +27,8 @@ class DecisionLog:
         """Why nothing can be recorded. `writer.sync` clears it once the disk works again."""
         return self.writer.problem
 
-    def recorder(self, scorer: Scorer) -> Record:
-        recorder = Recorder(scorer)
+    def recorder(self, scorer: Scorer, log_columns: Sequence[str]) -> Record:
+        recorder = Recorder(scorer, log_columns)
 
         def record(asked: Sequence[Asked], inputs: Tensors, outputs: Tensors) -> None:
             if not self.writer.write(recorder, asked, inputs, outputs):

@@ -8,8 +8,8 @@ import numpy as np
 from prometheus_client import Counter
 
 from batchproof.bundle.folder import open_bundle
+from batchproof.runtime.cores import usable_cores
 from batchproof.runtime.engine import Engine
-from batchproof.runtime.session import usable_cores
 from batchproof.schema import TableInput
 from batchproof.schema.answers import class_output
 from batchproof.scorer import Scorer
@@ -51,7 +51,7 @@ class ServedModel:
             self.scorer,
             settings,
             on_run=_Bookkeeper(self.name, self.scorer, self.monitor, metrics).note,
-            record=decisions.recorder(self.scorer) if decisions else None,
+            record=decisions.recorder(self.scorer, settings.log_column) if decisions else None,
             on_depth=metrics.queue_rows.labels(self.name).inc,
         )
 

@@ -1,12 +1,12 @@
 """Reading a decision log a line at a time, and checking on the way that it is whole."""
 
-import re
 from codecs import BOM_UTF8
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from batchproof.audit.files import COMPRESSED, DAMAGED, cannot_read, find_files, open_file
+from batchproof.audit.heads import HEAD, read_heads
 from batchproof.audit.record import (
     SEAL,
     START,
@@ -20,9 +20,6 @@ from batchproof.audit.record import (
 from batchproof.errors import BatchproofError, counted
 
 EXAMPLES = 10
-
-# Whatever carries the server's log may put something before each line, or quote it.
-_HEAD = re.compile(rb"decision log head.*?file\W+([\w.-]+).*?records\W+(\d+).*?head\W+(\w{64})")
 
 
 @dataclass
@@ -38,6 +35,7 @@ class Integrity:
     broken: list[str] = field(default_factory=list)  # the first of the breaks
     unchecked: list[str] = field(default_factory=list)  # what is missing, unread or unproven
     torn: list[str] = field(default_factory=list)
+    recovered: list[str] = field(default_factory=list)  # files that a later start closed
 
     @property
     def status(self) -> int:
@@ -45,18 +43,33 @@ class Integrity:
 
     def add_break(self, sentence: str) -> None:
         self.breaks += 1
-        self.broken += [sentence] * (len(self.broken) < EXAMPLES)
+        if len(self.broken) < EXAMPLES:
+            self.broken.append(sentence)
 
 
 class Log:
     """Iterate over it once for the records. `integrity` is complete when they end."""
 
-    def __init__(self, path: Path, heads: Path | None = None) -> None:
+    def __init__(self, path: Path, server_logs: Sequence[Path] = ()) -> None:
         self._chain = Chain()
         self._files, unread = find_files(path)
-        self._published = _read_heads(heads) if heads else {}
+        published = read_heads(server_logs)
+        if server_logs and not (published.heads or published.unclosed):
+            raise BatchproofError(
+                f'There is no "{HEAD}" event in {", ".join(map(str, server_logs))}. Give what the '
+                "server wrote to its stderr."
+            )
+        self._published, self._needs_heads = published.heads, bool(server_logs)
+        unclosed = [
+            f"{name} was never closed, so its end may be missing. Stop its server or, if that "
+            "died, start one on this folder and give its log too."
+            for name in published.unclosed
+        ]
         self.integrity = Integrity(
-            keyed=bool(self._chain.key), heads=len(self._published), unchecked=unread
+            keyed=bool(self._chain.key),
+            heads=len(published.heads),
+            unchecked=unread + unclosed,
+            recovered=published.recovered,
         )
         self._first: dict[bytes, str] = {}  # the file that starts with each chain
         self._follows: dict[str, bytes] = {}  # the chain that each file goes on from
@@ -71,7 +84,7 @@ class Log:
                     f"Records are missing before {name}: the file that it follows is not here, "
                     "or has lost its end."
                 )
-        for name, records in dict(self._published.values()).items():
+        for name, records in {h.file: h.records for h in self._published.values()}.items():
             self.integrity.add_break(
                 f"The server published a head for record {records:,} of {name}, and no line has it."
             )
@@ -116,7 +129,7 @@ class Log:
             )
         if unchained and found.keyed:
             found.unchecked.append(f"{name} was not checked: it is in format 1, which has no key.")
-        if unproven and found.heads:
+        if unproven and self._needs_heads:
             last = counted(unproven, "record")
             found.unchecked.append(f"No published head covers the last {last} of {name}.")
 
@@ -139,18 +152,3 @@ class Log:
                         yield f"{name}, line {number}", line.removeprefix(BOM_UTF8)
         except DAMAGED as error:
             self.integrity.unchecked.append(cannot_read(name, error))
-
-
-def _read_heads(path: Path) -> dict[bytes, tuple[str, int]]:
-    """Each head in a server's own log, with its file and the number of its record."""
-    try:
-        with open_file(path) as file:
-            matches = filter(None, map(_HEAD.search, file))
-            heads = {match[3]: (match[1].decode(), int(match[2])) for match in matches}
-    except DAMAGED as error:
-        raise BatchproofError(cannot_read(str(path), error)) from error
-    if not heads:
-        raise BatchproofError(
-            f'{path} has no "decision log head" event. Give what the server wrote to its stderr.'
-        )
-    return heads

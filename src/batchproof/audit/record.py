@@ -42,6 +42,7 @@ class Record(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
     key: str | None = None
     model: str
     version: str
+    in_service: bool = True  # False if the request named a version that did not get the traffic
     hash: str
     manifest: str | None = None  # its SHA-256, which covers all that the model's hash does not
     runtime: str | None = None  # for a float32 model, whose bits depend on it

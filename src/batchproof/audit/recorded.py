@@ -98,7 +98,7 @@ def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
     waiting: dict[object, list[Record]] = defaultdict(list)
     held = 0
     for r in records:
-        kind = bool(r.sent), r.prompt_name, r.reasons is None, r.explain_class
+        kind = bool(r.sent), r.prompt_name, r.reasons is None, r.explain_class, r.check
         waiting[r.model, r.version, r.hash, r.manifest, kind].append(r)
         held += len(msgspec.json.encode(r))
         if held > _BYTES_HELD:

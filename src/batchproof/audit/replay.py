@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -18,6 +18,8 @@ from batchproof.errors import BatchproofError, brief
 from batchproof.explain.explainer import EXPLAINED, REASONS
 from batchproof.schema.answers import Answer
 from batchproof.tensors import changed_rows
+
+_Path = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Replay:
     different: int = 0
     differences: list[str] = field(default_factory=list)  # the first of them
     skipped: Counter[str] = field(default_factory=Counter)  # by why they were not replayed
-    checks: int = 0
+    checks: int = 0  # how many of `same` and `different` their callers marked as checks
     challenges: list[Challenge] | None = None  # one for each model that has the challenger
     decisions: list[Decision] = field(default_factory=list)  # those of one id
 
@@ -48,33 +50,36 @@ class Replay:
         """The command's: 1 if something differs, 2 if something could not be checked, else 0."""
         if self.different or self.log.breaks:
             return 1
-        unchallenged = self.challenges is not None and not any(c.rows for c in self.challenges)
+        unchallenged = self.challenges == [] or not all(c.conclusive for c in self.challenges or ())
         return 2 if self.skipped or unchallenged else self.log.status
 
 
 def replay(
-    log: str | os.PathLike[str],
-    models: str | os.PathLike[str],
+    log: _Path,
+    models: _Path,
     *,
     id: str | int | None = None,
     against: str | int | None = None,
-    heads: str | os.PathLike[str] | None = None,
+    heads: _Path | Sequence[_Path] | None = None,
     device: str = "auto",
 ) -> Replay:
     """Check a decision log's chain, and run each of its decisions again.
 
     `id` keeps to the decisions of one row or request, and returns them. `against` names a
-    challenger, as VERSION or NAME/VERSION. `heads` is the server's own log.
+    challenger, as VERSION or NAME/VERSION. `heads` is the server's own log, or a list of several.
     """
     versions = Models(Path(models), device)
-    records = Log(Path(log), None if heads is None else Path(heads))
+    server_logs = [heads] if isinstance(heads, str | os.PathLike) else heads or ()
+    records = Log(Path(log), [Path(path) for path in server_logs])
+    chosen = (r for r in records if id is None or str(id) in (r.id, r.request_id))
     bundles = {} if against is None else find_challengers(str(against), versions)
     challenger = cache(lambda name: Challenger(bundles[name], device))
     found, challenges = Replay(records.integrity), dict[str, Challenge]()
-    for batch in rerun(_chosen(records, id, found), versions, found.skipped):
+    for batch in rerun(chosen, versions, found.skipped):
         differences, others = _differences(batch), []
         _count(batch, differences, found)
-        if (name := batch.records[0].model) in bundles:
+        name, made_up = batch.records[0].model, batch.records[0].check and id is None
+        if name in bundles and not made_up:
             others, challenges[name] = challenger(name).answer(batch), challenger(name).found
         if id is not None:
             found.decisions += _decisions(batch, differences, others)
@@ -88,14 +93,6 @@ def replay(
 def describe(record: Record) -> str:
     row = f"row {record.row}" + (f" (id {record.id})" if record.row_id is not None else "")
     return f"request {record.request_id}, {row}, {record.model} version {record.version}"
-
-
-def _chosen(records: Log, id: str | int | None, found: Replay) -> Iterator[Record]:
-    for record in records:
-        if id is None and record.check:
-            found.checks += 1
-        elif id is None or str(id) in (record.id, record.request_id):
-            yield record
 
 
 def _differences(batch: Recorded) -> dict[int, str]:
@@ -117,6 +114,7 @@ def _differences(batch: Recorded) -> dict[int, str]:
 def _count(batch: Recorded, differences: dict[int, str], found: Replay) -> None:
     found.same += len(batch.records) - len(differences)
     found.different += len(differences)
+    found.checks += sum(record.check for record in batch.records)
     for row in sorted(differences)[: EXAMPLES - len(found.differences)]:
         found.differences.append(f"{describe(batch.records[row])}. {differences[row]}")
 

@@ -26,7 +26,8 @@ def replay_lines(found: Replay) -> Iterator[str]:
     yield from (f"  Differs: {example}" for example in found.differences)
     yield from (f"Not replayed, {count:,}: {why}" for why, count in found.skipped.items())
     if found.checks:
-        yield f"Left out {counted(found.checks, 'check')}."
+        left_out = "" if found.challenges is None else ", which no challenger is given"
+        yield f"That includes {counted(found.checks, 'row')} marked as a check{left_out}."
     yield from integrity_lines(found.log)
     for challenge in found.challenges or ():
         yield from _challenge_lines(challenge)
@@ -49,6 +50,8 @@ def integrity_lines(log: Integrity) -> Iterator[str]:
         yield f"{counted(log.unchained, 'record is', 'records are')} in format 1, with no chain."
     for place in log.torn:
         yield f"The last record is cut short in {place}, as a crash leaves an answer never sent."
+    for name in log.recovered:
+        yield f"{name} was closed by a later start, which vouches for its end only from then on."
 
 
 def _decision_lines(decision: Decision) -> Iterator[str]:
@@ -88,11 +91,14 @@ def _reason_lines(reasons: list[Answer], explained: Answer) -> Iterator[str]:
 
 def _challenge_lines(found: Challenge) -> Iterator[str]:
     name = f"Version {found.version} of {found.model}"
-    if found.rows:
+    if found.labelled:
         yield (
             f"{name} changes the label of {found.moves.total():,} of "
-            f"{counted(found.rows, 'decision')}."
+            f"{counted(found.labelled, 'decision')}."
         )
+    elif found.rows:
+        shared = "no label" if found.scored else "no label, and no score of the same name"
+        yield f"{name} answered {counted(found.rows, 'row')} too. The versions share {shared}."
     else:
         yield f"{name} was compared on no decision."
     yield from aligned([(f"{a} -> {b}", f"{n:,}") for (a, b), n in found.moves.most_common(20)])

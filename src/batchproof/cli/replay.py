@@ -13,7 +13,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("models", type=Path, help="the folder of models")
     add("--id", help="show the decisions of one row or request, in words")
     add("--against", metavar="[NAME/]VERSION", help="show what this version would have changed")
-    add("--heads", type=Path, metavar="FILE", help="the server's own log, to check the chain by")
+    add(
+        "--heads",
+        type=Path,
+        action="append",
+        metavar="FILE",
+        help="a server's own log, to check the chain by; repeat it for several",
+    )
     add("--device", default="auto", help=DEVICE_HELP)
 
 

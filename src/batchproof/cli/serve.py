@@ -46,7 +46,10 @@ def add_arguments(parser: Parser) -> None:
     for field in dataclasses.fields(Settings):
         form = forms.get(type(field.default), {"type": positive, "metavar": "N"})
         flag = f"--{field.name.replace('_', '-')}"
-        option(flag, field.default, field.metadata["help"], **forms.get(field.name, form))
+        if field.name == "log_column":  # As a default, its variable would be added to the flags.
+            parser.add_argument(flag, action="append", metavar="NAME", help=field.metadata["help"])
+        else:
+            option(flag, field.default, field.metadata["help"], **forms.get(field.name, form))
 
 
 def run(args: argparse.Namespace) -> None:
@@ -54,6 +57,9 @@ def run(args: argparse.Namespace) -> None:
     from batchproof_service.process.workers import run_workers
 
     _check_variables(args)
+    if args.log_column is None:
+        names = os.environ.get(f"{_PREFIX}LOG_COLUMN")
+        args.log_column = names.split(",") if names else []
     settings = Settings(
         **{field.name: getattr(args, field.name) for field in dataclasses.fields(Settings)}
     )

@@ -79,12 +79,29 @@ def test_reasons_that_were_estimates_are_shown_as_such(desk, tmp_path, cli):
     assert all(text in shown for text in ("are estimates", "the reasons are the same"))
 
 
-def test_checks_are_left_out_of_the_counts(desk, folder, run):
+def test_checks_are_replayed_and_counted_apart(desk, folder, run):
     desk.ask(folder / "loans/1", ROWS[:3])
     desk.ask(folder / "loans/1", ROWS[:2], request="probe", check=True)
     shown = run("--against=2").out
-    assert all(x in shown for x in ("Replayed 3 ", "Left out 2 checks", "of 3 decisions"))
+    assert all(x in shown for x in ("5 have the same", "2 rows marked as a", "of 3 decisions"))
     assert "as a check" in run("--id=probe").out
+
+
+def test_classes_with_other_names_are_not_taken_for_no_change(desk, tmp_path, cli):
+    model, graph = tmp_path / "m", simple(2, "y = Softmax(x)")
+    (source := tmp_path / "m.onnx").write_bytes(graph.SerializeToString())
+    names = [[], ["no", "yes"], ["bad", "good"], ["yes", "no"]]
+    for number, classes in enumerate(names, start=1):
+        written = export(source, out=tmp_path / str(number), classes=classes)
+        shutil.copytree(written, model / str(number))
+    desk.ask(model / "2", [[1, 4], [4, 1]])
+    for other, words in [(1, "no named classes"), (3, "the classes ['bad', 'good']")]:
+        result = cli("replay", tmp_path / "log", model, f"--against={other}")
+        assert (result.status, "changes the label" in result.out) == (2, False)
+        assert f"It has {words}, and version 2 has the classes ['no', 'yes']" in result.out
+    assert "label of 2 of 2" in cli("replay", tmp_path / "log", model, "--against=4").out
+    desk.ask(model / "1", [[1, 4]])
+    assert replay(tmp_path / "log", model, against=2).status == 2
 
 
 @pytest.mark.parametrize("rows", [ROWS, [list(row.values()) for row in ROWS]], ids=["dict", "list"])
@@ -106,6 +123,16 @@ def test_a_challenger_reads_rows_that_came_as_whole_inputs(desk, tmp_path):
         export(source, out=model, columns=columns)
     desk.ask(model / "1", [{"x": [1, 4]}])
     assert replay(tmp_path / "log", model, against=2).challenges[0].largest_change == 3
+
+
+def test_a_challenger_says_which_column_the_log_lacks(desk, tmp_path):
+    (source := tmp_path / "m.onnx").write_bytes(simple(2, "y = Relu(x)").SerializeToString())
+    for columns in (["a", "b"], ["a", "c"]):
+        export(source, out=tmp_path / "m", columns=columns)
+    desk.ask(tmp_path / "m/1", [{"a": 1, "b": 2, "c": 3}])
+    found = replay(tmp_path / "log", tmp_path / "m", against=2)
+    (why,) = found.challenges[0].left_out
+    assert (found.status, why) == (2, "The log lacks 'c', which `serve --log-column` would keep.")
 
 
 def test_a_category_that_the_log_lacks_is_not_guessed(desk, folder, run):
@@ -162,4 +189,4 @@ def test_a_log_of_format_2_replays(root, monkeypatch):
     monkeypatch.setenv("BATCHPROOF_LOG_KEY", "stored")
     log = root / "tests/logs/format-2"
     found = replay(log / "decisions", root / "tests/stored/format-2", heads=log / "server.log")
-    assert (found.status, found.same, found.checks, found.log.erased) == (0, 5, 1, 1)
+    assert (found.status, found.same, found.checks, found.log.erased) == (0, 6, 1, 1)
