@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -36,24 +37,35 @@ class LogJudgement:
     status: int  # as that of `replay`: 1 if the log was altered, 2 if a part could not be used
 
 
+class _Rank(NamedTuple):
+    """Of the answers for one id, the least is its decision: the first from a version in service."""
+
+    out_of_service: bool
+    time: str
+
+    @staticmethod
+    def of(record: Record) -> "_Rank":
+        return _Rank(not record.in_service, record.time)
+
+
 @dataclass
 class _Answers:
-    """One version's decisions that have an outcome, in the order of the log."""
+    """One version's answers that may be decisions, and that have an outcome."""
 
     scorer: Scorer
     outputs: list[Tensors] = field(default_factory=list)
-    unseen: list[tuple[int, str]] = field(default_factory=list)  # by decision
-    count: int = 0
-    # For each row of the outcomes, the time and the number of its latest decision.
-    latest: dict[int, tuple[str, int]] = field(default_factory=dict)
+    unseen: list[tuple[int, str]] = field(default_factory=list)  # by answer
+    ranked: list[tuple[int, _Rank]] = field(default_factory=list)  # with its row of the outcomes
 
     def add(self, batch: Recorded, rows: dict[str, int]) -> None:
+        count = len(self.ranked)
         self.outputs.append(batch.then)
-        self.unseen += [(self.count + n, c) for n, c in unseen_cells(self.scorer, batch.inputs)]
-        for number, record in enumerate(batch.records, self.count):
-            row = rows[record.id]
-            self.latest[row] = max(self.latest.get(row, ("", 0)), (record.time, number))
-        self.count += len(batch.records)
+        self.unseen += [(count + n, c) for n, c in unseen_cells(self.scorer, batch.inputs)]
+        self.ranked += [(rows[record.id], _Rank.of(record)) for record in batch.records]
+
+    def decisions(self, best: dict[int, _Rank]) -> dict[int, int]:
+        """By row of the outcomes, the number of the answer that decided it."""
+        return dict(sorted((r, n) for n, (r, rank) in enumerate(self.ranked) if rank == best[r]))
 
 
 def evaluate_log(model: Path, data: Labelled, log: Path, key: str, device: str) -> LogJudgement:
@@ -61,42 +73,62 @@ def evaluate_log(model: Path, data: Labelled, log: Path, key: str, device: str) 
     named, every_version = open_bundle(model), bool(versions(model))
     outcomes = _read_outcomes(data, key)
     rows, records = _rows_by_id(outcomes, find_column(outcomes, key)), Log(log)
-    unmatched, skipped, by_version = Counter[str](), Counter[str](), dict[Path, _Answers]()
+    left_out, skipped, by_version = Counter[str](), Counter[str](), dict[Path, _Answers]()
+    best: dict[int, _Rank] = {}  # by row of the outcomes
+    checks = others = 0
 
-    def matched() -> Iterator[Record]:
+    def candidates() -> Iterator[Record]:
+        """Several processes' files overlap in time, so an earlier answer may be read later."""
+        nonlocal checks, others
         for record in records:
-            ours = record.model == named.name and (every_version or record.version == named.version)
-            if not ours or record.check:
+            if record.model != named.name or not (every_version or record.version == named.version):
                 continue
-            if record.row_id is not None and record.id in rows:
-                record.reasons = None  # They need not be worked out again.
-                yield record
+            if record.check:
+                checks += 1
+            elif record.row_id is None:
+                left_out["with no row id"] += 1
+            elif (row := rows.get(record.id)) is None:
+                left_out["with no outcome"] += 1
             else:
-                unmatched["no row id" if record.row_id is None else "no outcome"] += 1
+                rank = _Rank.of(record)
+                if row in best:
+                    others += 1
+                if row not in best or rank < best[row]:
+                    best[row] = rank
+                    record.reasons = None  # They need not be worked out again.
+                    yield record
 
-    for batch in rerun(matched(), Models(named.path.parent, device), skipped):
+    for batch in rerun(candidates(), Models(named.path.parent, device), skipped):
         by_version.setdefault(batch.scorer.bundle.path, _Answers(batch.scorer)).add(batch, rows)
 
     notices = [*outcomes.notices]
-    notices += (f"Left out {counted(n, 'decision')} with {lack}." for lack, n in unmatched.items())
+    if checks:
+        notices.append(f"Left out {counted(checks, 'check')}.")
+    if others:
+        notices.append(
+            f"Left out {counted(others, 'other answer')} for the same ids. An id's decision is its "
+            "first answer from the version in service."
+        )
+    notices += (f"Left out {counted(n, 'decision')} {why}." for why, n in left_out.items())
     notices += (f"Left out {counted(n, 'decision')} of {why}" for why, n in skipped.items())
+    if pinned := sum(rank.out_of_service for rank in best.values()):
+        notices.append(f"Judged {counted(pinned, 'answer')} from a version not then in service.")
     notices += integrity_lines(records.integrity) if records.integrity.status else ()
     in_order = sorted(by_version.items(), key=lambda item: (len(item[0].name), item[0].name))
-    judged = [(a.scorer.bundle, j) for _, a in in_order if (j := _judge(a, outcomes, data))]
+    judged = [(a.scorer.bundle, j) for _, a in in_order if (j := _judge(a, best, outcomes, data))]
     if not judged:
         raise BatchproofError(
             f"No decision of {named.name} in {log} has a value for {data.target!r} under its row "
             f"id, in the column {key!r} of {data.path.name}. {' '.join(notices)}".rstrip()
         )
-    found = {row for answers in by_version.values() for row in answers.latest}
-    if lacking := len(outcomes) - len(found):
+    if lacking := len(outcomes) - len(best):
         notices.append(f"Left out {counted(lacking, 'row')} of {data.path.name} with no decision.")
     return LogJudgement(judged, notices, records.integrity.status or 2 * bool(skipped))
 
 
 def _read_outcomes(data: Labelled, key: str) -> Chunk:
     wanted = [name for name in (key, data.target, data.weight) if name is not None]
-    return concatenate(read_table(data.path, wanted, encoding=data.encoding))
+    return concatenate(read_table(data.path, wanted, encoding=data.encoding, to_score=True))
 
 
 def _rows_by_id(outcomes: Chunk, column: str) -> dict[str, int]:
@@ -111,22 +143,23 @@ def _rows_by_id(outcomes: Chunk, column: str) -> dict[str, int]:
     return rows
 
 
-def _judge(answers: _Answers, outcomes: Chunk, data: Labelled) -> Judgement | None:
+def _judge(
+    answers: _Answers, best: dict[int, _Rank], outcomes: Chunk, data: Labelled
+) -> Judgement | None:
     scorer, manifest = answers.scorer, answers.scorer.manifest
+    if not (decisions := answers.decisions(best)):
+        return None
     target, weight, known = read_truth(outcomes, data, scorer, classify=gives_classes(manifest))
-    numbers = {row: number for row, (_, number) in sorted(answers.latest.items()) if known[row]}
+    numbers = {row: number for row, number in decisions.items() if known[row]}
     rows, chosen = np.array([*numbers], int), set(numbers.values())
     if not weight[rows].any():
         return None
     outputs = take(join(answers.outputs), [*numbers.values()])
     meaning = interpret(manifest, Scored(outputs, target[rows], weight[rows], []))
-    left_out = {
-        "whose id was scored again later": answers.count - len(answers.latest),
-        f"with no value for {data.target!r}": len(answers.latest) - len(rows),
-    }
-    version = f"version {scorer.bundle.version}"
-    notices = [
-        *(f"Left out {counted(n, 'decision')} of {version} {w}." for w, n in left_out.items() if n),
-        *unseen_notices(scorer, Counter(column for n, column in answers.unseen if n in chosen)),
-    ]
+    notices = [*unseen_notices(scorer, Counter(c for n, c in answers.unseen if n in chosen))]
+    if unknown := len(decisions) - len(rows):
+        notices.append(
+            f"Left out {counted(unknown, 'decision')} of version {scorer.bundle.version} with no "
+            f"value for {data.target!r}."
+        )
     return Judgement(meaning, [*notices, *meaning.notices])
