@@ -126,7 +126,7 @@ def test_a_marker_that_is_a_number_counts_however_it_is_written():
 
 
 def test_a_rare_category_is_not_unseen_and_both_survive_being_put_in_words():
-    table, _ = read(table_of(x=[f"shop {n % 290:03}" for n in range(ROWS)]))
+    table, _ = read(table_of(x=["shop 000"] * 5 + [f"shop {n % 290:03}" for n in range(ROWS - 5)]))
     schema = TableInput.trained(table)
     inputs = schema.encode_rows([[20, "shop 000"], [20, "Shop 289"], [20, "shop 290"]])
     assert schema.columns.unseen(inputs) == [(2, "x")]
@@ -136,11 +136,46 @@ def test_a_rare_category_is_not_unseen_and_both_survive_being_put_in_words():
     np.testing.assert_array_equal(schema.encode_rows(words)[FEATURES], inputs[FEATURES])
 
 
+@pytest.mark.parametrize(("rows", "named"), [(4, ("a", "b")), (5, ("a", "Ann Lee", "b"))])
+def test_a_category_in_under_five_rows_is_known_but_not_named(rows, named):
+    cells = ["Ann Lee"] * rows + ["Bo Li"] + cycle("a", "b")[rows + 1 :]
+    table, _ = read(table_of(x=cells))
+    assert table.columns[-1].categories == named
+    ann, again, bo, stranger = encoded(table, ["Ann Lee", " ann lee", "Bo Li", "Cy"])
+    assert (ann, stranger) == (again, -1)
+    assert len({ann, bo, stranger}) == 3
+
+
+@pytest.mark.parametrize(
+    ("common", "rare", "same"), [("90210", "02860", 2860), (False, True, 1), ("0", "1", True)]
+)
+def test_a_rare_category_is_found_under_its_other_spelling(common, rare, same):
+    table, _ = read(table_of(x=[rare, *cycle(common)[1:]]), category=["x"])
+    assert encoded(table, [same]) == encoded(table, [rare]) != [-1]
+
+
+def test_rare_codes_that_differ_only_in_zeros_stay_apart():
+    cells = ["250.1", "250.10", "7", *cycle("007", "V58")[3:]]
+    table, _ = read(table_of(x=cells), category=["x"])
+    assert len({*encoded(table, cells), -1}) == 6
+
+
+@pytest.mark.parametrize("declared", [None, "text", "category"])
+def test_a_column_of_addresses_is_an_id_however_often_each_occurs(declared):
+    cells = cycle("ann@example.org", "Bo Li <bo.li+shop@mail.example.com>", "none")
+    assert kind_of("contact", cells, declared) is None
+    assert kind_of("contact", cells, declared, category=["contact"]) == "category"
+    assert kind_of("lot", cycle("10@2.50", "5@1.25"), declared) == "category"
+
+
 def test_a_new_label_is_counted_as_wrong_unless_all_are_new():
     table, _ = read(table_of())
     tested = encode(table_of(y=["maybe", *cycle("no", "yes.")[1:]]), table)
     assert tested.target[:3].tolist() == [-1, 1, 0]
-    assert tested.notices == ["Counted as wrong 1 row of t.csv whose 'y' is new: 'maybe'."]
+    assert tested.notices == [
+        "Counted as wrong 1 row of t.csv whose 'y' is new. The first is row 1."
+    ]
+    assert "is new: 'maybe'." in encode(table_of(y=cycle("no", "maybe")), table).notices[0]
     with pytest.raises(BatchproofError, match="none of the model's classes"):
         encode(table_of(y=cycle("a", "b")), table)
 

@@ -23,6 +23,8 @@ from batchproof.schema.values import (
 # The index of a category that training never saw, and of one that it saw too seldom to keep.
 UNSEEN = -1
 RARE = -2
+# The categories that are kept without their names have the indices from here downward.
+_FIRST_UNNAMED = -3
 
 _BYTES = re.compile(r"b'([^'\\]*)'")
 
@@ -35,8 +37,10 @@ class Categories:
         self._as_written = {name: self._indices[name.casefold()] for name in column.categories}
         self._aliases = _aliases(keys, verbatim=column.verbatim)
         self._rare = frozenset(np.frombuffer(column.rare, "<u4").tolist())
+        unnamed = np.frombuffer(column.unnamed, "<u4").tolist()
+        self._unnamed = {checksum: _FIRST_UNNAMED - at for at, checksum in enumerate(unnamed)}
         if column.rare:
-            self._as_written[stand_in(RARE, column)] = RARE
+            self._as_written[stand_ins(column)[RARE]] = RARE
 
     def index(self, cell: object, notation: Notation = PLAIN) -> float:
         """NaN if the cell is missing."""
@@ -49,9 +53,13 @@ class Categories:
         key = name.casefold()
         if key in self._indices:
             return self._indices[key]
-        if self._rare and _fingerprint(key) in self._rare:
+        checksum = _fingerprint(key)
+        if checksum in self._rare:
             return RARE
-        return self._aliases.get(_by_value(key, notation) if self._verbatim else key, UNSEEN)
+        if checksum in self._unnamed:
+            return self._unnamed[checksum]
+        alias = _by_value(key, notation) if self._verbatim else key
+        return self._aliases.get(alias, self._unnamed.get(_fingerprint(alias), UNSEEN))
 
 
 def category_name(
@@ -72,9 +80,20 @@ def fingerprints(names: Iterable[str]) -> bytes:
     return np.array(sorted({_fingerprint(name.casefold()) for name in names}), "<u4").tobytes()
 
 
-def stand_in(index: int, column: Column) -> str:
-    """A word for a category whose spelling the model does not keep. It reads as that index."""
-    word = "(rare)" if index == RARE and column.rare else "(unseen)"
+def unnamed_fingerprints(unnamed: Iterable[str], names: Iterable[str]) -> bytes:
+    """The code 02860 is stored as 2860, so that both find it, unless another of `names` could."""
+    claims = Counter(map(_by_value, names))
+    return fingerprints(_by_value(x) if claims[_by_value(x)] == 1 else x for x in unnamed)
+
+
+def stand_ins(column: Column) -> dict[int, str]:
+    """A word for each index whose spelling the model does not keep."""
+    unseen, rare = _unused("(unseen)", column), _unused("(rare)", column)
+    words = {_FIRST_UNNAMED - at: rare for at in range(len(column.unnamed) // 4)}
+    return words | {UNSEEN: unseen, RARE: rare if column.rare else unseen}
+
+
+def _unused(word: str, column: Column) -> str:
     while word in map(str.casefold, column.categories):
         word = f"({word})"
     return word

@@ -10,8 +10,8 @@ import numpy as np
 
 from batchproof.bundle.manifest import Column
 from batchproof.errors import InputError, brief
-from batchproof.schema.categories import RARE, Categories, stand_in
 from batchproof.schema.categories import UNSEEN as UNSEEN
+from batchproof.schema.categories import Categories, stand_ins
 from batchproof.schema.values import (
     PLAIN,
     Cells,
@@ -134,8 +134,7 @@ def _typed_number(dtype: np.dtype[Any], value: object, notation: Notation = PLAI
 def cells_of(column: Column, values: Array) -> list[Any]:
     """A column's values as the cells that they were read from."""
     if column.kind in ("category", "text"):
-        known = dict(enumerate(column.categories))
-        known |= {index: stand_in(index, column) for index in (UNSEEN, RARE)}
+        known = dict(enumerate(column.categories)) | stand_ins(column)
         return [None if math.isnan(v) else known.get(v, known[UNSEEN]) for v in values.tolist()]
     if values.dtype.kind != "f":
         return list(values.tolist())

@@ -27,7 +27,7 @@ class Columns:
         self._starts = dict(zip((spec.name for spec in inputs), starts, strict=False))
 
         columns = list(enumerate(table.columns))
-        self._categorical = [i for i, column in columns if column.categories]
+        self._categorical = [i for i, column in columns if column.categorical]
         self._limited = [i for i, c in columns if c.index_into or (c.closed and c.kind == "code")]
         self._codes = {i: _codes(c, self.positions[i][0]) for i, c in columns if c.kind == "code"}
         self._whole = [i for i, column in columns if _holds_codes(column, self.positions[i][0])]
@@ -180,7 +180,7 @@ def column_stats(table: Table, features: Array) -> tuple[ColumnStats, ...]:
     for column, values in zip(table.columns, features.T, strict=True):
         present = values[~np.isnan(values)].astype(np.float64)
         missing = 1 - len(present) / len(values)
-        if column.categories:
+        if column.categorical:
             counts = np.bincount(
                 present[present >= 0].astype(int), minlength=len(column.categories)
             )

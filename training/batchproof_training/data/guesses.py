@@ -10,8 +10,8 @@ from typing import Literal
 import numpy as np
 
 from batchproof.bundle.manifest import Column
-from batchproof.errors import InputError
-from batchproof.schema.categories import fingerprints, spelling_matters
+from batchproof.errors import InputError, counted
+from batchproof.schema.categories import fingerprints, spelling_matters, unnamed_fingerprints
 from batchproof.schema.values import TRUTHS, Cells, convert_each, is_missing, is_number, to_bit
 from batchproof.tables.chunk import Declared
 from batchproof.tensors import Array
@@ -20,7 +20,9 @@ from batchproof_training.data.raw_column import RawColumn, listed, lookalikes
 Kind = Literal["category", "number"]
 
 MOST_CATEGORIES = 256
-# The rarer ones that are remembered as seen. This bounds them at 175 kB of a manifest a column.
+# A category in fewer rows may be one person's, so a bundle does not spell it.
+FEWEST_TO_NAME = 5
+# Those beyond the commonest that are remembered as seen. They take 175 kB of a manifest a column.
 MOST_RARE = 2**15
 _FEW_ROWS = 20
 _AN_ID = "an ID: nearly every value differs"
@@ -43,6 +45,7 @@ _NUMBERED = re.compile(
     r"(?i:(^|[\W_])(number|no|num|nr|nbr|code|ref|account|acct|index)\.?$|#$)|[a-z](Number|No|Num)$"
 )
 _PADDED = re.compile(r"0[0-9]+")
+_EMAIL = re.compile(r"\S@[\w.-]+\.[^\W\d_]{2}")
 
 
 @dataclass(frozen=True)
@@ -64,7 +67,7 @@ def read_column(
     if asked == "number":
         return _as_number(given, _bits_or_numbers(given))
     if asked == "category" or declared == "category":
-        return _as_category(given, given.counts(verbatim=True))
+        return _as_category(given, given.counts(verbatim=True), asked=asked is not None)
     cells = given.cells
     if declared == "timestamp" or (isinstance(cells, np.ndarray) and cells.dtype.kind in "mM"):
         return Reading(given.name, None, "dates")
@@ -143,27 +146,45 @@ def _as_codes(given: RawColumn, why: str) -> Reading:
     return replace(reading, detail=f"{reading.detail}; codes {why} (or pass --number)")
 
 
-def _as_category(given: RawColumn, counts: Counter[str]) -> Reading:
+def _as_category(given: RawColumn, counts: Counter[str], *, asked: bool = False) -> Reading:
+    """The commonest categories get an input each. The bundle spells none that may be a person's."""
     if not counts:
         return Reading(given.name, None, "empty")
+    addresses = set() if asked else set(filter(_EMAIL.search, counts))
+    if len(addresses) > len(counts) / 2:
+        return Reading(given.name, None, "an ID: e-mail addresses")
     ranked = sorted(counts, key=lambda text: (-counts[text], text.casefold()))
-    kept, rare = sorted(ranked[:MOST_CATEGORIES], key=str.casefold), ranked[MOST_CATEGORIES:]
-    detail = f"{len(counts)} values: {listed(kept)}"
-    if rare:
-        detail += f"; all but the commonest {len(kept)} count as one"
-    if len(rare) > MOST_RARE:
-        detail += f", and the rarest {len(rare) - MOST_RARE:,} as unseen"
-    if pair := lookalikes(kept):
-        detail += f"; {listed(pair)} differ only by an invisible character"
+    kept, pooled = ranked[:MOST_CATEGORIES], ranked[MOST_CATEGORIES:]
+    private = addresses | _seldom_seen(counts)
+    named = sorted((text for text in kept if text not in private), key=str.casefold)
     column = Column(
         given.name,
         "category",
-        tuple(kept),
+        tuple(named),
         markers=given.missing,
         verbatim=spelling_matters(ranked),
-        rare=fingerprints(rare[:MOST_RARE]),
+        rare=fingerprints(pooled[:MOST_RARE]),
+        unnamed=unnamed_fingerprints(private.intersection(kept), ranked),
     )
+
+    detail = counted(len(counts), "value") + (f": {listed(named)}" if named else "")
+    if rare := len(counts) - len(named):
+        detail += f"; {rare:,} rare, kept only by checksum"
+    if pooled:
+        detail += f"; all but the commonest {len(kept)} count as one"
+    if len(pooled) > MOST_RARE:
+        detail += f", and the rarest {len(pooled) - MOST_RARE:,} as unseen"
+    if pair := lookalikes(kept):
+        which = "two of them" if private.intersection(pair) else listed(pair)
+        detail += f"; {which} differ only by an invisible character"
     return Reading(given.name, column, detail + _missing(given, counts.total()))
+
+
+def _seldom_seen(counts: Counter[str]) -> set[str]:
+    """True and false are nobody's secret, and need their names to be matched with 1 and 0."""
+    if all(text.casefold() in (*TRUTHS, "0", "1") for text in counts):
+        return set()
+    return {text for text, count in counts.items() if count < FEWEST_TO_NAME}
 
 
 def _bits_or_numbers(given: RawColumn) -> Array:

@@ -1,6 +1,7 @@
 """Finding the target column, and deciding whether it holds classes or values."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from difflib import get_close_matches
 from itertools import compress
@@ -9,12 +10,12 @@ from typing import Literal
 import numpy as np
 
 from batchproof.bundle.manifest import Column, Label
-from batchproof.errors import BatchproofError, InputError, brief
+from batchproof.errors import BatchproofError, InputError, brief, counted
 from batchproof.schema.categories import UNSEEN, Categories, spelling_matters
 from batchproof.schema.values import convert_each, name_key, tidy
 from batchproof.tables.chunk import Chunk
 from batchproof.tensors import Array
-from batchproof_training.data.guesses import have_leading_zeros, mostly_numbers
+from batchproof_training.data.guesses import FEWEST_TO_NAME, have_leading_zeros, mostly_numbers
 from batchproof_training.data.raw_column import RawColumn, listed, lookalikes
 
 Task = Literal["classification", "regression"]
@@ -118,21 +119,24 @@ def target_notices(
             f"Left out {_rows(absent)} of {source} with no value for the target {name!r}.{hint}"
         )
     if classes and (new := encoded == UNSEEN).any():
-        labels = listed(sorted({str(cell).strip() for cell in compress(target.cells, new)}))
+        counts = Counter(str(cell).strip() for cell in compress(target.cells, new))
         if (new | absent).all():
             raise BatchproofError(
-                f"The target {name!r} of {source} has {labels}, and none of the model's classes: "
-                f"{listed(classes, 10)}."
+                f"The target {name!r} of {source} has {listed(sorted(counts))}, and none of the "
+                f"model's classes: {listed(classes, 10)}."
             )
+        # The report repeats this notice, so it spells no label that may be one person's.
+        common = sorted(label for label, count in counts.items() if count >= FEWEST_TO_NAME)
+        labels = f": {listed(common)}" if common else ""
         notices.append(
-            f"Counted as wrong {_rows(new)} of {source} whose {name!r} is new: {labels}."
+            f"Counted as wrong {_rows(new)} of {source} whose {name!r} is new{labels}. "
+            f"The first is row {new.argmax() + 1:,}."
         )
     return notices
 
 
 def _rows(mask: Array) -> str:
-    count = int(mask.sum())
-    return "1 row" if count == 1 else f"{count:,} rows"
+    return counted(int(mask.sum()), "row")
 
 
 def _is_a_quantity(values: list[Label]) -> bool:
