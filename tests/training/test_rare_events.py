@@ -6,7 +6,9 @@ import pytest
 
 from batchproof import BatchproofError, load
 from batchproof.bundle.folder import open_bundle
+from batchproof.bundle.manifest import Table
 from batchproof_training import train
+from batchproof_training.data.target import with_decision
 from batchproof_training.fit import loop
 from batchproof_training.fit.ensemble import merge
 from batchproof_training.fit.network import forward, initialise
@@ -58,13 +60,12 @@ def test_weights_set_how_much_a_row_counts(tmp_path):
 
 
 def test_a_threshold_moves_predictions_and_the_hash_and_no_probability(models, tmp_path):
-    train(loans(), out=tmp_path, threshold=0.1, **OUTCOME)
+    train(loans(), out=tmp_path, positive="default", threshold=0.1, **OUTCOME)
     plain, eager = load(models / "batch-exact"), load(tmp_path)
-    rarer = loans().outcome.value_counts().index[-1]
     assert plain.model_hash != eager.model_hash
     for before, after in zip(*(m.predict(loans(seed=1)) for m in (plain, eager)), strict=True):
         assert before["probabilities"] == after["probabilities"]
-        assert (after["prediction"] == rarer) == (after["probabilities"][rarer] >= 0.1)
+        assert (after["prediction"] == "default") == (after["probabilities"]["default"] >= 0.1)
 
 
 @pytest.mark.parametrize(
@@ -73,6 +74,49 @@ def test_a_threshold_moves_predictions_and_the_hash_and_no_probability(models, t
 def test_a_threshold_needs_two_classes_and_a_probability(target, threshold, tmp_path):
     with pytest.raises(BatchproofError, match="A threshold is a probability"):
         train(loans(), target=target, threshold=threshold, out=tmp_path, **QUICK)
+
+
+def with_share(defaults):
+    return loans(200).assign(outcome=["default"] * defaults + ["repaid"] * (200 - defaults))
+
+
+@pytest.mark.parametrize("defaults", [91, 100, 109])
+def test_a_threshold_needs_its_class_where_neither_is_clearly_rarer(defaults, tmp_path):
+    with pytest.raises(BatchproofError, match="--positive default or --positive repaid"):
+        train(with_share(defaults), threshold=0.2, out=tmp_path, **OUTCOME)
+
+
+@pytest.mark.parametrize(
+    ("defaults", "positive", "index"), [(90, None, 0), (110, None, 1), (150, "DEFAULT", 0)]
+)
+def test_a_threshold_is_for_the_positive_class_or_else_the_rarer(defaults, positive, index):
+    frame = with_share(defaults)
+    table = Table((), "outcome", ("default", "repaid"), ())
+    target = (frame.outcome == "repaid").to_numpy(float)
+    assert with_decision(table, target, positive, 0.2).threshold == (index, 0.2)
+
+
+@pytest.mark.parametrize(
+    ("target", "positive", "message"),
+    [
+        ("outcome", "late", "no class 'late'"),
+        ("loss", 0, "two classes"),
+        ("région", "south", "two"),
+    ],
+)
+def test_the_positive_class_is_one_of_two(target, positive, message, tmp_path):
+    with pytest.raises(BatchproofError, match=message):
+        train(loans(), target=target, positive=positive, out=tmp_path, **QUICK)
+
+
+def test_everything_speaks_of_the_positive_class_even_if_it_is_the_commoner(cli, tmp_path):
+    with_share(150).to_csv(data := tmp_path / "loans.csv", index=False)
+    model, options = tmp_path / "model", ["--target=outcome", "--hidden=4", "--epochs=1"]
+    about = "PR-AUC is that of the class 'default'."
+    assert about in cli("train", data, "--out", model, "--positive=default", *options).out
+    assert about in cli("evaluate", model, data).out
+    assert "Positive class: default" in cli("inspect", model).out
+    assert "“repaid”" not in (model / "1/report.html").read_text(encoding="utf-8")
 
 
 def test_columns_that_do_not_help_fade_from_the_first_layer():

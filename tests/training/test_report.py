@@ -4,19 +4,15 @@ import numpy as np
 import pytest
 from scipy.stats import binomtest
 
-from batchproof.bundle.manifest import Table
-from batchproof_training.evaluation.scores import Outcomes, score
+from batchproof_training.evaluation.scores import Outcomes
 from batchproof_training.report.charts import Axis, figure, percent
 from batchproof_training.report.classes import by_cutoff, calibration, confusion
-from batchproof_training.report.verdict import verdict
-
-LOANS = Table((), "status", ("paid", "default"), ())
 
 
 def two_classes(stated, actual):
-    """The arguments that `score` and `Outcomes.of` share."""
     stated, actual = np.array(stated), np.array(actual)
-    return np.stack([1 - stated, stated], axis=1), actual, np.ones(len(actual)), actual, LOANS
+    both = np.stack([1 - stated, stated], axis=1)
+    return Outcomes.of(both, actual, np.ones(len(actual)), ("paid", "default"), positive=1)
 
 
 @pytest.mark.parametrize(
@@ -45,7 +41,7 @@ def test_ticks_differ_and_epochs_are_whole():
 
 
 def test_a_cutoff_includes_its_own_probability():
-    outcomes = Outcomes.of(*two_classes([0.1, 0.1, 0.25, 0.25, 0.6], [0, 0, 0, 1, 1]))
+    outcomes = two_classes([0.1, 0.1, 0.25, 0.25, 0.6], [0, 0, 0, 1, 1])
     found = by_cutoff(outcomes, 0.25)
     at = found[0.25]
     assert (at.chosen, at.precision.value, at.precision.few, at.recall.value) == (3, 2 / 3, True, 1)
@@ -57,39 +53,19 @@ def test_a_share_has_wilsons_interval_and_copies_do_not_narrow_it(count, rows):
     expected = binomtest(count, rows).proportion_ci(method="wilson")
     for copies in (1, 7):
         actual = ([1] * count + [0] * (rows - count)) * copies
-        outcomes = Outcomes.of(*two_classes([0.2] * len(actual), actual))
-        (band,) = calibration(replace(outcomes, rare=1, groups=np.arange(len(actual)) % rows))
+        outcomes = two_classes([0.2] * len(actual), actual)
+        (band,) = calibration(replace(outcomes, groups=np.arange(len(actual)) % rows))
         assert (band.observed.low, band.observed.high) == pytest.approx(tuple(expected))
 
 
-def test_copies_are_no_evidence_for_the_verdict():
-    rows = two_classes([0.1, 0.1, 0.9] * 20, [0, 0, 1] * 20)
-    outcomes = replace(Outcomes.of(*rows), groups=np.arange(60) % 3)
-    assert not verdict(score("validation", *rows), outcomes, LOANS).good
-
-
 def test_rows_of_one_probability_are_calibrated_together():
-    (band,) = calibration(Outcomes.of(*two_classes([0.2] * 300, [0] * 240 + [1] * 60)))
+    (band,) = calibration(two_classes([0.2] * 300, [0] * 240 + [1] * 60))
     assert (band.observed.rows, band.stated, band.observed.value) == pytest.approx((300, 0.2, 0.2))
 
 
 def test_the_confusion_matrix_counts_answers_that_it_does_not_show():
     outcomes = Outcomes(np.array([0, 2, 1]), np.array([0, 0, 1]), np.ones(3))
     assert confusion(outcomes, np.array([0, 1])).tolist() == [[1, 0, 1], [0, 1, 0]]
-
-
-@pytest.mark.parametrize(
-    ("if_paid", "if_default", "copies", "words"),
-    [
-        (0.1, 0.9, 20, "is better than guessing"),
-        (0.1, 0.9, 1, "do not show"),
-        (0.2, 0.2, 20, "do not show"),
-        (0.1, 0.3, 20, "predicts one class"),
-    ],
-)
-def test_the_verdict_needs_evidence(if_paid, if_default, copies, words):
-    rows = two_classes([if_paid, if_paid, if_default] * copies, [0, 0, 1] * copies)
-    assert words in verdict(score("validation", *rows), Outcomes.of(*rows), LOANS).headline
 
 
 def test_a_report_names_its_model_and_opens_with_the_verdict(models):

@@ -55,7 +55,8 @@ def write_iris(path: str) -> None:
 
 
 def train_example(models: Path) -> Trained:
-    return train(breast_cancer(), target="diagnosis", out=models / NAME, hidden=(64, 64))
+    data, out = breast_cancer(), models / NAME
+    return train(data, target="diagnosis", positive="malignant", out=out, hidden=(64, 64))
 
 
 def in_training_mode(source: onnx.ModelProto) -> onnx.ModelProto:

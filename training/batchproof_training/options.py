@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import get_args
 
-from batchproof.bundle.manifest import Arithmetic
+from batchproof.bundle.decision import Threshold, read_threshold
+from batchproof.bundle.manifest import Arithmetic, Label
 from batchproof.errors import BatchproofError
 from batchproof_training.data.target import Task
 from batchproof_training.fit.network import Norm
@@ -29,10 +30,12 @@ class TrainingOptions:
     norm: Norm
     freeze: Freeze
     epochs: int | None
-    threshold: float | None
+    positive: Label | None
+    threshold: Threshold
     arithmetic: Arithmetic
 
     def __post_init__(self) -> None:
+        self.threshold = read_threshold(self.threshold)
         for name in ("ignore", "category", "number", "missing"):
             if (given := getattr(self, name)) is not None:
                 setattr(self, name, [given] if isinstance(given, str) else list(given))

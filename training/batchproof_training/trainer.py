@@ -10,26 +10,27 @@ import msgspec
 import numpy as np
 
 from batchproof.bundle import folder
-from batchproof.bundle.manifest import Arithmetic, Table
+from batchproof.bundle.decision import NO_CUTOFF, Decision, Threshold, check_successor, cutoff_of
+from batchproof.bundle.manifest import Arithmetic, Label, Table
 from batchproof.bundle.stats import Input, Score, Stats
 from batchproof.compiler.ir.evaluate import run_graph
 from batchproof.compiler.origin import file_input, record_origin
 from batchproof.compiler.pipeline import compile_model
 from batchproof.compiler.publish import pack, publish
 from batchproof.compiler.stages import Compiled
-from batchproof.errors import BatchproofError
 from batchproof.schema.columns import column_stats
 from batchproof.schema.table_input import FEATURES
 from batchproof.tables.chunk import Chunk
+from batchproof.tables.readers import check_encoding_is_used
 from batchproof.tensors import Array
 from batchproof.terminal import printable
 from batchproof_training.data.dataset import Dataset, encode, read_columns
 from batchproof_training.data.groups import Groups, find_groups
 from batchproof_training.data.guesses import Reading
 from batchproof_training.data.sources import as_chunk, content_hash
-from batchproof_training.data.target import Task, find_column
-from batchproof_training.evaluation.scores import score
-from batchproof_training.fit.learning import learn
+from batchproof_training.data.target import Task, find_column, with_decision
+from batchproof_training.evaluation.scores import Outcomes, positive_class, score
+from batchproof_training.fit.learning import Learned, learn
 from batchproof_training.fit.network import Norm
 from batchproof_training.fit.recipe import Freeze
 from batchproof_training.fit.to_onnx import describe
@@ -67,7 +68,8 @@ def train(
     missing: Sequence[str] | None = None,
     weight: str | None = None,
     group: str | int | None = None,
-    threshold: float | None = None,
+    positive: Label | None = None,
+    threshold: Threshold = None,
     encoding: str | None = None,
     verbose: bool = False,
 ) -> Trained:
@@ -83,6 +85,7 @@ def train(
     folder.check_destination(out := Path(out))
     progress, tables = Progress(verbose), _read(data, test, options)
     table, dataset = tables.table, tables.dataset
+    check_successor(out, Decision.of_trained(table), drops_cutoff=options.threshold == NO_CUTOFF)
     progress.show_table(
         table, tables.readings, len(dataset.target), tables.notices, guessed=not task
     )
@@ -99,26 +102,19 @@ def train(
     # Fold the norms and make the sums exact, as for any other model.
     compiled = compile_model(learned.model, arithmetic=arithmetic, rows={FEATURES: held.features})
 
-    # Score it. The served ensemble has seen every row, so its members answer for those held out.
-    answers = learned.probabilities if learned.fitted.members > 1 else _run(compiled, held)
-    parts = [Part("validation", answers, held, tables.groups.data[learned.held_rows])]
-    if tables.test:
-        parts += _test_parts(_run(compiled, tables.test), tables.test, tables.groups)
-    scores = tuple(
-        score(
-            part.name, part.outputs, part.rows.target, part.rows.weights, trained_on.target, table
-        )
-        for part in parts
-    )
+    # Score it.
+    parts = _parts(compiled, learned, tables)
+    scores = tuple(score(part.name, part.outcomes) for part in parts)
     compiled = replace(compiled, stats=msgspec.structs.replace(compiled.stats, scores=scores))
 
     # Export it, with its source and a report.
     report = render_report(
-        compiled, learned.fitted, tables.readings, tables.notices, parts, trained_on.target,
+        compiled, learned.fitted, tables.readings, tables.notices, parts,
         name=printable(out.absolute().name), version=folder.survey(out).last_number + 1,
     )  # fmt: skip
     files = {folder.SOURCE: learned.model.SerializeToString(), folder.REPORT: report.encode()}
-    written = publish(pack(compiled, files), out)
+    fitted_rows = {FEATURES: np.delete(dataset.features, learned.held_rows, axis=0)}
+    written = publish(pack(compiled, files, fitted_rows), out)
     return Trained(
         written.path, scores[0], scores[1] if tables.test else None, tuple(tables.notices)
     )
@@ -143,6 +139,7 @@ class _Tables:
 
 
 def _read(data: Any, test: Any, options: TrainingOptions) -> _Tables:
+    check_encoding_is_used(options.encoding, data, test)
     chunk = as_chunk(data, [str(options.target)], encoding=options.encoding)
     weight, group = options.weight, options.group
     table, readings = read_columns(
@@ -152,7 +149,7 @@ def _read(data: Any, test: Any, options: TrainingOptions) -> _Tables:
     group = None if group is None else find_column(chunk, group)
     dataset, tested = encode(chunk, table, weight, group), None
     inputs = [_input("data", data, chunk)]
-    table = _with_threshold(table, dataset, options.threshold)
+    table = with_decision(table, dataset.target, options.positive, cutoff_of(options.threshold))
     if test is not None:
         chunk = as_chunk(test, table.layout, encoding=options.encoding)
         tested = encode(chunk, table, weight, group)
@@ -161,25 +158,29 @@ def _read(data: Any, test: Any, options: TrainingOptions) -> _Tables:
     return _Tables(table, readings, dataset, tested, groups, inputs)
 
 
-def _test_parts(outputs: Array, test: Dataset, groups: Groups) -> list[Part]:
-    """The test rows and, if training had some of them, the others by themselves."""
-    whole, unseen = Part("test", outputs, test, groups.test), groups.unseen
-    if unseen.all():
-        return [whole]
-    rest = Part("unseen test", outputs[unseen], test.take(unseen), groups.test[unseen])
-    return [replace(whole, fair=False), *[rest] * bool(unseen.any())]
+def _parts(compiled: Compiled, learned: Learned, tables: _Tables) -> list[Part]:
+    """The validation rows, the test rows and, if training had some of those, the others."""
+    table, test, groups = tables.table, tables.test, tables.groups
+    held = tables.dataset.take(learned.held_rows)
+    # All the parts speak of one class, which is the one that `evaluate` takes for the test file.
+    positive = positive_class(len(table.classes), table.positive, (test or tables.dataset).target)
 
-
-def _with_threshold(table: Table, dataset: Dataset, threshold: float | None) -> Table:
-    if threshold is None:
-        return table
-    if len(table.classes) != 2 or not 0 < threshold < 1:
-        raise BatchproofError(
-            f"A threshold is a probability between 0 and 1, for a target with two classes. This is "
-            f"{threshold}, and {table.target!r} has {len(table.classes) or 'no'} classes."
+    def outcomes(outputs: Array, rows: Dataset, their_groups: Array) -> Outcomes:
+        found = Outcomes.of(
+            outputs, rows.target, rows.weights, table.classes, positive, table.threshold
         )
-    rarer = int(2 * np.count_nonzero(dataset.target) <= len(dataset.target))
-    return msgspec.structs.replace(table, threshold=(rarer, float(threshold)))
+        return replace(found, groups=their_groups)
+
+    # The served ensemble has seen every row, so its members answer for those held out.
+    outputs = learned.probabilities if learned.fitted.members > 1 else _run(compiled, held)
+    parts = [Part("validation", outcomes(outputs, held, groups.data[learned.held_rows]))]
+    if test:
+        outputs, unseen = _run(compiled, test), groups.unseen
+        parts.append(Part("test", outcomes(outputs, test, groups.test), fair=bool(unseen.all())))
+        if unseen.any() and not unseen.all():
+            rest = outcomes(outputs[unseen], test.take(unseen), groups.test[unseen])
+            parts.append(Part("unseen test", rest))
+    return parts
 
 
 def _input(role: str, given: Any, chunk: Chunk) -> Input:

@@ -40,11 +40,14 @@ def score_lines(stats: Stats) -> list[str]:
         _, *others = score.metrics().items()
         if others:
             lines.append("  " + ", ".join(f"{METRICS[key]} {value:.4f}" for key, value in others))
-    if share := next((score.same_answer for score in stats.scores if score.same_answer), None):
-        lines += [
-            f"The model predicts one class for {share:.1%} of the rows, so judge it by its AUC.",
-            "With two classes, train --threshold P predicts the rarer from probability P on.",
-        ]
+    if stats.scores and stats.scores[0].positive is not None:
+        lines.append(f"PR-AUC is that of the class {stats.scores[0].positive!r}.")
+    if verdict := stats.verdict:
+        lines += [verdict.headline, f"  {verdict.basis}"]
+        for claim in verdict.claims:
+            lines.append(f"  {claim.subject.capitalize()} ({claim.status}): {claim.evidence}")
+            if claim.advice:
+                lines.append(f"    {claim.advice}")
     return lines
 
 
@@ -176,7 +179,13 @@ def signature_lines(manifest: Manifest, stats: Stats) -> list[str]:
     if table.imported:
         return lines
     answer = f"one of {', '.join(map(str, table.classes))}" if table.classes else "a number"
-    return [*lines, f"Predicts {table.target}: {answer}"]
+    lines.append(f"Predicts {table.target}: {answer}")
+    if manifest.positive is not None:
+        cutoff = (
+            f", predicted from a probability of {table.threshold[1]}" if table.threshold else ""
+        )
+        lines.append(f"Positive class: {table.classes[manifest.positive]}{cutoff}")
+    return lines
 
 
 def _column_detail(column: Column, seen: ColumnStats | None, *, imported: bool) -> str:

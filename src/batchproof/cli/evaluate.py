@@ -31,12 +31,14 @@ def run(args: argparse.Namespace) -> int:
     from tqdm import tqdm
 
     from batchproof.bundle.folder import open_bundle
+    from batchproof.tables.readers import check_encoding_is_used
     from batchproof_training.evaluation.judgement import compare, evaluate, target_of
     from batchproof_training.evaluation.labelled import Labelled
     from batchproof_training.evaluation.logged import evaluate_log
 
     if (args.decision_log is None) != (args.key is None):
         raise BatchproofError("Give --decision-log FOLDER and --key COLUMN together.")
+    check_encoding_is_used(args.encoding, args.data)
     bundles = [open_bundle(path) for path in (args.model, args.against) if path]
     target = args.target or target_of(*bundles)
     data = Labelled(path=args.data, target=target, weight=args.weight, encoding=args.encoding)
@@ -65,13 +67,9 @@ def _title(bundle: "Bundle") -> str:
 
 
 def _show(bundle: "Bundle", judgement: "Judgement") -> None:
-    from batchproof.bundle.stats import Stats
     from batchproof.bundle.summary import score_lines
 
-    score = judgement.score()
-    say(_title(bundle), *score_lines(Stats(scores=(score,))))
-    if score.pr_auc is not None and judgement.rare is not None:
-        say(f"PR-AUC is that of the class {judgement.rare!r}.")
+    say(_title(bundle), *score_lines(judgement.stats()))
 
 
 def _show_differences(other: "Bundle", differences: list["MetricDifference"]) -> None:

@@ -44,11 +44,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--encoding", metavar="NAME", help="of a text file, such as cp1252; default: UTF-8")
     add("--weight", type=_text, metavar="COLUMN", help="how much each row counts")
     add("--group", type=_text, metavar="COLUMN", help="validate on whole groups, such as customers")
+    add("--positive", type=_text, metavar="CLASS", help="of two classes, the one to find")
     add(
         "--threshold",
-        type=float,
         metavar="P",
-        help="predict the rarer of two classes from this probability on",
+        help="predict the positive class, by default the rarer, from this probability on; "
+        "none drops the cutoff of the version in service",
     )
     add("--seed", type=int, default=0, metavar="N", help="default: 0")
     add("--arithmetic", choices=["exact", "float32"], default="exact", help="default: exact")

@@ -1,6 +1,7 @@
 """Finding the target column, and deciding whether it holds classes or values."""
 
 import re
+import shlex
 from collections import Counter
 from collections.abc import Sequence
 from difflib import get_close_matches
@@ -8,9 +9,11 @@ from itertools import compress
 from typing import Literal
 
 import numpy as np
+from msgspec.structs import replace
 
-from batchproof.bundle.manifest import Column, Label
+from batchproof.bundle.manifest import Column, Label, Table
 from batchproof.errors import BatchproofError, InputError, brief, counted
+from batchproof.schema.answers import class_index
 from batchproof.schema.categories import UNSEEN, Categories, spelling_matters
 from batchproof.schema.values import convert_each, name_key, tidy
 from batchproof.tables.chunk import Chunk
@@ -22,6 +25,7 @@ Task = Literal["classification", "regression"]
 
 MOST_CLASSES = 1000
 _FEW_VALUES = 20
+_CLEARLY_RARER = 0.45  # Above this share, the next month's rows may have the other class rarer.
 
 
 def find_column(chunk: Chunk, wanted: str | int) -> str:
@@ -82,6 +86,35 @@ def find_classes(target: RawColumn, task: Task | None, *, codes: bool) -> tuple[
             next(rows, None),
         )
     return tuple(classes)
+
+
+def with_decision(
+    table: Table, target: Array, positive: Label | None, threshold: float | None
+) -> Table:
+    """Record which of two classes is to be found, and from which probability on it is predicted."""
+    has = f"{table.target!r} has {len(table.classes) or 'no'} classes"
+    if positive is not None:
+        if len(table.classes) != 2:
+            raise BatchproofError(f"--positive is for a target with two classes, and {has}.")
+        table = replace(table, positive=class_index(table.classes, positive))
+    if threshold is None:
+        return table
+    if len(table.classes) != 2 or not 0 < threshold < 1:
+        raise BatchproofError(
+            "A threshold is a probability between 0 and 1, for a target with two classes. "
+            f"This is {threshold}, and {has}."
+        )
+    if table.positive is not None:
+        return replace(table, threshold=(table.positive, threshold))
+    shares = np.bincount(target.astype(int)) / len(target)
+    if shares.min() > _CLEARLY_RARER:
+        first, second = (shlex.quote(str(label)) for label in table.classes)
+        raise BatchproofError(
+            f"The classes of {table.target!r} are about equally common, at {shares[0]:.1%} and "
+            f"{shares[1]:.1%} of the rows. Say whose probability the threshold is for: "
+            f"--positive {first} or --positive {second}."
+        )
+    return replace(table, threshold=(int(shares.argmin()), threshold))
 
 
 def encode_target(target: RawColumn, classes: Sequence[Label]) -> Array:

@@ -55,11 +55,13 @@ def _middle(metrics: Metrics, outcomes: Outcomes, count: int) -> dict[str, tuple
 
 
 def reweighted(outcomes: Outcomes) -> Metrics:
-    """The metrics of `scores.judge`, as a function of the rows' weights."""
-    if outcomes.probabilities is None:
+    """The metrics of `scores.score`, as a function of the rows' weights."""
+    if not outcomes.classes:
         squares = np.square(outcomes.predicted - outcomes.actual)
         return lambda weights: {"rmse": math.sqrt(np.average(squares, weights=weights))}
     right = outcomes.predicted == outcomes.actual
+    if outcomes.probabilities is None:
+        return lambda weights: {"accuracy": float(np.average(right, weights=weights))}
     losses = -np.log(outcomes.likelihoods().clip(_EPSILON, 1 - _EPSILON))
     ranked = [(true, np.unique(-p, return_inverse=True)[1]) for true, p in outcomes.rankings()]
 

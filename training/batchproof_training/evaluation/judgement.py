@@ -3,10 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-import msgspec
-
 from batchproof.bundle.folder import Bundle
-from batchproof.bundle.stats import Score
+from batchproof.bundle.stats import Stats
 from batchproof.errors import BatchproofError
 from batchproof.runtime.engine import Engine
 from batchproof.schema.values import name_key
@@ -14,7 +12,7 @@ from batchproof.scorer import Scorer
 from batchproof_training.evaluation.bootstrap import intervals
 from batchproof_training.evaluation.labelled import Labelled, run_over
 from batchproof_training.evaluation.meaning import Meaning, gives_classes, interpret
-from batchproof_training.evaluation.scores import judge, usual_answer
+from batchproof_training.evaluation.scores import Outcomes, score
 
 _FEWEST_ROWS = 30  # Resamples of fewer vary too little, and one row's do not vary at all.
 
@@ -24,28 +22,8 @@ class Judgement:
     meaning: Meaning
     notices: list[str]
 
-    @property
-    def rare(self) -> str | None:
-        """The class that PR-AUC is about, if there are two."""
-        index = self.meaning.outcomes.rare
-        return None if index is None else self.meaning.classes[index]
-
-    def score(self) -> Score:
-        """The baseline is the file's own, since an imported model has no training rows."""
-        outcomes, classify = self.meaning.outcomes, bool(self.meaning.classes)
-        usual = usual_answer(outcomes.actual, outcomes.weights, classify=classify)
-        score = judge("test", outcomes, usual)
-        if self.meaning.labels_only:
-            return msgspec.structs.replace(score, auc=None, pr_auc=None, log_loss=None)
-        return score
-
-    def about(self, rare: str | None) -> "Judgement":
-        """The same, with PR-AUC about the class that another model's is about."""
-        keys = [name.casefold() for name in self.meaning.classes]
-        if self.rare is None or rare is None or rare.casefold() not in keys:
-            return self
-        outcomes = replace(self.meaning.outcomes, rare=keys.index(rare.casefold()))
-        return replace(self, meaning=replace(self.meaning, outcomes=outcomes))
+    def stats(self) -> Stats:
+        return Stats(scores=(score("test", self.meaning.outcomes),))
 
 
 @dataclass(frozen=True)
@@ -99,15 +77,23 @@ def evaluate(
 
 def compare(ours: Judgement, theirs: Judgement) -> list[MetricDifference]:
     """Each metric that both have."""
-    if bool(ours.meaning.classes) != bool(theirs.meaning.classes):
-        raise BatchproofError("One model predicts classes and the other a number. Compare alike.")
-    theirs = theirs.about(ours.rare)
     first, second = ours.meaning.outcomes, theirs.meaning.outcomes
+    if bool(first.classes) != bool(second.classes):
+        raise BatchproofError("One model predicts classes and the other a number. Compare alike.")
     if len(first.actual) != len(second.actual):
         raise BatchproofError("The two models find a target in different rows of the file.")
-    a, b = ours.score().metrics(), theirs.score().metrics()
+    second = _about(second, first.positive_name)
+    a, b = score("test", first).metrics(), score("test", second).metrics()
     # The PR-AUC of one class cannot be set against a mean over several.
-    alike = (ours.rare is None) == (theirs.rare is None)
+    alike = (first.positive is None) == (second.positive is None)
     names = [name for name in a if name in b and (alike or name != "pr_auc")]
     bounds, rows = intervals(first, second, names), int((first.weights > 0).sum())
     return [MetricDifference(name, a[name], b[name], *bounds[name], rows) for name in names]
+
+
+def _about(outcomes: Outcomes, positive: str | None) -> Outcomes:
+    """The same, with PR-AUC about the class that another model's is about."""
+    keys = [name.casefold() for name in outcomes.classes]
+    if outcomes.positive is None or positive is None or positive.casefold() not in keys:
+        return outcomes
+    return replace(outcomes, positive=keys.index(positive.casefold()))

@@ -1,11 +1,11 @@
 """What a model's outputs say about the target. An imported model shows it only by their form."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
-from batchproof.bundle.manifest import Manifest, Table, TensorSpec
+from batchproof.bundle.manifest import Manifest, TensorSpec
 from batchproof.errors import BatchproofError
 from batchproof.schema.answers import TensorOutput, class_output, output_for
 from batchproof.schema.values import PLAIN
@@ -13,7 +13,7 @@ from batchproof.tensors import Array
 from batchproof_training.data.raw_column import RawColumn, listed
 from batchproof_training.data.target import encode_target
 from batchproof_training.evaluation.labelled import Scored
-from batchproof_training.evaluation.scores import Outcomes, rarer
+from batchproof_training.evaluation.scores import Outcomes, positive_class
 
 _TRUTHS = {"false": "0", "true": "1", "0": "false", "1": "true"}
 _SUM_TOLERANCE = 1e-3
@@ -22,9 +22,7 @@ _SUM_TOLERANCE = 1e-3
 @dataclass(frozen=True)
 class Meaning:
     outcomes: Outcomes
-    classes: Sequence[str] = ()
     notices: Sequence[str] = ()
-    labels_only: bool = False  # If so, the probabilities are 0 and 1, and mean nothing.
 
 
 def gives_classes(manifest: Manifest) -> bool:
@@ -43,11 +41,10 @@ def interpret(manifest: Manifest, scored: Scored) -> Meaning:
         return _imported_classes(manifest, scored) if gives_classes(manifest) else _lone(scored)
     classes, probabilities = list(map(str, named.classes)), scored.outputs[named.output]
     actual, notices = _indices(scored.targets, classes)
-    table = Table((), "", tuple(named.classes), (), threshold=named.threshold)
-    outcomes = Outcomes.of(probabilities, actual, scored.weights, actual, table)
-    if manifest.prediction and manifest.prediction.positive is not None and len(classes) == 2:
-        outcomes = replace(outcomes, rare=manifest.prediction.positive)
-    return Meaning(outcomes, classes, notices)
+    outcomes = Outcomes.of(
+        probabilities, actual, scored.weights, classes, manifest.positive, named.threshold
+    )
+    return Meaning(outcomes, notices)
 
 
 def _roles(manifest: Manifest) -> tuple[TensorSpec | None, TensorSpec | None]:
@@ -66,10 +63,8 @@ def _lone(scored: Scored) -> Meaning:
     if not (np.isin(actual, (0, 1)).all() and ((values >= 0) & (values <= 1)).all()):
         return Meaning(Outcomes(values, actual, scored.weights))
     both = np.stack([1 - values, values], axis=1)
-    outcomes = Outcomes(
-        both.argmax(axis=1), actual.astype(int), scored.weights, both, rarer(actual)
-    )
-    return Meaning(outcomes, ["0", "1"], [f"Read the output {name!r} as the probability of 1."])
+    outcomes = Outcomes.of(both, actual, scored.weights, (0, 1))
+    return Meaning(outcomes, [f"Read the output {name!r} as the probability of 1."])
 
 
 def _imported_classes(manifest: Manifest, scored: Scored) -> Meaning:
@@ -94,14 +89,12 @@ def _imported_classes(manifest: Manifest, scored: Scored) -> Meaning:
         predicted, classes = np.searchsorted(codes, given), list(map(str, codes))
 
     actual, unknown = _indices(scored.targets, classes)
-    labels_only = probabilities is None or probabilities.shape[1] != len(classes)
-    if labels_only:
-        probabilities = (predicted[:, None] == np.arange(len(classes))).astype(np.float64)
+    if probabilities is None or probabilities.shape[1] != len(classes):
+        probabilities = None
         notices = ["Found no probability for each class, so only the model's labels are judged."]
-    outcomes = Outcomes(predicted, actual, scored.weights, probabilities)
-    if len(classes) == 2:
-        outcomes = replace(outcomes, rare=rarer(actual))
-    return Meaning(outcomes, classes, [*notices, *unknown], labels_only)
+    positive = positive_class(len(classes), manifest.positive, actual)
+    outcomes = Outcomes(predicted, actual, scored.weights, probabilities, classes, positive)
+    return Meaning(outcomes, [*notices, *unknown])
 
 
 def _codes(given: Array, probabilities: Array | None, targets: Array) -> list[int]:

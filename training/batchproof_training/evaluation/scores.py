@@ -1,10 +1,12 @@
 """How good a model is on some rows, beside always giving the same answer."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from msgspec.structs import replace
 
-from batchproof.bundle.manifest import Table
+from batchproof.bundle.manifest import Label
 from batchproof.bundle.stats import Score
 from batchproof.schema.answers import predicted_classes
 from batchproof.tensors import Array
@@ -21,27 +23,58 @@ class Outcomes:
     predicted: Array
     actual: Array  # -1 is a class that the model does not have
     weights: Array
-    probabilities: Array | None = None  # [rows, classes]; a regression has none
-    rare: int | None = None  # of two classes, the one that the model is asked to find
+    probabilities: Array | None = None  # [rows, classes]; none if it gives only values or labels
+    classes: Sequence[str] = ()
+    positive: int | None = None  # of two classes, the one that the model is asked to find
+    threshold: float | None = None  # the probability from which that one is predicted
     groups: Array | None = None  # Rows with the same number are not independent.
 
     @classmethod
     def of(
-        cls, outputs: Array, actual: Array, weights: Array, trained_on: Array, table: Table
+        cls,
+        outputs: Array,
+        actual: Array,
+        weights: Array,
+        classes: Sequence[Label] = (),
+        positive: int | None = None,
+        threshold: tuple[int, float] | None = None,
     ) -> "Outcomes":
+        """From probabilities [rows, classes] and class indices, or values [rows, 1] and values."""
         outputs, weights = outputs.astype(np.float64), weights.astype(np.float64)
-        if not table.classes:
+        if not weights.any():  # The few rows that are held out of a small table may weigh nothing.
+            weights = np.ones(len(weights))
+        if not classes:
             return cls(outputs[:, 0], actual, weights)
-        predicted = predicted_classes(outputs, table.threshold)
-        rare = rarer(trained_on) if len(table.classes) == 2 else None
-        if table.threshold:
-            rare, _ = table.threshold
-        return cls(predicted, actual.astype(int), weights, outputs, rare)
+        return cls(
+            predicted_classes(outputs, threshold),
+            actual.astype(int),
+            weights,
+            outputs,
+            [str(label) for label in classes],
+            positive_class(len(classes), threshold[0] if threshold else positive, actual),
+            threshold[1] if threshold else None,
+        )
+
+    @property
+    def positive_name(self) -> str | None:
+        return None if self.positive is None else self.classes[self.positive]
+
+    @property
+    def weighted(self) -> bool:
+        return bool(np.ptp(self.weights))
+
+    @property
+    def grouped(self) -> bool:
+        return self.groups is not None and len(np.unique(self.groups)) < len(self.groups)
+
+    def mean(self, values: Array) -> float:
+        """Of one value for each row."""
+        return float(np.average(values, weights=self.weights))
 
     def rankings(self) -> list[tuple[Array, Array]]:
         """Which rows are of a class, and its probability, for each class that can be ranked.
 
-        That takes a row of the class and a row of another. Of two classes only the rarer counts.
+        That takes a row of the class and a row of another. Of two classes only the positive counts.
         """
         if self.probabilities is None:
             return []
@@ -49,7 +82,7 @@ class Outcomes:
         return [
             (self.actual == index, self.probabilities[:, index])
             for index in present
-            if len(present) > 1 and index >= 0 and self.rare in (None, index)
+            if len(present) > 1 and index >= 0 and self.positive in (None, index)
         ]
 
     def evidence(self, rows: Array) -> float:
@@ -66,42 +99,40 @@ class Outcomes:
         return np.where(self.actual < 0, 0.0, given)
 
 
-def rarer(actual: Array) -> int:
-    """The rarer of two classes, or the second if they are level."""
-    return int(np.sum(actual == 1) <= np.sum(actual == 0))
+def positive_class(classes: int, named: int | None, actual: Array) -> int | None:
+    """Of two classes, the one that the user named, or else the rarer, or the second if level."""
+    if classes != 2:
+        return None
+    return int(np.sum(actual == 1) <= np.sum(actual == 0)) if named is None else named
 
 
-def score(
-    part: str, outputs: Array, actual: Array, weights: Array, trained_on: Array, table: Table
-) -> Score:
-    """Score probabilities [rows, classes] or values [rows, 1] against class indices or values."""
-    usual = usual_answer(trained_on, np.ones(len(trained_on)), classify=bool(table.classes))
-    return judge(part, Outcomes.of(outputs, actual, weights, trained_on, table), usual)
+def baseline_answer(outcomes: Outcomes) -> float:
+    """The best one answer for all of these rows: their commonest class, or their mean."""
+    if not outcomes.classes:
+        return outcomes.mean(outcomes.actual)
+    known = outcomes.actual >= 0
+    return int(np.bincount(outcomes.actual[known], outcomes.weights[known], minlength=1).argmax())
 
 
-def usual_answer(target: Array, weights: Array, *, classify: bool) -> float:
-    """The commonest class, or the mean."""
-    if not classify:
-        return _mean(target, weights)
-    known = target >= 0
-    return int(np.bincount(target[known].astype(int), weights[known], minlength=1).argmax())
-
-
-def judge(part: str, outcomes: Outcomes, usual: float) -> Score:
-    """The baseline always answers with `usual`."""
+def score(part: str, outcomes: Outcomes) -> Score:
     predicted, actual, weights = outcomes.predicted, outcomes.actual, outcomes.weights
-    if outcomes.probabilities is None:
+    usual = baseline_answer(outcomes)
+    if not outcomes.classes:
         value, baseline = (
-            float(np.sqrt(_mean(np.square(guess - actual), weights)))
-            for guess in (predicted, usual)
+            float(np.sqrt(outcomes.mean(np.square(guess - actual)))) for guess in (predicted, usual)
         )
         return Score(part, "rmse", value, baseline, len(actual))
+
+    value, baseline = (outcomes.mean(actual == guess) for guess in (predicted, usual))
+    labels = Score(
+        part, "accuracy", value, baseline, len(actual), same_answer=_same_answer(outcomes)
+    )
+    if outcomes.probabilities is None:
+        return labels
 
     # It takes a second to import, which export and regressions need not pay.
     from sklearn.metrics import average_precision_score, log_loss, roc_auc_score
 
-    value, baseline = (_mean(actual == guess, weights) for guess in (predicted, usual))
-    weights = weights if weights.any() else np.ones(len(weights))
     rankings = outcomes.rankings()
     auc, pr_auc = (
         _rounded([metric(*ranking, sample_weight=weights) for ranking in rankings])
@@ -110,32 +141,17 @@ def judge(part: str, outcomes: Outcomes, usual: float) -> Score:
     # Only the true class's probability enters the loss, so any number of classes is as two.
     true = np.ones(len(actual), int)
     loss = log_loss(true, outcomes.likelihoods(), sample_weight=weights, labels=[0, 1])
-    return Score(
-        part,
-        "accuracy",
-        value,
-        baseline,
-        len(actual),
-        auc=auc,
-        pr_auc=pr_auc,
-        log_loss=_rounded([loss]),
-        same_answer=_same_answer(outcomes),
+    return replace(
+        labels, auc=auc, pr_auc=pr_auc, log_loss=_rounded([loss]), positive=outcomes.positive_name
     )
 
 
 def _same_answer(outcomes: Outcomes) -> float | None:
     """The share of rows given one class, if the others are given under half as often as is due."""
-    favourite = np.bincount(outcomes.predicted).argmax()
-    given, due = (
-        _mean(classes == favourite, outcomes.weights)
-        for classes in (outcomes.predicted, outcomes.actual)
-    )
+    favourite = np.bincount(outcomes.predicted, outcomes.weights).argmax()
+    given = outcomes.mean(outcomes.predicted == favourite)
+    due = outcomes.mean(outcomes.actual == favourite)
     return given if given >= _NEARLY_ALL and 1 - given < (1 - due) / 2 else None
-
-
-def _mean(values: Array, weights: Array) -> float:
-    """The few rows that are held out of a small table may all weigh nothing."""
-    return float(np.average(values, weights=weights if weights.any() else None))
 
 
 def _rounded(values: list[float]) -> float | None:

@@ -53,9 +53,12 @@ def by_class(outcomes: Outcomes, classes: int) -> list[Detection]:
 
 
 def by_cutoff(outcomes: Outcomes, in_use: float) -> dict[float, Detection]:
-    """What each threshold would find of the rarer of two classes."""
+    """What each threshold would find of the positive class."""
     assert outcomes.probabilities is not None
-    stated, wanted = outcomes.probabilities[:, outcomes.rare], outcomes.actual == outcomes.rare
+    stated, wanted = (
+        outcomes.probabilities[:, outcomes.positive],
+        outcomes.actual == outcomes.positive,
+    )
     return {
         cutoff: _finding(stated >= cutoff, wanted, outcomes)
         for cutoff in sorted({*_CUTOFFS, in_use})
@@ -63,9 +66,9 @@ def by_cutoff(outcomes: Outcomes, in_use: float) -> dict[float, Detection]:
 
 
 def calibration(outcomes: Outcomes) -> list[Band]:
-    """Bands of equal size, by the probability of the rarer of two classes, else of the answer."""
+    """Bands of equal size, by the probability of the positive class, else of the answer."""
     assert outcomes.probabilities is not None
-    about = outcomes.predicted if outcomes.rare is None else outcomes.rare
+    about = outcomes.predicted if outcomes.positive is None else outcomes.positive
     stated = outcomes.probabilities[np.arange(len(outcomes.actual)), about]
     count = min(max(len(stated) // _FEW_ROWS, 1), _MOST_BANDS)
     # Rows of one probability share a band, or the file's order would decide how each looks.

@@ -1,6 +1,6 @@
 """`report.html`: one file, with no script and no outside asset."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,6 @@ from batchproof.bundle.manifest import PROMISES, Table
 from batchproof.bundle.stats import Score
 from batchproof.bundle.summary import origin_lines
 from batchproof.compiler.stages import Compiled
-from batchproof.tensors import Array
-from batchproof_training.data.dataset import Dataset
 from batchproof_training.data.guesses import Reading
 from batchproof_training.evaluation.bootstrap import own_intervals
 from batchproof_training.evaluation.scores import Outcomes
@@ -38,9 +36,7 @@ class Part:
     """Rows that the model was scored on, and its outputs for them."""
 
     name: str
-    outputs: Array
-    rows: Dataset
-    groups: Array
+    outcomes: Outcomes
     fair: bool = True  # whether none of them was trained on
 
 
@@ -50,7 +46,6 @@ def render_report(
     readings: list[Reading],
     notices: list[str],
     parts: list[Part],
-    trained_on: Array,
     *,
     name: str,
     version: str | int,
@@ -59,9 +54,7 @@ def render_report(
     table, stats = compiled.table, compiled.stats
     assert table
     judged = max(index for index, part in enumerate(parts) if part.fair)
-    part, score = parts[judged], stats.scores[judged]
-    outcomes = Outcomes.of(part.outputs, part.rows.target, part.rows.weights, trained_on, table)
-    outcomes = replace(outcomes, groups=part.groups)
+    outcomes, score = parts[judged].outcomes, stats.scores[judged]
     return _TEMPLATES.get_template("report.html").render(
         name=name,
         version=version,
@@ -72,8 +65,8 @@ def render_report(
         judged=score,
         unfair=[part.name for part in parts if not part.fair],
         intervals=_intervals(score, outcomes),
-        weighted=bool(np.ptp(outcomes.weights)),
-        grouped=len(np.unique(part.groups)) < len(part.groups),
+        weighted=outcomes.weighted,
+        grouped=outcomes.grouped,
         promise=PROMISES[compiled.lowered.arithmetic],
         origin=origin_lines(stats),
         fitted=fitted,
@@ -115,7 +108,7 @@ def _of_classes(outcomes: Outcomes, table: Table) -> dict[str, Any]:
     stated, observed = [100 * b.stated for b in bands], [100 * b.observed.value for b in bands]
     lows, highs = [100 * b.observed.low for b in bands], [100 * b.observed.high for b in bands]
     both = Axis.covering([0, 1, *stated, *highs])
-    in_use = table.threshold[1] if table.threshold else 0.5
+    in_use = outcomes.threshold or 0.5
     return {
         "findings": findings,
         "labels": [table.classes[index] for index in shown],
@@ -123,8 +116,8 @@ def _of_classes(outcomes: Outcomes, table: Table) -> dict[str, Any]:
         "bands": bands,
         "calibration": chart(stated, {"validation": observed}, both, both),
         "whiskers": chart(stated, {"low": lows, "high": highs}, both, both).series,
-        "rare": None if outcomes.rare is None else table.classes[outcomes.rare],
-        "cutoffs": {} if outcomes.rare is None else by_cutoff(outcomes, in_use),
+        "positive": outcomes.positive_name,
+        "cutoffs": {} if outcomes.positive is None else by_cutoff(outcomes, in_use),
         "in_use": in_use,
     }
 

@@ -53,7 +53,7 @@ def _of_classes(score: Score, outcomes: Outcomes, table: Table) -> Verdict:
     )
     if score.auc is None:
         return Verdict(False, _UNPROVEN, f"They are all of one class. {evidence}")
-    wanted = "a class" if outcomes.rare is None else f"“{table.classes[outcomes.rare]}”"
+    wanted = "a class" if outcomes.positive is None else f"“{table.classes[outcomes.positive]}”"
     evidence = (
         f"It ranks a row of {wanted} above a row of another class {percent(score.auc)} of the "
         f"time (AUC), where guessing gives 50%. {evidence}"
@@ -66,7 +66,7 @@ def _of_classes(score: Score, outcomes: Outcomes, table: Table) -> Verdict:
             "The model ranks rows better than guessing, but predicts one class for "
             f"{percent(score.same_answer)} of them."
         )
-        advice = "" if outcomes.rare is None else " Choose a threshold from the cutoffs below."
+        advice = "" if outcomes.positive is None else " Choose a threshold from the cutoffs below."
         return Verdict(False, headline, evidence + advice)
     return Verdict(
         True, f"The model is better than guessing, with an AUC of {score.auc:.3f}.", evidence
