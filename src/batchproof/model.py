@@ -14,6 +14,7 @@ from batchproof.errors import InputError
 from batchproof.explain.explainer import Explainer
 from batchproof.runtime.engine import Engine
 from batchproof.schema.tensor_input import as_numpy
+from batchproof.schema.top_k import TopK
 from batchproof.scorer import Scorer
 from batchproof.tensors import Array, Tensors, is_ragged
 
@@ -42,15 +43,20 @@ class Model:
     def device(self) -> str:
         return self._scorer.engine.device
 
-    def predict(self, rows: Any, *, prompt_name: str | None = None) -> list[dict[str, Any]]:
+    def predict(
+        self, rows: Any, top_k: int | None = None, *, prompt_name: str | None = None
+    ) -> list[dict[str, Any]]:
         """One answer for each row, as the `:predict` route gives them.
 
         `rows` is a DataFrame, a list of dicts, a dict of columns, or an array or `torch.Tensor`
         whose columns are in the model's order. A model with a tokenizer also takes a list of texts,
         or of pairs, and puts the prompt named `prompt_name` before each.
+        `top_k` keeps a classifier's best few classes, best first.
         """
+        best = None if top_k is None else TopK(self._scorer.output, top_k)
         inputs = self._scorer.schema.prompted(prompt_name).encode(as_numpy(rows))
-        return self._scorer.answers(inputs, self._scorer.run(inputs))
+        answers = self._scorer.answers(inputs, self._scorer.run(inputs))
+        return best.answers(answers) if best else answers
 
     def explain(self, rows: Any, *, explain_class: str | int | None = None) -> list[dict[str, Any]]:
         """The answers of `predict` with their `reasons`, as the `:explain` route gives them.

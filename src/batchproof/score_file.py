@@ -16,6 +16,7 @@ from batchproof.schema import TableInput, TextInput
 from batchproof.schema.answers import TRUNCATED, Answer, Coded
 from batchproof.schema.names import match_names
 from batchproof.schema.text_input import Tokens
+from batchproof.schema.top_k import TopK
 from batchproof.schema.values import Cells
 from batchproof.scorer import Scorer
 from batchproof.tables.arrow import ArrowCells
@@ -32,6 +33,7 @@ class Extras:
     """What a scored file holds beside the answers."""
 
     keep: Sequence[str] = ()  # columns of the data, which come first
+    top_k: int | None = None  # how many of the best classes stand in for them all
     reasons: int = 0  # for each row
     explain_class: str | None = None
     stamp: bool = False  # whether the model's version and hash are columns
@@ -66,6 +68,7 @@ def score_file(
     check_encoding_is_used(encoding, data)
     tally, keep, bundle = FileCounts(), extras.keep, scorer.bundle
     schema = scorer.schema.prompted(prompt_name)
+    output = scorer.output if extras.top_k is None else TopK(scorer.output, extras.top_k)
     explainer = Explainer(scorer) if extras.reasons else None
     if explainer:
         explainer.entry_of(extras.explain_class)  # An unknown class is no fault of the data's.
@@ -83,9 +86,7 @@ def score_file(
         return columns
 
     def answer(inputs: Tensors) -> CellsByName:
-        columns = {
-            name: _as_cells(x) for name, x in scorer.output.columns(scorer.run(inputs)).items()
-        }
+        columns = {name: _as_cells(x) for name, x in output.columns(scorer.run(inputs)).items()}
         rows = count_rows(inputs)
         if isinstance(schema, TextInput):
             cut = inputs.truncated if isinstance(inputs, Tokens) else ()

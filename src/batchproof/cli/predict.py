@@ -25,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=".csv, .tsv, .jsonl or .parquet (default: print CSV)",
     )
     add("--keep", action="append", default=[], metavar="COLUMN", help="copy a column to the output")
+    add("--top-k", type=positive, metavar="K", help="write only the K best classes, best first")
     add("--reasons", type=positive, default=0, metavar="K", help="add each row's K main reasons")
     add("--explain-class", metavar="CLASS", help="give reasons for it (default: the predicted one)")
     add("--prompt-name", metavar="NAME", help="put this prompt of the model before each text")
@@ -49,7 +50,11 @@ def run(args: argparse.Namespace) -> None:
     bundle = open_bundle(args.model)
     engine = Engine(bundle, device=args.device, bulk=True)
     extras = Extras(
-        keep=args.keep, reasons=args.reasons, explain_class=args.explain_class, stamp=args.stamp
+        keep=args.keep,
+        top_k=args.top_k,
+        reasons=args.reasons,
+        explain_class=args.explain_class,
+        stamp=args.stamp,
     )
     bar = tqdm(desc="Scoring", unit=" rows", unit_scale=True, leave=False, disable=None)
     with _unwinding_when_stopped(), bar:
