@@ -27,6 +27,9 @@ from batchproof.tensors import Array, Tensors, count_rows
 
 T = TypeVar("T")
 
+# In place of a column that moved the score by nothing, or only by rounding.
+_NO_REASON = {"column": None, "value": None, "reference": None, "contribution": 0.0}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Extras:
@@ -77,6 +80,8 @@ def score_file(
     def reasons(explainer: Explainer, inputs: Tensors) -> CellsByName:
         answers, shown = list[Answer](), extras.reasons
         for answer in explainer.each(inputs, extras.explain_class):
+            real = {reason["column"] for reason in explainer.real_reasons(answer)}
+            answer[REASONS] = [r if r["column"] in real else _NO_REASON for r in answer[REASONS]]
             answers.append(answer)
             progress(1)
         columns = reason_columns(answers, shown, errors=explainer.states_errors)

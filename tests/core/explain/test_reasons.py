@@ -101,7 +101,7 @@ def test_a_regression_explains_its_value(root):
 def test_a_wide_models_made_up_rows_are_never_all_in_memory(tmp_path, monkeypatch):
     monkeypatch.setattr(mixtures, "RUN_BYTES", 2**17)
     monkeypatch.setattr(estimate, "MOST_ROWS", 0)
-    frame = pd.DataFrame(np.random.default_rng(0).random((4, 200), "f4")).add_prefix("c")
+    frame = pd.DataFrame(np.random.default_rng(0).random((20, 200), "f4")).add_prefix("c")
     model = imported(
         tmp_path, simple(200, "s = MatMul(x, w); y = Abs(s)", w=(200, 1)), calibrate=frame
     )
@@ -113,7 +113,7 @@ def test_a_wide_models_made_up_rows_are_never_all_in_memory(tmp_path, monkeypatc
 
 
 def test_a_refused_mixture_names_the_callers_row(tmp_path):
-    frame = pd.DataFrame({"a": [1.0, 3.0], "b": [0.0, 2.0]})
+    frame = pd.DataFrame({"a": [1.0, 3.0] * 10, "b": [0.0, 2.0] * 10})
     source = simple(2, "d = MatMul(x, w); y = Sqrt(d)", w=[[1.0], [-1.0]])
     with pytest.raises(InputError, match="row 1: The model refuses a mixture"):
         imported(tmp_path, source, calibrate=frame).explain([[2, 1], [9, 8]])
@@ -140,7 +140,9 @@ def test_a_scored_file_has_the_main_reasons_and_its_model(stored, cli, tmp_path)
     assert table.schema.metadata[b"batchproof.model_version"] == b"1"
     assert table.column_names[-1] == "reason_5_contribution"
     second = [answer["reasons"][1] for answer in model.explain(frame)]
-    assert table["reason_2"].to_pylist() == [reason["column"] for reason in second]
+    named = [reason["column"] if reason["contribution"] else None for reason in second]
+    assert table["reason_2"].to_pylist() == named
+    assert None in named  # A column that moved nothing is not given as a reason.
     assert table["reason_2_contribution"].to_pylist() == [r["contribution"] for r in second]
 
     out = pd.read_csv(io.StringIO(cli("predict", path, data, "--reasons", 1, "--stamp").out))
