@@ -85,7 +85,8 @@ def find_basis(compiled: Compiled, schema: Schema, reference: Reference | None) 
     if reference:
         rows, count = reference.rows, count_rows(reference.rows)
         about = f"the mean over {count} given rows" if count > 1 else "the given row"
-    elif table.table.imported and compiled.traced.rows.real:
+    elif table.table.imported and compiled.traced.rows.real and compiled.stats.columns:
+        # Calibration rows too few for statistics would show through their typical row too.
         rows = typical_row(table, compiled.traced.source.options.rows or {})
         about = "each column at its typical value in calibration"
     else:

@@ -61,7 +61,9 @@ class Explainer:
         self.made_up_rows = self._method.made_up_rows  # for each row, before any doubling
 
     def explain(self, inputs: Tensors, explain_class: Label | None = None) -> list[Answer]:
-        """For checked rows. The class to explain is each row's predicted one, unless given."""
+        """For checked rows. The class to explain is the one given, or else the one that training
+        was told is positive, or else each row's predicted one.
+        """
         return list(self.each(inputs, explain_class))
 
     def each(self, inputs: Tensors, explain_class: Label | None) -> Iterator[Answer]:
@@ -90,7 +92,7 @@ class Explainer:
     def entry_of(self, explain_class: Label | None) -> int | None:
         """An output of several values and no classes has their places for names."""
         if explain_class is None:
-            return None
+            return self._schema.table.positive
         if self._output.size == 1:
             raise InputError(f"There is no class {brief(explain_class)}: the model gives a value.")
         classes = self._named.classes if self._named else range(self._output.size)
@@ -250,6 +252,6 @@ def _basis(scorer: Scorer, schema: TableInput) -> Basis:
     if [seen.name for seen in stats] != schema.names:
         raise BatchproofError(
             "This model cannot give reasons, since it has no statistics to take a reference row "
-            "from. Export it again with --reference DATA or --calibrate DATA."
+            "from. Export it again with --reference DATA, or with more rows as --calibrate DATA."
         )
     return basis_from_stats(schema, stats)

@@ -29,7 +29,9 @@ class ScoreColumns:
         self.width = len(named.classes) if named else 1  # of that tensor
         self._entry: int | None = 0
         if named:
-            self._entry = _positive(manifest) if self.width == 2 else None
+            self._entry = None
+            if self.width == 2:  # The class that is decided on, or else the last.
+                self._entry = 1 if manifest.positive is None else manifest.positive
             whose = "the likeliest class" if self._entry is None else named.classes[self._entry]
             columns.append(Column(f"{named.prefix} of {whose}", "number"))
             if self.width <= _MOST_CLASSES:
@@ -50,13 +52,6 @@ class ScoreColumns:
         if self._classes and len(self.table.columns) > 1:
             columns.append(predicted_classes(values, self._classes.threshold))
         return np.stack(columns, axis=1, dtype=np.float64)
-
-
-def _positive(manifest: Manifest) -> int:
-    """Of two classes, the one that is decided on, or else the last."""
-    if manifest.prediction and manifest.prediction.positive is not None:
-        return manifest.prediction.positive
-    return manifest.table.threshold[0] if manifest.table and manifest.table.threshold else 1
 
 
 def with_scores(

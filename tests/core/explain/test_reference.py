@@ -64,8 +64,9 @@ def test_a_lone_probability_is_that_of_the_last_class(tmp_path):
     assert declined["probabilities"] == pytest.approx({"repaid": 0.7310586, "default": 0.2689414})
     assert (declined["prediction"], approved["prediction"]) == ("default", "repaid")
     assert [(r["column"], r["contribution"]) for r in declined["reasons"]] == [("a", 1), ("b", -2)]
+    (other := tmp_path / "other").mkdir()
     with pytest.raises(BatchproofError, match="If it is a logit, add a sigmoid"):
-        imported(tmp_path, lone("y = MatMul(x, w)"), classes=["repaid", "default"])
+        imported(other, lone("y = MatMul(x, w)"), classes=["repaid", "default"])
 
 
 def test_a_long_file_gives_a_hundred_rows_from_all_along_it(booster, lender, cli, tmp_path):
@@ -104,7 +105,7 @@ def test_a_pickle_carries_the_reference(lender):
 
 def test_a_code_is_never_averaged(tmp_path):
     frame = pd.DataFrame({"code": [1, 1, 5, 90, 90, 90, 7], "size": [0.5, 1, 1, 1, 1, 1, 5]})
-    (answer,) = imported(tmp_path, ROOT, calibrate=frame).explain([[9, 1]])
+    (answer,) = imported(tmp_path, ROOT, calibrate=pd.concat([frame] * 3)).explain([[9, 1]])
     assert {r["column"]: r["reference"] for r in answer["reasons"]} == {"code": 7, "size": 1.5}
 
 
