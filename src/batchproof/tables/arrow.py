@@ -108,9 +108,9 @@ def _parse(texts: Any, notation: Notation) -> Any:
     """Arrow and Python both round a decimal correctly, so they give it the same bits."""
     # A cast that fails takes longer than the pattern does, so it is tried on a few cells first.
     if notation.with_point == ".":
-        lengths = pc.binary_length(texts)
-        usual = pc.and_(pc.greater(lengths, 0), pc.less_equal(lengths, _LONGEST_PLAIN))
-        given = texts if pc.all(usual).as_py() else pc.if_else(usual, texts, None)
+        lengths = pc.binary_length(texts).to_numpy(zero_copy_only=False)
+        usual = (lengths > 0) & (lengths <= _LONGEST_PLAIN)
+        given = texts if usual.all() else pc.if_else(usual, texts, None)
         try:
             given[:256].cast(pa.float64())
             return given.cast(pa.float64())

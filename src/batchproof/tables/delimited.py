@@ -21,6 +21,7 @@ from batchproof.tables.text_file import TextFile
 
 # Characters in a block. This, not the file's length, sets the memory that reading takes.
 BLOCK = 4 << 20
+_PIECES = 16
 
 # Characters in any cell, even of a column that is not read. It bounds what an open quote can take.
 LONGEST_FIELD = 10_000_000
@@ -79,7 +80,7 @@ class _Rows:
 def _blocks(file: IO[str], rows: _Rows, grid: Grid) -> Iterator[Chunk]:
     if find_spec("pyarrow") is None:  # The serving image has none, and `verify` runs there.
         yield from grid.chunks(rows.read(file))
-    while block := file.read(BLOCK) + file.readline():
+    while block := _next_block(file):
         from batchproof.tables.arrow import plain_columns
 
         # Many files end in a blank line, which need not send their last block the slow way.
@@ -93,6 +94,12 @@ def _blocks(file: IO[str], rows: _Rows, grid: Grid) -> Iterator[Chunk]:
             block = block[len(plain) :]
         if lines := io.StringIO(block, newline="").readlines():
             yield from grid.chunks(rows.read(chain(lines, file), len(lines)))
+
+
+def _next_block(file: IO[str]) -> str:
+    """Whole lines. Read in pieces, they are decoded within the processor's cache."""
+    pieces = [file.read(BLOCK // _PIECES) for _ in range(_PIECES)]
+    return "".join([*pieces, file.readline()])
 
 
 def _verbatim_lines(text: TextFile) -> Iterator[Line]:
