@@ -8,6 +8,7 @@ from sklearn.linear_model import LogisticRegression
 from batchproof import BatchproofError, export, load
 from batchproof.bundle.decision import Decision, check_successor, read_threshold
 from batchproof.bundle.folder import open_bundle, promote, versions, write_bundle
+from tests.loans import loans
 
 NAMES = ("malignant", "benign")
 
@@ -67,3 +68,25 @@ def test_exporting_again_does_not_lose_the_cutoff(tmp_path):
 
     export(fitted, out=tmp_path, threshold="none", **decided)
     assert load(tmp_path).predict([[-1]])[0]["prediction"] == "keeps"
+
+
+def test_training_again_does_not_lose_the_cutoff_or_move_it_to_the_other_class(cli, tmp_path):
+    def train(frame, *flags):
+        frame.drop(columns="loss").to_csv(data := tmp_path / "loans.csv", index=False)
+        quick = "--hidden=4", "--epochs=1"
+        return cli("train", data, "--target=outcome", "--out", tmp_path / "m", *quick, *flags)
+
+    usual = loans(80).assign(outcome=["default"] * 20 + ["repaid"] * 60)
+    crisis = usual.assign(outcome=["default"] * 60 + ["repaid"] * 20)
+    assert train(usual, "--threshold=0.2").status == 0
+    for result, missing in [
+        (train(usual), "--threshold 0.2"),
+        (train(crisis, "--threshold=0.2"), "--positive default"),
+        (train(usual.replace({"default": "D", "repaid": "R"}), "--threshold=none"), "class names"),
+    ]:
+        assert (result.status, missing in result.err) == (2, True)
+
+    assert train(usual, "--threshold=none").status == 0
+    assert open_bundle(tmp_path / "m").manifest.table.threshold is None
+    assert "version 1 lacks" not in cli("promote", tmp_path / "m", "1").err
+    assert "lacks the cutoff" in cli("promote", tmp_path / "m", "2").err
