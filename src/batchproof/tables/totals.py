@@ -1,4 +1,4 @@
-"""Rows at the foot of a table that sum up the rest.
+"""Rows that sum up others: totals at the foot of a table, and subtotals within it.
 
 A word is no proof, since Total is a company too. A row is left out only if its numbers add up.
 Numbers alone are no proof either: in a short table, a real row can be the sum of the others.
@@ -8,10 +8,11 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 
-from batchproof.errors import InputError
+from batchproof.errors import InputError, counted
 from batchproof.schema.values import Cells, Notation, is_missing, to_number, to_numbers
 from batchproof.tables.chunk import Chunk, concatenate
 from batchproof.tensors import Array
@@ -23,6 +24,9 @@ _LABEL = re.compile(
     r"|average|avg|mean|合计|合計|总计|итого)\b(?P<more>.{0,30})",
     re.IGNORECASE,
 )
+# A spreadsheet names a subtotal after its group, as in "East Total".
+_SUBTOTAL = re.compile(r"\b(sub)?totals?\b", re.IGNORECASE)
+_LABEL_COLUMNS = 3
 _FOOT_ROWS = 4
 _FEWEST_ABOVE = 3
 _CHECKED_COLUMNS = 8
@@ -44,6 +48,49 @@ def without_totals(read: Read, *, only_labelled: bool = False) -> Iterator[Chunk
             yield last
             last = chunk
     yield _without_foot(last, read if last.start else lambda: [last], only_labelled)
+
+
+def without_subtotals(table: Chunk) -> Chunk:
+    """A whole table, less each labelled row that sums up its group, or all the rows above."""
+    labelled = {
+        row
+        for cells in islice(table.columns.values(), _LABEL_COLUMNS)
+        for row, cell in enumerate(cells)
+        if isinstance(cell, str) and _SUBTOTAL.search(cell)
+    }
+    subtotals = _rows_that_add_up(table, sorted(labelled)) if labelled else []
+    if not subtotals:
+        return table
+    starts, stops = [0, *(row + 1 for row in subtotals)], [*subtotals, len(table)]
+    rest = concatenate(table.rows(a, b) for a, b in zip(starts, stops, strict=True) if a < b)
+    doubts = tuple(f"Kept {_place(table, row)}:" for row in subtotals[-_FOOT_ROWS:])
+    notices = [notice for notice in table.notices if not notice.startswith(doubts)]
+    notices.append(
+        f"Left out {counted(len(subtotals), 'row')} that sum up those above them. The first is "
+        f"{_place(table, subtotals[0])}."
+    )
+    return replace(rest, notices=notices)
+
+
+def _rows_that_add_up(table: Chunk, labelled: list[int]) -> list[int]:
+    """A few may match by chance, so none counts unless most do."""
+    notation = table.notation(table.columns)
+    names = list(_numbers_in(table, labelled[0], notation))
+    columns = [_numbers(table.columns[name], notation) for name in names]
+    if not (columns := [column for column in columns if len(column)]):
+        return []
+    numbers = np.nan_to_num(np.column_stack(columns))
+    found, start, proofs, all_above = [], 0, 0, np.zeros(len(columns))
+    for row in labelled:
+        group = numbers[start:row].sum(axis=0)
+        all_above += group
+        given = numbers[row]
+        equal = np.isclose(given, [group, all_above], rtol=1e-4, atol=0) & (given != 0)
+        if 2 * equal.sum(axis=1).max() >= max(1, np.count_nonzero(given)):
+            found.append(row)
+            proofs += row - start > 1  # A group of one row proves nothing.
+        start = row + 1
+    return found if proofs > 1 and 2 * len(found) > len(labelled) else []
 
 
 def _without_foot(last: Chunk, read: Read, only_labelled: bool) -> Chunk:

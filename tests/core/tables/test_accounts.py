@@ -16,6 +16,7 @@ from batchproof.tables import header
 from batchproof.tables.chunk import concatenate
 from batchproof.tables.frames import read_frame
 from batchproof.tables.readers import read_table
+from batchproof.tables.totals import without_subtotals
 
 SHOPS = "shop,sales,staff\na,10.5,1\nb,20,2\nc,30,3\nd,40,4\n"
 
@@ -88,6 +89,18 @@ def test_a_row_to_score_is_kept_though_it_is_the_sum_of_the_others(read, tmp_pat
 )
 def test_a_name_that_is_like_a_label_and_one_lucky_number_make_no_total(read, foot, rows):
     assert len(read(SHOPS + foot, to_score=True)) == rows
+
+
+def test_subtotals_are_left_out_and_a_shop_named_total_is_not(read):
+    east, west = "a,10.5,1\nb,20,2\n", "c,30,3\nd,40,4\n"
+    sheet = f"shop,sales,staff\n{east}East Total,30.5,3\n{west}West Total,70,7\n"
+    table = without_subtotals(read(sheet + "Grand Total,100.5,10\n"))
+    assert cells(table) == cells(read(SHOPS))
+    assert table.notices == [
+        "Left out 3 rows that sum up those above them. The first is line 4 of t.csv."
+    ]
+    shops = read(f"shop,sales,staff\n{east}Total,12,3\n{west}Total,9,2\n{east}")
+    assert len(without_subtotals(shops)) == 8
 
 
 def test_a_json_key_counts_however_late_it_comes(read):
