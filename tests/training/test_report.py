@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 from scipy.stats import binomtest
 
+from batchproof_training.evaluation.classes import by_cutoff, calibration, confusion
+from batchproof_training.evaluation.figures import figure, percent
 from batchproof_training.evaluation.scores import Outcomes
-from batchproof_training.report.charts import Axis, figure, percent
-from batchproof_training.report.classes import by_cutoff, calibration, confusion
+from batchproof_training.report.charts import Axis
 
 
 def two_classes(stated, actual):
@@ -70,5 +71,5 @@ def test_the_confusion_matrix_counts_answers_that_it_does_not_show():
 
 def test_a_report_names_its_model_and_opens_with_the_verdict(models):
     report = (models / "batch-exact/1/report.html").read_text()
-    parts = ["<h1>batch-exact, version 1", "guessing", "Each class", "Cutoffs", "Calibration"]
+    parts = ["<h1>batch-exact, version 1", "Ranking", "Each class", "Cutoffs", "Calibration"]
     assert sorted(parts, key=report.index) == parts

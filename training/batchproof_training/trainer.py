@@ -12,7 +12,7 @@ import numpy as np
 from batchproof.bundle import folder
 from batchproof.bundle.decision import NO_CUTOFF, Decision, Threshold, check_successor, cutoff_of
 from batchproof.bundle.manifest import Arithmetic, Label, Table
-from batchproof.bundle.stats import Input, Score, Stats
+from batchproof.bundle.stats import Input, Score, Stats, Verdict
 from batchproof.compiler.ir.evaluate import run_graph
 from batchproof.compiler.origin import file_input, record_origin
 from batchproof.compiler.pipeline import compile_model
@@ -30,13 +30,14 @@ from batchproof_training.data.guesses import Reading
 from batchproof_training.data.sources import as_chunk, content_hash
 from batchproof_training.data.target import Task, find_column, with_decision
 from batchproof_training.evaluation.scores import Outcomes, positive_class, score
+from batchproof_training.evaluation.verdict import judge
 from batchproof_training.fit.learning import Learned, learn
 from batchproof_training.fit.network import Norm
 from batchproof_training.fit.recipe import Freeze
 from batchproof_training.fit.to_onnx import describe
 from batchproof_training.options import TrainingOptions
 from batchproof_training.progress import Progress
-from batchproof_training.report.page import Part, render_report
+from batchproof_training.report.page import Part, judged_part, render_report
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class Trained:
     path: Path
     validation: Score
     test: Score | None
+    verdict: Verdict
     notices: tuple[str, ...] = ()  # about the tables, such as rows that both have
 
 
@@ -102,10 +104,13 @@ def train(
     # Fold the norms and make the sums exact, as for any other model.
     compiled = compile_model(learned.model, arithmetic=arithmetic, rows={FEATURES: held.features})
 
-    # Score it.
+    # Score it, and judge it.
     parts = _parts(compiled, learned, tables)
     scores = tuple(score(part.name, part.outcomes) for part in parts)
-    compiled = replace(compiled, stats=msgspec.structs.replace(compiled.stats, scores=scores))
+    judged = judged_part(parts)
+    verdict = judge(scores[judged], parts[judged].outcomes)
+    stats = msgspec.structs.replace(compiled.stats, scores=scores, verdict=verdict)
+    compiled = replace(compiled, stats=stats)
 
     # Export it, with its source and a report.
     report = render_report(
@@ -115,9 +120,8 @@ def train(
     files = {folder.SOURCE: learned.model.SerializeToString(), folder.REPORT: report.encode()}
     fitted_rows = {FEATURES: np.delete(dataset.features, learned.held_rows, axis=0)}
     written = publish(pack(compiled, files, fitted_rows), out)
-    return Trained(
-        written.path, scores[0], scores[1] if tables.test else None, tuple(tables.notices)
-    )
+    tested = scores[1] if tables.test else None
+    return Trained(written.path, scores[0], tested, verdict, tuple(tables.notices))
 
 
 @dataclass(frozen=True)

@@ -45,7 +45,7 @@ def score_lines(stats: Stats) -> list[str]:
     if verdict := stats.verdict:
         lines += [verdict.headline, f"  {verdict.basis}"]
         for claim in verdict.claims:
-            lines.append(f"  {claim.subject.capitalize()} ({claim.status}): {claim.evidence}")
+            lines.append(f"  [{claim.status}] {claim.subject.capitalize()}: {claim.evidence}")
             if claim.advice:
                 lines.append(f"    {claim.advice}")
     return lines

@@ -13,6 +13,7 @@ from batchproof_training.evaluation.bootstrap import intervals
 from batchproof_training.evaluation.labelled import Labelled, run_over
 from batchproof_training.evaluation.meaning import Meaning, gives_classes, interpret
 from batchproof_training.evaluation.scores import Outcomes, score
+from batchproof_training.evaluation.verdict import judge
 
 _FEWEST_ROWS = 30  # Resamples of fewer vary too little, and one row's do not vary at all.
 
@@ -23,7 +24,8 @@ class Judgement:
     notices: list[str]
 
     def stats(self) -> Stats:
-        return Stats(scores=(score("test", self.meaning.outcomes),))
+        found = score("test", self.meaning.outcomes)
+        return Stats(scores=(found,), verdict=judge(found, self.meaning.outcomes))
 
 
 @dataclass(frozen=True)

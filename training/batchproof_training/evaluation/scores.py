@@ -11,6 +11,8 @@ from batchproof.bundle.stats import Score
 from batchproof.schema.answers import predicted_classes
 from batchproof.tensors import Array
 
+STANDARD_ERRORS = 2  # A gain or a loss of fewer may be chance.
+_FEWEST_ROWS = 5  # Fewer say too little of their own spread.
 _NEARLY_ALL = 0.95
 # A logarithm's last bit depends on the processor, and `stats.json` must not.
 _DIGITS = 10
@@ -67,6 +69,10 @@ class Outcomes:
     def grouped(self) -> bool:
         return self.groups is not None and len(np.unique(self.groups)) < len(self.groups)
 
+    @property
+    def one_class(self) -> bool:
+        return len(np.unique(self.actual[self.weights > 0])) == 1
+
     def mean(self, values: Array) -> float:
         """Of one value for each row."""
         return float(np.average(values, weights=self.weights))
@@ -91,6 +97,17 @@ class Outcomes:
         if self.groups is not None:
             weights = np.bincount(self.groups[rows], weights)
         return float(weights.sum() ** 2 / np.square(weights).sum()) if weights.any() else 0.0
+
+    def clear_sign(self, gains: Array) -> int:
+        """The sign of the rows' mean gain, or 0 if chance could have given it."""
+        if round(self.evidence(self.weights > 0)) < _FEWEST_ROWS:
+            return 0
+        gain = self.mean(gains)
+        errors = (gains - gain) * self.weights / self.weights.sum()
+        if self.groups is not None:
+            errors = np.bincount(self.groups, errors)
+        standard_error = np.sqrt(np.sum(np.square(errors)))
+        return int(np.sign(gain)) if abs(gain) > STANDARD_ERRORS * standard_error else 0
 
     def likelihoods(self) -> Array:
         """The probability that each row's true class was given."""

@@ -11,7 +11,7 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from batchproof.errors import BatchproofError
-from batchproof.runtime.session import usable_cores
+from batchproof.runtime.cores import usable_cores
 from batchproof.tensors import Array
 from batchproof_training.fit.ensemble import merge
 from batchproof_training.fit.network import (

@@ -12,11 +12,11 @@ from batchproof.bundle.summary import origin_lines
 from batchproof.compiler.stages import Compiled
 from batchproof_training.data.guesses import Reading
 from batchproof_training.evaluation.bootstrap import own_intervals
+from batchproof_training.evaluation.classes import by_class, by_cutoff, calibration, confusion
+from batchproof_training.evaluation.figures import figure, percent
 from batchproof_training.evaluation.scores import Outcomes
 from batchproof_training.fit.loop import Epoch, Fitted
-from batchproof_training.report.charts import Axis, Chart, chart, figure, percent
-from batchproof_training.report.classes import by_class, by_cutoff, calibration, confusion
-from batchproof_training.report.verdict import verdict
+from batchproof_training.report.charts import Axis, Chart, chart
 
 _MOST_CLASSES = 20  # in the confusion matrix
 _MOST_POINTS = 1000
@@ -40,6 +40,11 @@ class Part:
     fair: bool = True  # whether none of them was trained on
 
 
+def judged_part(parts: list[Part]) -> int:
+    """The verdict and the details are those of the last part that was not trained on."""
+    return max(index for index, part in enumerate(parts) if part.fair)
+
+
 def render_report(
     compiled: Compiled,
     fitted: Fitted,
@@ -50,10 +55,10 @@ def render_report(
     name: str,
     version: str | int,
 ) -> str:
-    """`parts` go with the bundle's scores. The verdict and the details follow the last fair one."""
+    """`parts` go with the bundle's scores."""
     table, stats = compiled.table, compiled.stats
     assert table
-    judged = max(index for index, part in enumerate(parts) if part.fair)
+    judged = judged_part(parts)
     outcomes, score = parts[judged].outcomes, stats.scores[judged]
     return _TEMPLATES.get_template("report.html").render(
         name=name,
@@ -61,7 +66,7 @@ def render_report(
         compiled=compiled,
         table=table,
         stats=stats,
-        verdict=verdict(score, outcomes, table),
+        verdict=stats.verdict,
         judged=score,
         unfair=[part.name for part in parts if not part.fair],
         intervals=_intervals(score, outcomes),

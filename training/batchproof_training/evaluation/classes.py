@@ -23,7 +23,11 @@ class Share:
     value: float
     low: float
     high: float
-    few: bool  # whether the rows are too few to be a finding
+    evidence: float  # how many independent rows they are worth
+
+    @property
+    def few(self) -> bool:
+        return round(self.evidence) < _FEW_ROWS
 
 
 @dataclass(frozen=True)
@@ -39,7 +43,7 @@ class Detection:
 
 @dataclass(frozen=True)
 class Band:
-    """Rows that were given much the same probability."""
+    """The mean probability that some rows were given, and the share of them that came true."""
 
     stated: float
     observed: Share
@@ -47,7 +51,7 @@ class Band:
 
 def by_class(outcomes: Outcomes, classes: int) -> list[Detection]:
     return [
-        _finding(outcomes.predicted == index, outcomes.actual == index, outcomes)
+        _detection(outcomes.predicted == index, outcomes.actual == index, outcomes)
         for index in range(classes)
     ]
 
@@ -60,23 +64,28 @@ def by_cutoff(outcomes: Outcomes, in_use: float) -> dict[float, Detection]:
         outcomes.actual == outcomes.positive,
     )
     return {
-        cutoff: _finding(stated >= cutoff, wanted, outcomes)
+        cutoff: _detection(stated >= cutoff, wanted, outcomes)
         for cutoff in sorted({*_CUTOFFS, in_use})
     }
 
 
-def calibration(outcomes: Outcomes) -> list[Band]:
-    """Bands of equal size, by the probability of the positive class, else of the answer."""
+def forecasts(outcomes: Outcomes) -> tuple[Array, Array]:
+    """The probability of the positive class, or else of the answer, and whether it came true."""
     assert outcomes.probabilities is not None
     about = outcomes.predicted if outcomes.positive is None else outcomes.positive
-    stated = outcomes.probabilities[np.arange(len(outcomes.actual)), about]
+    return outcomes.probabilities[np.arange(len(outcomes.actual)), about], outcomes.actual == about
+
+
+def calibration(outcomes: Outcomes) -> list[Band]:
+    """Bands of equal size, from the lowest forecasts to the highest."""
+    stated, came_true = forecasts(outcomes)
     count = min(max(len(stated) // _FEW_ROWS, 1), _MOST_BANDS)
     # Rows of one probability share a band, or the file's order would decide how each looks.
     band_of = np.searchsorted(np.sort(stated), stated) * count // len(stated)
     return [
         Band(float(np.average(stated[band], weights=outcomes.weights[band])), observed)
         for band in (band_of == number for number in np.unique(band_of))
-        if (observed := _share(outcomes.actual == about, band, outcomes))
+        if (observed := share_of(came_true, band, outcomes))
     ]
 
 
@@ -90,21 +99,22 @@ def confusion(outcomes: Outcomes, shown: Array) -> Array:
     return counts
 
 
-def _finding(chosen: Array, wanted: Array, outcomes: Outcomes) -> Detection:
+def _detection(chosen: Array, wanted: Array, outcomes: Outcomes) -> Detection:
     return Detection(
         wanted=int(wanted.sum()),
         chosen=int(chosen.sum()),
-        precision=_share(wanted, chosen, outcomes),
-        recall=_share(chosen, wanted, outcomes),
-        false_alarms=_share(chosen, ~wanted, outcomes),
+        precision=share_of(wanted, chosen, outcomes),
+        recall=share_of(chosen, wanted, outcomes),
+        false_alarms=share_of(chosen, ~wanted, outcomes),
     )
 
 
-def _share(part: Array, whole: Array, outcomes: Outcomes) -> Share | None:
+def share_of(part: Array, whole: Array, outcomes: Outcomes) -> Share | None:
+    """How much of the rows masked by `whole` is in `part`. None if those weigh nothing."""
     if not (n := outcomes.evidence(whole)):
         return None
     p = float(np.average(part[whole], weights=outcomes.weights[whole]))
     middle = (n * p + _Z**2 / 2) / (n + _Z**2)
     reach = _Z * math.sqrt(max(n * p * (1 - p), 0) + _Z**2 / 4) / (n + _Z**2)
     low, high = middle - reach if p > 0 else 0.0, middle + reach if p < 1 else 1.0
-    return Share(int((part & whole).sum()), int(whole.sum()), p, low, high, round(n) < _FEW_ROWS)
+    return Share(int((part & whole).sum()), int(whole.sum()), p, low, high, n)
