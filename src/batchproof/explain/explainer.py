@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from batchproof.explain.estimate import Estimated
 from batchproof.explain.mixtures import Mixtures, Planned, mix
 from batchproof.explain.reference import basis_from_stats
 from batchproof.explain.shapley import Attribution
-from batchproof.explain.summary import Reason, above_rounding, main_reasons
+from batchproof.explain.summary import Reason, above_rounding, all_slight, main_reasons
 from batchproof.schema import Schema, SequenceInput, TableInput
 from batchproof.schema.answers import Answer, class_index, class_output, predicted_classes
 from batchproof.scorer import Scorer
@@ -55,6 +56,7 @@ class Explainer:
         self._score_size = 1.0
         if self._scale == "output":
             self._score_size = float(np.abs(outputs[self._output.name]).max())
+        self._reference_spread = float(outputs[self._output.name].std(axis=0).max())
         self.estimates = not basis.terms and self._schema.width > shapley.MOST_ENUMERATED
         self.states_errors = self.estimates and not self._unchanged
         self.method, self._method = self._choose_method()
@@ -130,6 +132,8 @@ class Explainer:
             return differs and (count_rows(self.basis.reference) == 1 or agreement(reason) > 0)
 
         real = self.real_reasons(answer)
+        if all_slight(real, self._unit(answer[EXPLAINED])):
+            real = []
         main = main_reasons(real, of_class=self._named is not None, credible=credible)
         return {
             "class": self._named.classes[entry] if self._named else None,
@@ -138,6 +142,19 @@ class Explainer:
             "main": [reason["column"] for reason in main],
             "comparable": [reason["column"] for reason in main if comparable(reason)],
         }
+
+    def _unit(self, explained: Answer) -> float:
+        """A change of score that anyone would notice: 1 in log-odds, or a value's usual spread."""
+        if self._scale != "output":
+            return 1.0
+        if self._named and self._named.prefix == "probability":
+            return float(max(p * (1 - p) for p in (explained["at_row"], explained["at_reference"])))
+        return self._usual_spread
+
+    @cached_property
+    def _usual_spread(self) -> float:
+        recorded = self._scorer.bundle.stats().outputs
+        return recorded[0].std if recorded else self._reference_spread
 
     def _over_typical(self, row: Tensors, entry: int, column: str) -> float:
         """How far the model's output lies above what it gives with the typical value there."""

@@ -9,6 +9,8 @@ Reason = dict[str, Any]
 
 MOST_TOLD = 4
 _LEAST_TOLD = 0.1  # of the largest contribution either way
+# Of the score's unit. Typing the reference's values to three or four digits does less.
+_SLIGHT = 0.02
 # Scores and inputs are float32, whose last few bits are rounding.
 _ROUNDING = 2**-20
 
@@ -17,6 +19,11 @@ def above_rounding(reasons: Sequence[Reason], size: float) -> list[Reason]:
     """`size` is that of the scores that the contributions are differences of."""
     largest = max(size, *(abs(reason["contribution"]) for reason in reasons))
     return [reason for reason in reasons if abs(reason["contribution"]) > _ROUNDING * largest]
+
+
+def all_slight(reasons: Sequence[Reason], unit: float) -> bool:
+    """Whether the row is the reference in all but its last digits, as far as the score can tell."""
+    return all(abs(reason["contribution"]) < _SLIGHT * unit for reason in reasons)
 
 
 def main_reasons(

@@ -4,6 +4,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import batchproof
+from batchproof.bundle.folder import open_bundle
 from tests.explaining import imported
 from tests.graphs import graph
 
@@ -78,5 +80,14 @@ def test_rounding_is_not_a_reason(made, name):
 
 
 def test_a_small_real_effect_is_a_reason(made):
-    (answer,) = summarized(made["value"], [REFERENCE.mean().to_dict() | {"debt": 0.151}])
-    assert answer["reasons_summary"]["main"] == ["debt"]
+    (answer,) = summarized(made["value"], [REFERENCE.mean().to_dict() | {"debt": 0.5}])
+    assert answer["reasons_summary"]["main"] == answer["reasons_summary"]["counted"] == ["debt"]
+
+
+def test_the_reference_typed_to_four_digits_has_no_reasons(ready):
+    model = batchproof.load(ready)
+    typed = [float(f"{seen.mean:.4g}") for seen in open_bundle(ready).stats().columns]
+    same, larger = summarized(model, [typed, [1.5 * typed[0], *typed[1:]]])
+    assert max(abs(reason["contribution"]) for reason in same["reasons"]) > 1e-5
+    assert same["reasons_summary"]["counted"] == []
+    assert larger["reasons_summary"]["main"] == ["mean_radius"]
