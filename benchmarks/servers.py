@@ -16,7 +16,7 @@ from pathlib import Path
 
 import httpx
 
-from batchproof.runtime.session import usable_cores
+from batchproof.runtime.cores import usable_cores
 from benchmarks.formats import BINARY_TENSOR, LISTS, RAW, TENSOR, Format
 from benchmarks.networks import LARGE, Network
 

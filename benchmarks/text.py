@@ -21,7 +21,8 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 
 import batchproof
 from batchproof.compiler.frontend.sources import import_source
-from batchproof.runtime.session import open_session, usable_cores
+from batchproof.runtime.cores import usable_cores
+from batchproof.runtime.session import open_session
 from batchproof.serving import launch
 from benchmarks.engine import PRECISIONS, costs
 from benchmarks.tables import print_table

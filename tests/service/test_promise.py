@@ -1,4 +1,4 @@
-"""The promise over real HTTP, against a real uvicorn process."""
+"""The promise over real HTTP, against a real server process."""
 
 import json
 
