@@ -155,7 +155,7 @@ def _read(data: Any, test: Any, options: TrainingOptions) -> _Tables:
     inputs = [_input("data", data, chunk)]
     table = with_decision(table, dataset.target, options.positive, cutoff_of(options.threshold))
     if test is not None:
-        chunk = as_chunk(test, table.layout, encoding=options.encoding)
+        chunk = as_chunk(test, table.layout, encoding=options.encoding, source="the test data")
         tested = encode(chunk, table, weight, group)
         inputs.append(_input("test", test, chunk))
     groups = find_groups(table, dataset, tested, group)

@@ -13,19 +13,24 @@ from batchproof.errors import BatchproofError
 from batchproof.tables.chunk import Chunk, concatenate
 from batchproof.tables.frames import read_frame
 from batchproof.tables.readers import array_columns, read_table, record_columns
-from batchproof.tables.totals import without_totals
-
-_SOURCE = "the data"
+from batchproof.tables.totals import without_subtotals, without_totals
 
 
-def as_chunk(data: Any, expect: Collection[str], *, encoding: str | None = None) -> Chunk:
-    """A path, a DataFrame, a dict of columns, a list of dicts, or a pair of arrays `(x, y)`."""
+def as_chunk(
+    data: Any, expect: Collection[str], *, encoding: str | None = None, source: str = "the data"
+) -> Chunk:
+    """A path, a DataFrame, a dict of columns, a list of dicts, or a pair of arrays `(x, y)`.
+
+    `source` is what messages call a table in memory.
+    """
     if isinstance(data, str | os.PathLike):
-        return concatenate(read_table(Path(data), expect, encoding=encoding))
-    chunk = _from_memory(data)
+        return without_subtotals(concatenate(read_table(Path(data), expect, encoding=encoding)))
+    chunk = _from_memory(data, source)
     if not len(chunk):
-        raise BatchproofError("The data has no rows.")
-    return next(without_totals(lambda: [chunk])) if hasattr(data, "columns") else chunk
+        raise BatchproofError(f"{source.capitalize()} has no rows.")
+    if not hasattr(data, "columns"):
+        return chunk
+    return without_subtotals(next(without_totals(lambda: [chunk])))
 
 
 def content_hash(chunk: Chunk) -> str:
@@ -40,11 +45,11 @@ def content_hash(chunk: Chunk) -> str:
     return digest.hexdigest()
 
 
-def _from_memory(data: Any) -> Chunk:
+def _from_memory(data: Any, source: str) -> Chunk:
     if hasattr(data, "columns"):
-        return read_frame(data, _SOURCE)
+        return read_frame(data, source)
     if isinstance(data, tuple) and len(data) == 2:
-        return _from_pair(*data)
+        return _from_pair(data[0], data[1], source)
     if isinstance(data, Mapping):
         columns = array_columns({str(name): _array(cells) for name, cells in data.items()})
     elif isinstance(data, np.ndarray):
@@ -55,11 +60,11 @@ def _from_memory(data: Any) -> Chunk:
         raise BatchproofError(
             f"Expected a path, a DataFrame or a pair of arrays (x, y), not {type(data).__name__}."
         )
-    return Chunk(_SOURCE, columns)
+    return Chunk(source, columns)
 
 
-def _from_pair(x: Any, y: Any) -> Chunk:
-    chunk = _from_memory(x if hasattr(x, "columns") else _array(x))
+def _from_pair(x: Any, y: Any, source: str) -> Chunk:
+    chunk = _from_memory(x if hasattr(x, "columns") else _array(x), source)
     if "y" in chunk.columns:
         raise BatchproofError("The pair's target is named 'y', and so is one of its columns.")
     arrays = {name: np.asarray(cells) for name, cells in chunk.columns.items()}
