@@ -9,6 +9,7 @@ from sklearn.linear_model import LinearRegression, LogisticRegression
 
 import batchproof
 from batchproof.compiler.export import export_model
+from tests.graphs import simple
 from tests.loans import loans
 
 NUMBERS = ["age", "rate"]
@@ -72,6 +73,14 @@ def test_an_imported_classifier_is_judged_by_its_own_labels(evaluate, imported, 
     auc = metrics.roc_auc_score(later.outcome, model.predict_proba(x)[:, 1])
     assert f"accuracy: {model.score(x, later.outcome):.4f}" in out
     assert f" AUC {auc:.4f}" in out
+
+
+def test_logits_are_judged_under_their_classes_names(evaluate, later, tmp_path):
+    logits = simple(2, "y = MatMul(x, w)", w=np.array([[0.0, 0.0], [0.0, 1.0]]))
+    (source := tmp_path / "logits.onnx").write_bytes(logits.SerializeToString())
+    batchproof.export(source, out=tmp_path / "m", columns=NUMBERS, classes=["repaid", "default"])
+    auc = metrics.roc_auc_score(later.outcome == "default", later.rate)
+    assert f" AUC {auc:.4f}" in evaluate(tmp_path / "m", later, "--target=outcome").out
 
 
 def test_a_better_model_is_told_from_a_worse_one_the_same_way_each_time(

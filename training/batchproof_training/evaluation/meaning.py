@@ -80,7 +80,9 @@ def _imported_classes(manifest: Manifest, scored: Scored) -> Meaning:
     if label is None:
         assert probabilities is not None
         predicted = probabilities.argmax(axis=1)
-        classes = list(map(str, range(probabilities.shape[1])))
+        named = manifest.prediction.classes if manifest.prediction else ()
+        width = probabilities.shape[1]
+        classes = list(map(str, named if len(named) == width else range(width)))
     elif label.labels:
         predicted, classes = scored.outputs[label.name].reshape(rows), list(label.labels)
     else:
