@@ -171,6 +171,9 @@ def test_train_evaluate_and_the_report_give_one_true_verdict(seed, cli, tmp_path
     report = html.unescape((trained.path / "report.html").read_text(encoding="utf-8"))
     assert ('class="verdict good"' in report) == (set(statuses(verdict).values()) == {"holds"})
     evaluated = cli("evaluate", trained.path, tmp_path / "test.csv", "--weight=w").out
+    again = cli("evaluate", trained.path, tmp_path / "data.csv")
+    assert "was trained on data.csv" in again.err
+    assert "Ranking" not in again.out
     for shown in (report, evaluated, cli("inspect", trained.path).out):
         assert verdict.headline in shown
         assert all(claim.evidence in shown and claim.advice in shown for claim in verdict.claims)

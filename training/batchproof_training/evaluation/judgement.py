@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from batchproof.bundle.folder import Bundle
 from batchproof.bundle.stats import Stats
+from batchproof.compiler.origin import file_input
 from batchproof.errors import BatchproofError
 from batchproof.runtime.engine import Engine
 from batchproof.schema.values import name_key
@@ -22,10 +24,12 @@ _FEWEST_ROWS = 30  # Resamples of fewer vary too little, and one row's do not va
 class Judgement:
     meaning: Meaning
     notices: list[str]
+    fair: bool = True  # whether the file is another than the one that the model was trained on
 
     def stats(self) -> Stats:
-        found = score("test", self.meaning.outcomes)
-        return Stats(scores=(found,), verdict=judge(found, self.meaning.outcomes))
+        outcomes = self.meaning.outcomes
+        found = score("test", outcomes)
+        return Stats(scores=(found,), verdict=judge(found, outcomes) if self.fair else None)
 
 
 @dataclass(frozen=True)
@@ -74,7 +78,23 @@ def evaluate(
     engine = Engine(bundle, device=device)
     scored = run_over(Scorer(engine), data, progress, classify=gives_classes(manifest))
     meaning = interpret(manifest, scored)
-    return Judgement(meaning, [*scored.notices, *meaning.notices, *engine.notes])
+    notices = [*scored.notices, *meaning.notices, *engine.notes]
+    fair = not _was_trained_on(bundle, data.path)
+    if not fair:
+        notices.append(
+            f"Warning: {bundle.name} version {bundle.version} was trained on {data.path.name}, so "
+            "its scores there are too good, and earn no verdict."
+        )
+    return Judgement(meaning, notices, fair)
+
+
+def _was_trained_on(bundle: Bundle, path: Path) -> bool:
+    origin = bundle.stats().origin
+    if origin is None or not (path.is_file() or path.is_dir()):  # A pipe cannot be read again.
+        return False
+    training = origin.earlier or origin
+    hashes = [given.sha256 for given in training.inputs if given.role == "data"]
+    return bool(hashes) and file_input("data", path).sha256 in hashes
 
 
 def compare(ours: Judgement, theirs: Judgement) -> list[MetricDifference]:
