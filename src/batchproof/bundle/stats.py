@@ -1,8 +1,12 @@
 """The contents of a bundle's `stats.json`: what training saw, and what made the model."""
 
+import math
 from typing import Any, Literal
 
 import msgspec
+import numpy as np
+
+from batchproof.tensors import Array
 
 # The ONNX metadata key under which a trained graph carries the `Stats` that its nodes do not hold.
 STATS_KEY = "batchproof.stats"
@@ -38,6 +42,19 @@ class NormStats(msgspec.Struct, frozen=True):
     folded: bool
     outcome: str
     error: float
+    # The spread of its input on real rows, over the spread that its statistics have. Dropout and
+    # running averages leave the two apart. None if there were too few rows to measure it.
+    usual_spread: float | None = None
+
+    def spread_of(self, variances: Array) -> float:
+        """The RMS over its channels, given the variance of each once it is normalised."""
+        frozen = np.divide(self.variance, np.add(self.variance, self.eps)).mean()
+        return math.sqrt(variances.mean() / frozen) if frozen else 1.0
+
+    def normalised(self, value: Array) -> Array:
+        """[places, channels], from a tensor that enters the norm."""
+        channels = np.moveaxis(value, 1, -1).reshape(-1, len(self.mean))
+        return np.asarray((channels - self.mean) / np.sqrt(np.add(self.variance, self.eps)))
 
 
 class Score(msgspec.Struct, frozen=True):

@@ -10,7 +10,7 @@ import numpy as np
 from batchproof.bundle import folder
 from batchproof.bundle.manifest import CARRIED, CARRIED_FILES, Manifest, Probe
 from batchproof.bundle.stats import Parity, Stats
-from batchproof.compiler.analysis.sample_rows import probe_rows
+from batchproof.compiler.analysis.sample_rows import probe_rows, spread_out
 from batchproof.compiler.fold.batch_norms import norms_in
 from batchproof.compiler.ir.evaluate import runtime_errors
 from batchproof.compiler.ir.graph import Graph, Node
@@ -20,9 +20,10 @@ from batchproof.errors import BatchproofError, ParityError
 from batchproof.runtime.engine import Engine
 from batchproof.runtime.padding import run_ragged
 from batchproof.runtime.runners import open_runner
-from batchproof.schema.scores import with_scores
+from batchproof.runtime.session import open_session
+from batchproof.schema.scores import FEWEST_ROWS, with_scores
 from batchproof.scorer import Scorer
-from batchproof.tensors import Tensors, join, split
+from batchproof.tensors import Tensors, count_rows, join, split
 from batchproof.trials import quick_trials
 
 # Drift is measured at each norm with a second, unfolded graph, unless that would be this large.
@@ -86,9 +87,33 @@ def publish(
     files = packed.files | {folder.STATS: folder.pretty_json(stats)}
     engine = _verified(folder.Bundle(out / "new", folder.with_hashes(manifest, files), files))
     stats = with_scores(stats, manifest, engine.run, packed.real_rows, packed.fitted_rows)
+    if folder.NORMS in files and packed.real_rows and not manifest.length:
+        rows = join([part for part in (packed.real_rows, packed.fitted_rows) if part])
+        stats = _with_usual_spreads(stats, files[folder.NORMS], rows)
     if compare:
         stats = msgspec.structs.replace(stats, parity=(*stats.parity, *compare(Scorer(engine))))
     return folder.write_bundle(out, manifest, files | {folder.STATS: folder.pretty_json(stats)})
+
+
+def _with_usual_spreads(stats: Stats, norms: bytes, rows: Tensors) -> Stats:
+    """Record how widely the input of each batch norm varies over real rows, for drift."""
+    if count_rows(rows) < FEWEST_ROWS:
+        return stats
+    row_size = sum(array[0].size for array in rows.values())
+    sample = spread_out(rows, max(FEWEST_ROWS, min(2048, 2**20 // row_size)))
+    session = open_session(norms)
+    # For each norm and channel: the count, sum and sum of squares.
+    sums = [np.zeros((3, len(norm.mean))) for norm in stats.norms]
+    with runtime_errors():
+        for part in split(sample, max(1, 2**16 // row_size)):
+            for total, norm, value in zip(sums, stats.norms, session.run(None, part), strict=True):
+                values = norm.normalised(value)
+                total += [np.isfinite(values).sum(0), np.nansum(values, 0), np.nansum(values**2, 0)]
+    measured = []
+    for norm, (count, total, squares) in zip(stats.norms, sums, strict=True):
+        spread = norm.spread_of(np.maximum(squares / count - (total / count) ** 2, 0))
+        measured.append(msgspec.structs.replace(norm, usual_spread=round(spread, 3)))
+    return msgspec.structs.replace(stats, norms=tuple(measured))
 
 
 def _probe(model: bytes, manifest: Manifest, rows: Tensors) -> Probe:

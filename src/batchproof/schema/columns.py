@@ -156,14 +156,14 @@ def _usual_bounds(
 ) -> tuple[Array, Array]:
     """The least and the most that is in range for each column, each as one row."""
     by_name = {seen.name: seen for seen in stats}
-    bounds = np.array([_bounds(column, by_name.get(column.name)) for column in columns])
+    bounds = np.array([usual_range(column, by_name.get(column.name)) for column in columns])
     if dtype == "float32":  # numpy compares faster in one type.
         with np.errstate(over="ignore"):
             bounds = bounds.astype(dtype)
     return bounds[None, :, 0].copy(), bounds[None, :, 1].copy()
 
 
-def _bounds(column: Column, seen: ColumnStats | None) -> tuple[float, float]:
+def usual_range(column: Column, seen: ColumnStats | None) -> tuple[float, float]:
     """Training's range, and its whole width again on either side.
 
     Fresh rows pass the old extremes now and then, but seldom by so much. A change of unit does.
@@ -193,5 +193,7 @@ def column_stats(table: Table, features: Array) -> tuple[ColumnStats, ...]:
             low, high = float(present.min()), float(present.max())
             mean, std = float(present.mean()), float(present.std()) if low < high else 0.0
             kurtosis = float(np.mean(np.square(np.square((present - mean) / std)))) if std else 0.0
-            stats.append(ColumnStats(column.name, missing, mean, std, low, high, kurtosis))
+            deviation = float(np.abs(present - mean).mean()) if std else 0.0
+            figures = mean, std, low, high, kurtosis
+            stats.append(ColumnStats(column.name, missing, *figures, mean_deviation=deviation))
     return tuple(stats)
