@@ -1,6 +1,8 @@
 """What drift says of a column and of the score, and which requests it leaves out."""
 
 import os
+from collections import Counter
+from functools import partial
 
 import msgspec
 import numpy as np
@@ -19,8 +21,9 @@ from batchproof_service.metrics import SHARED_FOLDER
 from batchproof_service.models.drift.findings import judge
 from batchproof_service.models.drift.monitor import Monitor
 from batchproof_service.models.drift.sums import add, column_sums, norm_sums
+from batchproof_training import train
 from tests.graphs import simple
-from tests.loans import loans, records
+from tests.loans import OUTCOME, loans, records
 from tests.wire import DOORS, eventually, metric, predict, through
 
 AGES = np.tile([30.0, 50.0], 500)
@@ -81,7 +84,8 @@ def test_a_value_too_large_to_add_up_gives_no_mean():
     ("trained", "recent", "verdict", "words"),
     [
         ([0.1] * 99, [np.float32(0.1)] * 60, "ok", "It was always 0.1, and still is."),
-        ([0] * 99, [0] * 99 + [1], "ok", "Now 1% of values differ"),
+        ([0] * 999, [0] * 990 + [1] * 10, "ok", "Now 1% of values differ"),
+        ([0] * 60, [0] * 940 + [1] * 60, "not judged", "Now 6% of values differ"),
         ([0] * 99, [-1e-4, 1e-4] * 30, "drifted", "Now 100% of values differ"),
         ([2008] * 99, [2009] * 60, "drifted", "the mean is 2009 "),
         ([np.nan] * 99, [np.nan] * 60, "ok", "It was always missing, and still is."),
@@ -90,12 +94,95 @@ def test_a_value_too_large_to_add_up_gives_no_mean():
         (AGES, [90] * 49, "not judged", "from 49 rows, and a verdict needs 50"),
         (AGES, [90] * 50, "drifted", "is now 90 "),
         ([30, 50] + [np.nan] * 18, [90] * 6 + [np.nan] * 54, "not judged", "from 6 values"),
+        ([30, 50] * 5, [90] * 500, "not judged", "The reference has 10 values"),
+        (AGES, AGES + 1, "ok", "is now 41 "),
+        (
+            AGES,
+            AGES[:60] + 1,
+            "not judged",
+            "by over 0.28 standard deviations would have been seen",
+        ),
+        (AGES, np.tile(AGES, 4) + 2.5, "drifted", "is now 42.5 "),
+        (AGES, [*AGES, *AGES[:6] * 1000], "not judged", "6 values lay far outside"),
+        (AGES, [*AGES, *AGES[:60] * 1000], "drifted", "60 values lay far outside"),
+        (AGES, [*AGES + 5, 1e9], "drifted", "1 value lay far outside"),
     ],
 )
 def test_verdicts(trained, recent, verdict, words):
     found = finding(trained, recent)
     assert (found["verdict"], found["flagged"]) == (verdict, verdict == "drifted")
     assert words in found["summary"]
+
+
+DRAWS = {
+    "normal": lambda rng, count: rng.normal(size=count),
+    "skewed": lambda rng, count: rng.lognormal(size=count),
+    "rare flag": lambda rng, count: 1.0 * (rng.random(count) < 0.003),
+    "rare amount": lambda rng, count: rng.lognormal(0, 2, count) * (rng.random(count) < 0.01),
+}
+
+
+def verdicts(trained, recent, categories=()):
+    """Of 60 seeded trials. Each of the two draws its rows from a generator."""
+    each = map(np.random.default_rng, range(60))
+    return Counter(finding(trained(rng), recent(rng), categories)["verdict"] for rng in each)
+
+
+@pytest.mark.parametrize("kind", DRAWS)
+@pytest.mark.parametrize(("reference", "rows"), [(100, 4000), (500, 256), (4000, 4000)])
+def test_unchanged_traffic_raises_no_alarm(kind, reference, rows):
+    found = verdicts(partial(DRAWS[kind], count=reference), partial(DRAWS[kind], count=rows))
+    assert found["drifted"] == 0
+    assert reference < 4000 or found["ok"] >= 50
+
+
+@pytest.mark.parametrize("reference", [60, 500, 4000])
+@pytest.mark.parametrize("change", ["mean", "spread", "skewed spread", "share"])
+def test_a_change_of_the_margins_size_is_seldom_ok(change, reference):
+    def normal(mean, std, count):
+        return lambda rng: rng.normal(mean, std, count)
+
+    def skewed(scale, count):
+        return lambda rng: (rng.exponential(size=count) - 1) * scale
+
+    def flags(share, count):
+        return lambda rng: rng.random(count) < share
+
+    found = verdicts(
+        *{
+            "mean": (normal(0, 1, reference), normal(0.2, 1, 2000)),
+            "spread": (normal(0, 1, reference), normal(0, 1.25, 2000)),
+            "skewed spread": (skewed(1, reference), skewed(1.25, 2000)),
+            "share": (flags(0.2, reference), flags(0.15, 2000), PLANS),
+        }[change]
+    )
+    assert found["ok"] <= 12  # A tenth is promised, and 13 of 60 would be three errors above it.
+
+
+def test_what_is_not_judged_says_how_large_a_change_would_have_been_seen():
+    found = finding([0] * 80 + [1] * 20, [0] * 1700 + [1] * 300, PLANS)
+    # The measured 5%, and 1.28 errors of sqrt(0.2 * 0.8 * (1 / 100 + 1 / 2000)).
+    assert (found["verdict"], found["detectable"]) == ("not judged", pytest.approx(2.049, 1e-3))
+    assert found["summary"].endswith(
+        "With 2,000 rows against a reference of 100, only a change of share by over 10.3% of the "
+        "rows would have been seen. The margin is 5%."
+    )
+
+
+@pytest.mark.parametrize(("share", "verdict"), [(0.02, "ok"), (0, "drifted"), (0.05, "drifted")])
+def test_a_rare_class_cannot_vanish_or_double_within_the_margin(share, verdict):
+    table = Table((Column("prediction", "category", PLANS),), target="", classes=(), layout=())
+    then, now = (1.0 * (np.arange(4000) < 4000 * x)[:, None] for x in (0.02, share))
+    stats = Stats(outputs=column_stats(table, then), output_rows=4000)
+    sums = column_sums(now, table, stats.outputs, "outputs") | {"rows": np.array(4000)}
+    assert judge(sums, {}, stats, None, table).verdict == verdict
+
+
+@pytest.mark.parametrize(("usual", "verdict"), [(0.7, "ok"), (1.0, "drifted"), (None, "ok")])
+def test_a_layers_spread_is_set_against_its_usual_one(usual, verdict):
+    norm = NormStats("n", [0.0], [1.0], [1.0], [0.0], 1e-5, 1000, True, "", 0.0, usual)
+    sums = norm_sums([np.tile([[-0.7], [0.7]], (500, 1))], [norm])
+    assert judge(sums, {}, Stats(norms=(norm,)), None, NO_SCORE).norms[0].verdict == verdict
 
 
 @pytest.mark.parametrize(("scale", "verdict"), [(1, "ok"), (3, "drifted"), (1000, "drifted")])
@@ -128,7 +215,25 @@ def flagged(findings):
 def test_held_out_rows_stay_quiet(models, model, rows):
     drift = drift_after(models / model, loans(rows, seed=9))
     assert (drift.rows, len(drift.columns), len(drift.norms)) == (rows, 5, 2)
-    assert {found.verdict for found in drift.columns + drift.outputs + drift.norms} == {"ok"}
+    assert flagged(drift.columns + drift.outputs + drift.norms) == []
+    assert {found.verdict for found in drift.norms} == {"ok" if rows > 60 else "not judged"}
+
+
+def test_a_small_tables_class_that_vanishes_has_drifted(tmp_path):
+    path = train(loans(300), out=tmp_path, positive="default", **OUTCOME).path
+    frame, model = loans(1000, seed=9), batchproof.load(path)
+    repaid = [answer["prediction"] == "repaid" for answer in model.predict(frame)]
+    score, prediction = drift_after(path, frame[repaid]).outputs
+    assert open_bundle(path).stats().output_rows == 300
+    assert (score.name, prediction.verdict) == ("probability of default", "drifted")
+    assert {answer["explained"]["class"] for answer in model.explain(frame[:20])} == {"default"}
+
+
+def test_confidence_is_recorded_only_on_rows_that_were_held_out(tmp_path):
+    trained = train(loans(200), target="région", out=tmp_path, hidden=(8,), epochs=2)
+    stats = open_bundle(trained.path).stats()
+    assert [seen.rows for seen in stats.outputs] == [trained.validation.rows, None]
+    assert stats.output_rows == 200
 
 
 @pytest.mark.parametrize(
@@ -217,6 +322,12 @@ def test_drift_in_a_column_and_in_the_score_reaches_the_metrics(models):
         eventually(lambda: metric(client, "batchproof_drift_rows") == 200)
         for kind in ("column", "output"):
             assert metric(client, "batchproof_drift_flagged", kind=kind) == 1
+        (listed,), own = (
+            client.get("/v1/drift").json()["models"],
+            client.get("/v1/models/loss/stats"),
+        )
+        assert (listed["model_name"], listed["verdict"]) == ("loss", "drifted")
+        assert listed["summary"] == own.json()["drift"]["summary"]
 
 
 @pytest.mark.parametrize("door", DOORS)

@@ -1,4 +1,4 @@
-"""All the models at a glance: metrics for Prometheus, and the page for people."""
+"""All the models at a glance: metrics for Prometheus, their drift, and the page for people."""
 
 from collections.abc import Iterator
 
@@ -7,6 +7,8 @@ from fastapi.responses import HTMLResponse, PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from prometheus_client.core import GaugeMetricFamily
 
+from batchproof_service.http.routes.schemas import Body
+from batchproof_service.models.drift.changes import Verdict
 from batchproof_service.models.repository import Repository
 from batchproof_service.models.state import State
 from batchproof_service.page import PAGE, PAGE_HEADERS
@@ -18,9 +20,20 @@ _DRIFT = {
     "unseen_rate": "The share of rows with a category that training never saw.",
     "distance": "The share of rows that would have to change category to match training.",
     "capped": "1 if the shift and the spread ratio are only lower bounds.",
-    "flagged": "1 if traffic differs from training by more than chance and a margin. "
-    "Absent until there are enough rows to judge.",
+    "flagged": "1 if traffic differs from training by a margin, and by more than chance. "
+    "0 if such a change would have been seen, and otherwise absent.",
 }
+
+
+class ModelDrift(Body):
+    model_name: str
+    model_version: str
+    verdict: Verdict
+    summary: str
+
+
+class DriftList(Body):
+    models: list[ModelDrift]
 
 
 def add_routes(api: FastAPI, state: State) -> None:
@@ -28,6 +41,23 @@ def add_routes(api: FastAPI, state: State) -> None:
     def metrics() -> PlainTextResponse:
         current = [*_model_gauges(state.repository), *_drift_gauges(state.repository)]
         return PlainTextResponse(state.metrics.render(current), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    @api.get("/v1/drift", tags=["models"])
+    def drift() -> DriftList:
+        """The verdict on each version that takes traffic. A model's `stats` have the findings."""
+        verdicts = []
+        for name, entry in state.repository.entries.items():
+            if model := entry.current:
+                found = model.monitor.report()
+                verdicts.append(
+                    ModelDrift(
+                        model_name=name,
+                        model_version=model.version,
+                        verdict=found.verdict,
+                        summary=found.summary,
+                    )
+                )
+        return DriftList(models=verdicts)
 
     @api.get("/", include_in_schema=False)
     async def page() -> HTMLResponse:

@@ -1,27 +1,30 @@
-"""Deciding what has drifted: a change must exceed both a margin and what chance could do."""
+"""A finding for each column, score and layer, and one verdict on them all."""
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Literal
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
 from batchproof.bundle.manifest import Table
 from batchproof.bundle.stats import ColumnStats, NormStats, Stats
+from batchproof.errors import counted
 from batchproof.schema.scores import FEWEST_ROWS
 from batchproof.tensors import Array
-from batchproof_service.models.drift import summaries
-from batchproof_service.models.drift.profiles import Categories, Numbers, categories, numbers
-from batchproof_service.models.drift.sums import Sums
+from batchproof_service.models.drift import changes, summaries
+from batchproof_service.models.drift.changes import Change, Verdict
+from batchproof_service.models.drift.profiles import (
+    ROUNDING,
+    Categories,
+    Numbers,
+    categories,
+    numbers,
+)
+from batchproof_service.models.drift.sums import Moments, Sums
 
-SHIFT_MARGIN = 0.2  # standard deviations
-SPREAD_MARGIN = 1.25  # times
-RATE_MARGIN = 0.05  # of the rows
-STANDARD_ERRORS = 4
-
-Verdict = Literal["ok", "drifted", "not judged"]
+# Fewer values do not show a column's spread, and every error is worked out from that.
+FEWEST_REFERENCE_ROWS = 20
 
 
 class Finding(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -32,6 +35,7 @@ class Finding(msgspec.Struct, frozen=True, omit_defaults=True):
     capped: bool  # whether the sizes of `shift` and `spread_ratio` are only lower bounds
     rows: int  # that it is about
     latest: bool = False  # whether those are only the latest of the window
+    detectable: float | None = None  # the smallest change that is ruled out, in margins
     shift: float | None = None
     spread_ratio: float | None = None
     missing_rate: float | None = None
@@ -42,6 +46,8 @@ class Finding(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Drift(msgspec.Struct, frozen=True):
+    verdict: Verdict
+    summary: str
     rows: int
     fewest_rows: int
     columns: list[Finding]
@@ -49,80 +55,128 @@ class Drift(msgspec.Struct, frozen=True):
     norms: list[Finding]
 
 
+class _Judgement(NamedTuple):
+    verdict: Verdict
+    doubt: str = ""  # why it is not judged, as a last sentence
+    detectable: float | None = None
+
+
 def judge(whole: Sums, latest: Sums, stats: Stats, inputs: Table | None, outputs: Table) -> Drift:
     """Each finding is about the whole window, unless only its latest rows have drifted."""
 
-    def either(find: Callable[[Sums, bool], list[Finding]]) -> list[Finding]:
-        sudden = {at: new for at, new in enumerate(find(latest, True)) if new.flagged}
-        return [
-            _as_latest(sudden[at]) if at in sudden and not old.flagged else old
-            for at, old in enumerate(find(whole, False))
-        ]
+    def either(find: Callable[[Sums], list[Finding]]) -> list[Finding]:
+        findings = find(whole)
+        for index, sudden in enumerate(find(latest)):
+            if sudden.flagged and not findings[index].flagged:
+                summary = f"In the latest {sudden.rows:,} rows only. {sudden.summary}"
+                findings[index] = msgspec.structs.replace(sudden, summary=summary, latest=True)
+        return findings
 
-    columns = either(partial(_columns, "columns", inputs, stats.columns, stats.rows))
-    scores = either(partial(_columns, "outputs", outputs, stats.outputs, stats.output_rows))
+    columns = either(lambda sums: _columns("columns", inputs, stats.columns, stats.rows, sums))
+    scores = either(
+        lambda sums: _columns("outputs", outputs, stats.outputs, stats.output_rows, sums)
+    )
     if outputs.columns and not stats.outputs:
         name = outputs.columns[0].name
         scores = [Finding(name, False, "not judged", summaries.NO_SCORES, capped=False, rows=0)]
-    norms = either(lambda sums, _: _norms(stats.norms, sums))
-    return Drift(int(whole.get("rows", 0)), FEWEST_ROWS, columns, scores, norms)
+    norms = either(lambda sums: _norms(stats.norms, sums))
+
+    rows = int(whole.get("rows", 0))
+    verdict: Verdict = "not judged"
+    if not (stats.columns or stats.outputs or stats.norms):
+        summary = "Not judged: this model has no statistics to compare with."
+    elif not rows:
+        summary = "Not judged: no traffic yet."
+    elif rows < FEWEST_ROWS:
+        summary = f"Not judged: {counted(rows, 'recent row')}, and it takes {FEWEST_ROWS}."
+    else:
+        verdict, summary = _overall(rows, scores, columns, norms)
+    return Drift(verdict, summary, rows, FEWEST_ROWS, columns, scores, norms)
 
 
-def _as_latest(finding: Finding) -> Finding:
-    summary = f"In the latest {finding.rows:,} rows only. {finding.summary}"
-    return msgspec.structs.replace(finding, summary=summary, latest=True)
+def _overall(
+    rows: int, scores: list[Finding], columns: list[Finding], norms: list[Finding]
+) -> tuple[Verdict, str]:
+    """`ok` only if every finding is."""
+
+    def those(verdict: Verdict) -> str:
+        parts = []
+        if any(found.verdict == verdict for found in scores):
+            parts.append("the model's answers")
+        if count := sum(found.verdict == verdict for found in columns):
+            parts.append(f"{count} of {counted(len(columns), 'column')}")
+        if not parts and any(found.verdict == verdict for found in norms):
+            parts.append("values inside the model")
+        return " and ".join(parts)
+
+    recent = f"{rows:,} recent rows"
+    if drifted := [found for found in (*scores, *columns, *norms) if found.flagged]:
+        if all(found.latest for found in drifted):
+            recent = f"the latest {drifted[0].rows:,} of {recent}"
+        return "drifted", f"{those('drifted').capitalize()} drifted, in {recent}."
+    if not those("ok"):
+        return "not judged", f"Nothing could be judged in {recent}."
+    if unjudged := those("not judged"):
+        return "not judged", f"No drift found in {recent}, but {unjudged} could not be judged."
+    return "ok", f"No drift found in {recent}."
 
 
 def _columns(
-    kind: str,
-    table: Table | None,
-    stats: Sequence[ColumnStats],
-    count: int | None,
-    sums: Sums,
-    latest: bool,
+    kind: str, table: Table | None, stats: Sequence[ColumnStats], count: int | None, sums: Sums
 ) -> list[Finding]:
     if not table or kind not in sums:
         return []
-    rows, trained, changed = int(sums["rows"]), count or math.inf, sums[f"{kind} changed"]
-    return [
-        _category(seen, column.categories, sums[f"{kind} {index}"], rows, trained)
-        if column.categories
-        else _number(seen, sums[kind][:, index], int(changed[index]), rows, trained, latest)
-        for index, (seen, column) in enumerate(zip(stats, table.columns, strict=True))
-    ]
+    rows, findings = int(sums["rows"]), []
+    for index, (seen, column) in enumerate(zip(stats, table.columns, strict=True)):
+        reference = seen.rows or count or math.inf
+        if column.categorical:
+            counts, decisions = sums[f"{kind} {index}"], kind == "outputs"
+            findings.append(_category(seen, column.categories, counts, rows, reference, decisions))
+        else:
+            moments, far = Moments.of(sums[kind][:, index]), int(sums[f"{kind} far"][index])
+            findings.append(_number(seen, moments, far, rows, reference))
+    return findings
 
 
 def _norms(stats: Sequence[NormStats], sums: Sums) -> list[Finding]:
-    return [
-        _norm(norm, sums[f"norm {index}"], int(sums["norm rows"]))
-        for index, norm in enumerate(stats if "norm rows" in sums else ())
-    ]
+    if "norm rows" not in sums:
+        return []
+    rows = int(sums["norm rows"])
+    return [_norm(norm, sums[f"norm {index}"], rows) for index, norm in enumerate(stats)]
 
 
 def _category(
-    seen: ColumnStats, names: tuple[str, ...], counts: Array, rows: int, trained: float
+    seen: ColumnStats,
+    names: tuple[str, ...],
+    counts: Array,
+    rows: int,
+    reference: float,
+    decisions: bool,
 ) -> Finding:
-    missing, chance = 1 - int(counts.sum()) / rows, _chance(rows, trained)
+    missing, unit = 1 - int(counts.sum()) / rows, changes.unit_error(rows, reference)
     expected = np.array([*seen.shares, max(0.0, 1 - sum(seen.shares) - seen.missing)])
     # Training's shares end with all that it did not keep, so rare and unseen go together.
     shares = np.append(counts[:-2], counts[-2:].sum()) / rows
     distance = float(np.abs(shares - expected).sum() / 2)
-    # By chance each share is off by 0.8 standard errors, and their sum varies by at most 0.5.
-    usual = 0.4 * np.sqrt(expected * (1 - expected)).sum() / STANDARD_ERRORS
-    moved = (
-        _rate_moved(missing, seen.missing, chance)
-        or distance > RATE_MARGIN + chance * (usual + 0.3)
-        or _rate_moved(shares[-1], expected[-1], chance)
-    )
-    verdict = _verdict(moved, rows)
+    measured = [
+        changes.of_share("missing rate", seen.missing, missing, unit),
+        changes.of_distance(distance, expected, unit),
+    ]
+    for before, after in zip(expected.tolist(), shares.tolist(), strict=True):
+        margin = changes.SHARE_MARGIN
+        if decisions and ROUNDING < before < margin:  # Or a rare class could vanish within it.
+            margin = before
+        measured.append(changes.of_share("share", before, after, unit, margin))
+    verdict, doubt, detectable = _judgement(measured, rows, reference)
     then, now = categories(names, expected, seen.missing), categories(names, shares, missing)
     return Finding(
         seen.name,
         verdict == "drifted",
         verdict,
-        summaries.of_category(then, now) + summaries.too_few(rows, FEWEST_ROWS, "row"),
+        summaries.of_category(then, now) + doubt,
         capped=False,
         rows=rows,
+        detectable=detectable,
         missing_rate=missing,
         unseen_rate=float(counts[-1] / rows),
         distance=distance,
@@ -131,39 +185,39 @@ def _category(
     )
 
 
-def _number(
-    seen: ColumnStats, moments: Array, changed: int, rows: int, trained: float, latest: bool
-) -> Finding:
-    present, total, squares, capped, near_total, near_squares, whole_total, _ = moments.tolist()
+def _number(seen: ColumnStats, moments: Moments, far: int, rows: int, reference: float) -> Finding:
     then, now = numbers(seen, moments, rows)
-    moved, shift, ratio = False, None, None
-    if present and seen.std:
-        shift, ratio = _shift_and_spread(present, total, squares)
-        near = _shift_and_spread(present, near_total, near_squares) if latest else (shift, ratio)
-        chance = _chance(present, max(1, trained * (1 - seen.missing)))
-        # A heavy tail makes a sample's spread vary more, and a small sample may miss it altogether.
-        slack = SPREAD_MARGIN - 1 + chance * math.sqrt(max(0.0, seen.kurtosis - 1)) / 2
-        moved = abs(near[0]) > SHIFT_MARGIN + chance or near[1] > 1 + slack or ratio < 1 - slack
-        if math.isfinite(whole := whole_total / present):
+    unit = changes.unit_error(rows, reference)
+    missing = changes.of_share("missing rate", seen.missing, now.missing, unit)
+    judgement = _judgement([missing], rows, reference)
+
+    # Unless the missing rate settles it, the values decide, and only those present count.
+    values, reference_values = int(moments.present), reference * (1 - seen.missing)
+    if rows >= FEWEST_ROWS and then.mean is not None and judgement.verdict != "drifted":
+        measured = [missing]
+        if values:
+            unit = changes.unit_error(values, reference_values)
+            margin = changes.FAR_MARGIN if seen.std else changes.SHARE_MARGIN
+            measured.append(changes.of_far_values(far / values, unit, margin))
+            if seen.std:
+                measured += changes.of_values(seen, moments, unit)
+        noun = "row" if values == rows else "value"
+        judgement = _judgement(measured, values, reference_values, noun)
+
+    shift = ratio = None
+    if values and seen.std:
+        shift, ratio = moments.capped.mean_and_std(values)
+        if math.isfinite(whole := moments.whole.total / values):
             # Capping never widens a spread, but it can take a mean further out, or across zero.
             shift = math.copysign(min(abs(shift), abs(whole)), whole)
-    elif present:  # With no spread to measure by, any other value is a change.
-        moved = changed / present > RATE_MARGIN
-
-    # Where the values cannot be compared, the missing rate alone decides, on all the rows.
-    emptied = _rate_moved(now.missing, seen.missing, _chance(rows, trained))
-    by_rate = emptied or then.mean is None
-    behind = rows if by_rate or rows < FEWEST_ROWS else int(present)
-    verdict = _verdict(emptied if by_rate else moved, behind)
-    far = int(capped) if seen.std else 0
-    summary = summaries.of_number(then, now, changed / (present or 1), far)
     return Finding(
         seen.name,
-        verdict == "drifted",
-        verdict,
-        summary + summaries.too_few(behind, FEWEST_ROWS, "row" if behind == rows else "value"),
-        capped=far > 0,
+        judgement.verdict == "drifted",
+        judgement.verdict,
+        summaries.of_number(then, now, far, values) + judgement.doubt,
+        capped=bool(seen.std and moments.beyond_cap),
         rows=rows,
+        detectable=judgement.detectable,
         shift=shift,
         spread_ratio=ratio,
         missing_rate=now.missing,
@@ -172,47 +226,47 @@ def _number(
     )
 
 
-def _norm(norm: NormStats, moments: Array, rows: int) -> Finding:
+def _norm(norm: NormStats, sums: Array, rows: int) -> Finding:
     """A layer's shift is the RMS of its channels' shifts, and likewise its spread."""
-    count, total, squares, far, *_, whole_total, _ = moments
-    shifts = total / np.maximum(count, 1)
-    variance = np.maximum(squares / np.maximum(count, 1) - shifts**2, 0).mean()
-    expected = np.divide(norm.variance, np.add(norm.variance, norm.eps)).mean()
-    shift, ratio = _rms(shifts), math.sqrt(variance / expected) if expected else 1.0
-    chance = _chance(rows, norm.count or math.inf) / 2  # Averaged over channels, it varies less.
-    moved = shift > SHIFT_MARGIN + chance or abs(ratio - 1) > SPREAD_MARGIN - 1 + chance
-    verdict, capped = _verdict(moved, rows), bool(far.any())
-    shift = _rms(np.fmin(np.abs(shifts), np.abs(whole_total) / np.maximum(count, 1)))
+    count, beyond_cap, whole_total, _, total, squares, *_ = sums  # of `Moments`, by channel
+    count = np.maximum(count, 1)
+    shifts = total / count
+    ratio = norm.spread_of(np.maximum(squares / count - shifts**2, 0)) / (norm.usual_spread or 1)
+    reference = norm.count or math.inf
+    unit = changes.unit_error(rows, reference)
+    measured = changes.of_layer(_rms(shifts), ratio, unit, measured=bool(norm.usual_spread))
+    verdict, doubt, detectable = _judgement(measured, rows, reference)
+
+    capped = bool(beyond_cap.any())
+    shift = _rms(np.fmin(np.abs(shifts), np.abs(whole_total) / count))
     summary = summaries.of_norm(shift, ratio, capped=capped, drifted=verdict == "drifted")
-    summary += summaries.too_few(rows, FEWEST_ROWS, "row")
     return Finding(
         norm.name,
         verdict == "drifted",
         verdict,
-        summary,
+        summary + doubt,
         capped,
         rows,
+        detectable=detectable,
         shift=shift,
         spread_ratio=ratio,
     )
 
 
-def _shift_and_spread(count: float, total: float, squares: float) -> tuple[float, float]:
-    return total / count, math.sqrt(max(0.0, squares / count - (total / count) ** 2))
-
-
-def _verdict(moved: bool, rows: int) -> Verdict:
-    return "not judged" if rows < FEWEST_ROWS else "drifted" if moved else "ok"
+def _judgement(
+    measured: Sequence[Change], count: int, reference: float, noun: str = "row"
+) -> _Judgement:
+    if count < FEWEST_ROWS:
+        return _Judgement("not judged", summaries.too_few(count, FEWEST_ROWS, noun))
+    if round(reference, 0) < FEWEST_REFERENCE_ROWS:
+        doubt = summaries.small_reference(round(reference), FEWEST_REFERENCE_ROWS)
+        return _Judgement("not judged", doubt)
+    verdict, worst = changes.weigh(measured)
+    if verdict == "drifted":
+        return _Judgement(verdict)
+    doubt = "" if verdict == "ok" else summaries.unresolved(worst, count, reference, noun)
+    return _Judgement(verdict, doubt, worst.detectable / worst.margin)
 
 
 def _rms(values: Array) -> float:
     return float(np.sqrt(np.mean(values**2)))
-
-
-def _chance(rows: float, trained: float) -> float:
-    """How far chance could move the mean of a value whose standard deviation is 1."""
-    return STANDARD_ERRORS * math.sqrt(1 / rows + 1 / trained)
-
-
-def _rate_moved(rate: float, expected: float, chance: float) -> bool:
-    return bool(abs(rate - expected) > RATE_MARGIN + chance * math.sqrt(expected * (1 - expected)))

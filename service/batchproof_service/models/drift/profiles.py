@@ -7,10 +7,11 @@ import msgspec
 
 from batchproof.bundle.stats import ColumnStats
 from batchproof.tensors import Array
+from batchproof_service.models.drift.sums import Moments
 
 OTHER = "(rare or unseen)"
 # Below this share of what it was subtracted from, a difference is only rounding.
-_ROUNDING = 1e-12
+ROUNDING = 1e-12
 
 
 class Numbers(msgspec.Struct, frozen=True):
@@ -28,9 +29,9 @@ class Categories(msgspec.Struct, frozen=True):
     missing: float
 
 
-def numbers(seen: ColumnStats, moments: Array, rows: int) -> tuple[Numbers, Numbers]:
+def numbers(seen: ColumnStats, moments: Moments, rows: int) -> tuple[Numbers, Numbers]:
     """Then and now. The sums that were not capped are taken back to the column's units."""
-    present, *_, total, squares = moments.tolist()
+    present, (total, squares) = moments.present, moments.whole
     then = (
         Numbers(seen.mean, seen.std, seen.missing) if seen.missing < 1 else Numbers(None, None, 1.0)
     )
@@ -40,8 +41,8 @@ def numbers(seen: ColumnStats, moments: Array, rows: int) -> tuple[Numbers, Numb
     shift = total / present
     mean, variance = seen.mean + unit * shift, squares / present - shift**2
     return then, Numbers(
-        mean if abs(mean) > _ROUNDING * abs(seen.mean) else 0.0,
-        unit * math.sqrt(variance) if variance > _ROUNDING * shift**2 else 0.0,
+        mean if abs(mean) > ROUNDING * abs(seen.mean) else 0.0,
+        unit * math.sqrt(variance) if variance > ROUNDING * shift**2 else 0.0,
         missing,
     )
 
@@ -50,6 +51,6 @@ def categories(names: Sequence[str], shares: Array, missing: float) -> Categorie
     """`shares` has one for each name, and then one for all other values."""
     *known, other = shares.tolist()
     named = dict(zip(names, known, strict=True))
-    if other > _ROUNDING:
+    if other > ROUNDING:
         named[OTHER] = named.get(OTHER, 0.0) + other
     return Categories(named, missing)

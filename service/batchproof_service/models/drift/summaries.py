@@ -3,6 +3,7 @@
 import math
 
 from batchproof.errors import counted
+from batchproof_service.models.drift.changes import Change
 from batchproof_service.models.drift.profiles import OTHER, Categories, Numbers
 from batchproof_service.models.drift.sums import FARTHEST
 
@@ -15,8 +16,8 @@ NO_SCORES = (
 )
 
 
-def of_number(then: Numbers, now: Numbers, changed: float, far: int) -> str:
-    """`changed` is the share of values that left a constant, and `far` counts the capped ones."""
+def of_number(then: Numbers, now: Numbers, far: int, values: int) -> str:
+    """Of the `values` present, `far` were out of range, or differed from a constant."""
     if then.mean is None:
         was = "It was always missing"
     elif then.std:
@@ -32,13 +33,13 @@ def of_number(then: Numbers, now: Numbers, changed: float, far: int) -> str:
         said = f"{was} and is now {_mean(now.mean, now.std)}."
     elif then.mean is None:
         said = f"{was}, and the mean is now {_mean(now.mean, now.std)}."
-    elif changed:
-        said = f"{was}. Now {_percent(changed)} of values differ, and the mean is "
+    elif far:
+        said = f"{was}. Now {_percent(far / values)} of values differ, and the mean is "
         said += f"{_mean(now.mean, now.std)}."
     else:
         said = f"{was}, and still is."
-    if far:
-        said += f" {counted(far, 'value')} lay over {FARTHEST:.0f} standard deviations out."
+    if far and then.std:
+        said += f" {counted(far, 'value')} lay far outside the range that it had."
     return said + _missing(then.missing, now.missing)
 
 
@@ -70,17 +71,42 @@ def of_norm(shift: float, ratio: float, *, capped: bool, drifted: bool) -> str:
         " The layer still scales them by training's statistics, so answers may be less accurate."
         " Look for a change in the inputs, or in how they go together."
     )
-    return said + meaning * drifted
+    return said + meaning if drifted else said
 
 
 def too_few(count: int, fewest: int, noun: str) -> str:
-    """A last sentence, if there is too little for a verdict."""
-    return f" That is from {counted(count, noun)}, and a verdict needs {fewest}." * (count < fewest)
+    return f" That is from {counted(count, noun)}, and a verdict needs {fewest}."
+
+
+def small_reference(count: int, fewest: int) -> str:
+    return f" The reference has {counted(count, 'value')}, and a verdict needs {fewest}."
+
+
+def unresolved(change: Change, count: int, reference: float, noun: str) -> str:
+    """How large a change would have been seen. It is rounded up, so it is never the margin."""
+    if change.figure == "mean":
+        size = f"{math.ceil(100 * change.detectable) / 100:g} standard deviations"
+        margin = f"{change.margin:g}"
+    else:
+        size = f"{math.ceil(1000 * change.detectable) / 10:g}%"
+        margin = f"{100 * change.margin:.2g}%"
+    what = {
+        "mean": f"a shift of the mean by over {size}",
+        "spread": f"a change of over {size} in the spread",
+        "share": f"a change of share by over {size} of the rows",
+        "missing rate": f"a change of the missing rate by over {size} of the rows",
+        "far values": f"new kinds of value in over {size} of the rows",
+    }[change.figure]
+    basis = counted(count, noun)
+    if math.isfinite(reference):
+        basis += f" against a reference of {reference:,.0f}"
+    return f" With {basis}, only {what} would have been seen. The margin is {margin}."
 
 
 def _missing(then: float, now: float) -> str:
-    said = f" It was missing in {_percent(then)} of rows, and now in {_percent(now)}."
-    return said * (abs(now - then) >= _WORTH_SAYING)
+    if abs(now - then) < _WORTH_SAYING:
+        return ""
+    return f" It was missing in {_percent(then)} of rows, and now in {_percent(now)}."
 
 
 def _mean(mean: float, std: float | None) -> str:
