@@ -158,6 +158,39 @@ def test_reasons_for_a_class_are_a_sentence_that_names_it(page, live):
     )
 
 
+@pytest.mark.parametrize("classes", [["repaid", "default"], None])
+def test_each_sentence_agrees_with_its_bars_against_reference_rows(page, live, classes):
+    """The typical `late` is 0, but its mean is 2: so 1 is above the one and below the other."""
+    folder, url, _ = live
+    reference = pd.DataFrame({"late": [0, 0, 0, 8.0], "years": [0.1, 0.2, 0.3, 0.7]})
+    options = {"reference": reference, "w": [[1.0], [-2.0]]}
+    body, width, name = "y = MatMul(x, w)", 1, "referred-value"
+    if classes:
+        body, width, name = "z = MatMul(x, w); y = Softmax(z)", 2, "referred-class"
+        options |= {"classes": classes, "w": [[0, 1.0], [0, -2.0]]}
+    calibrated(folder / name, body, [*reference], width, **options)
+    show(page, url, name)
+    told = [
+        # late, years; the sentence for a class and its bars; those for a value
+        ("4", "0.325", "for “default” is that late is 4 (typically 0).", ["+2"],
+         "up mainly because late is 4 (typically 0).", ["+2"]),
+        ("1", "2", "for “repaid” are that years is 2 (typically 0.325) and late is 1.",
+         ["+3.35", "+1"],
+         "down mainly because years is 2 (typically 0.325) and late is 1.", ["-3.35", "-1"]),
+        ("1", "0.325", "against it is that late is 1.", ["-1"],
+         "down mainly because late is 1.", ["-1"]),
+        ("2", "0.9", "against it is that years is 0.9", ["-1.15"],
+         "down mainly because years is 0.9", ["-1.15"]),
+        ("2", "0.325", "towards “default” than is typical.", [], "much from what is typical.", []),
+    ]  # fmt: skip
+    for late, years, *expected in told:
+        sentence, bars = expected[:2] if classes else expected[2:]
+        page.get_by_label("late").fill(late)
+        page.get_by_label("years").fill(years)
+        expect(press(page, "Give reasons").locator(".sentence")).to_contain_text(sentence)
+        expect(page.locator("h4 ~ .bars .figure")).to_have_text(bars)
+
+
 def test_reasons_that_are_estimates_say_so_with_their_errors(page, live):
     folder, url, client = live
     w = [[0.4], [-0.2], [0.01]] + [[0.0]] * 9
@@ -177,9 +210,12 @@ def test_reasons_that_are_estimates_say_so_with_their_errors(page, live):
     assert tuple(map(float, figure.groups())) == pytest.approx(expected, rel=0.05)
 
 
-def test_an_older_bundles_reasons_name_their_class_and_claim_no_error(page, server, ready):
+def test_an_older_bundles_reasons_name_their_class_and_claim_no_error(page, live, ready):
     assert open_bundle(ready).manifest.format < 3
-    show(page, server.url, "breast-cancer")
+    folder, url, _ = live
+    shutil.copytree(ready, folder / "first-format/1")
+    show(page, url, "first-format")
+    page.get_by_label("worst_area").fill("2000")
     answer = press(page, "Give reasons")
     expect(answer.locator(".sentence")).to_contain_text(re.compile("^By an estimate, .* being “"))
     expect(answer).to_contain_text("The error of these estimates is not known")
@@ -222,11 +258,15 @@ def test_a_sudden_change_turns_the_verdict_from_green_to_red(page, live, models)
     folder, url, client = live
     shutil.copytree(models / "none-exact", folder / "sudden")
     show(page, url, "sudden")
-    predict(client, "sudden", records(loans(1000, seed=9)))
-    poll(page, ".verdict .good", "No drift found in 1,000 recent rows.")
+    poll(page, "[aria-current] small", "drift not judged")
+    predict(client, "sudden", records(pd.concat([loans()] * 2)))
+    poll(page, ".verdict .good", "No drift found in 1,200 recent rows.")
+    poll(page, "[aria-current] .good", "no drift")
     later = loans(300, seed=10)
     predict(client, "sudden", records(later.assign(age=later.age + 15)))
-    poll(page, ".verdict .bad", "1 of 5 columns drifted, in the latest 300 of 1,300 recent rows.")
+    poll(page, ".verdict .bad", "1 of 5 columns drifted, in the latest 300 of 1,500 recent rows.")
+    show(page, url, "first")
+    poll(page, "nav a:has-text('sudden') .bad", "drifted")
 
 
 def test_the_verdict_is_not_green_while_the_answers_cannot_be_judged(page, live, root):
@@ -234,7 +274,7 @@ def test_the_verdict_is_not_green_while_the_answers_cannot_be_judged(page, live,
     shutil.copytree(root / "tests/stored/format-2/promoted", folder / "older")
     show(page, url, "older")
     predict(client, "older", records(loans(200, seed=9))).raise_for_status()
-    poll(page, ".verdict", "No drift found in 200 recent rows, but the model's answers could not")
+    poll(page, ".verdict", "No drift found in 200 recent rows, but the model's answers")
     expect(page.locator(".verdict .good")).to_have_count(0)
 
 
@@ -271,7 +311,7 @@ def test_a_broken_version_is_named_and_does_not_count_as_waiting(page, live):
     (model / "2/model.onnx").write_bytes(b"half")
     show(page, url, "damaged")
     poll(page, "[aria-current] .bad", "version 2 is broken")
-    facts = ["serving version 1", "version 3 waiting", "version 2 is broken"]
+    facts = ["serving version 1", "drift not judged", "version 3 waiting", "version 2 is broken"]
     expect(page.locator("[aria-current] small")).to_have_text(facts)
     expect(page.locator(".version")).to_contain_text("Waiting to be promoted: version 3.")
     expect(page.locator(".identity .bad")).to_contain_text(re.compile("^Version 2.*model.onnx"))
@@ -378,11 +418,13 @@ def test_an_imported_pipeline_gets_a_form_and_shows_every_output(page, live, tmp
 def test_an_embedder_takes_one_text_with_its_prompt_and_says_when_it_cut(page, live, tmp_path):
     folder, url, _ = live
     model = batchproof.export(folder_of(tmp_path, bert(), EMBEDDER), out=folder / "embedder")
+    longest = open_bundle(model).manifest.length.longest
     show(page, url, "embedder")
     expect(page.locator(".note")).to_contain_text("This embedder")
     page.locator("textarea").fill(text := "the card " * 500)
     page.get_by_label("Prompt").select_option("query")
-    expect(press(page, "Predict")).to_contain_text(re.compile("^embedding.*lost its end"))
+    notice = f"^embedding.*limit of {longest} tokens, and lost its end"
+    expect(press(page, "Predict")).to_contain_text(re.compile(notice))
     shown = json.loads(page.locator(".answer pre").text_content().split("\n")[0].split(": ")[1])
     assert shown == batchproof.load(model).predict([f"late {text}"])[0]["embedding"]
     expect(press(page, "Send rows")).to_contain_text(PROVED)

@@ -4,7 +4,7 @@ function drawAnswer(model, { predictions: [answer], model_version: version }) {
   const digits = Object.entries(answer).map(([name, value]) => `${name}: ${exactly(value)}`);
   return [
     ...drawOutputs(model, answer),
-    ...doubts(answer).map((text) => element("p", "doubt", text)),
+    ...doubts(model, answer).map((text) => element("p", "doubt", text)),
     ...(answer.explained ? drawReasons(model, answer) : []),
     element("details", "", element("summary", "", `Every digit, from version ${version}`), element("pre", "", digits.join("\n"))),
   ];
@@ -28,9 +28,9 @@ function drawPrediction({ target, classes, threshold }, { prediction, probabilit
   const parts = [headline(target, prediction)];
   if (probabilities) parts.push(...drawRanked(Object.entries(probabilities)));
   if (threshold) {
-    const [rarer, least] = threshold;
-    const [from, here] = apart(least, probabilities[classes[rarer]]);
-    parts.push(element("p", "quiet", `The model answers “${classes[rarer]}” from a probability of ${from}, and this row's is ${here}.`));
+    const [positive, least] = threshold;
+    const [from, here] = apart(least, probabilities[classes[positive]]);
+    parts.push(element("p", "quiet", `The model answers “${classes[positive]}” from a probability of ${from}, and this row's is ${here}.`));
   }
   return parts;
 }
@@ -54,11 +54,11 @@ function drawRanked(entries) {
   return [drawBars(lines, shares ? 1 : 0), ...theRest(entries)];
 }
 
-function doubts({ unseen, out_of_range: far, truncated, unpaired }) {
+function doubts({ length }, { unseen, out_of_range: far, truncated, unpaired }) {
   return [
     unseen?.length && `A category that training never saw: ${listed(unseen)}.`,
     far?.length && `Far outside training's range: ${listed(far)}.`,
-    truncated && "The text was too long, and lost its end.",
+    truncated && `The text was over the model's limit of ${counted(length.longest, "token")}, and lost its end.`,
     unpaired && "This was one text alone. If the model is a reranker, give it a pair.",
   ].filter(Boolean);
 }

@@ -2,15 +2,16 @@
 
 const MOST_CATEGORIES = 4;
 const VERDICT_STYLES = { ok: "good", drifted: "bad", "not judged": "quiet" };
+const VERDICT_BADGES = { ok: "no drift", drifted: "drifted", "not judged": "drift not judged" };
 
 const hasDrifted = ({ verdict }) => verdict === "drifted";
 
 // Fills the fixed parts of `root`, so that what the user unfolded stays open.
-function showDrift(root, stats) {
-  const { columns, outputs, norms } = stats.drift;
+function showDrift(root, { verdict, summary, rows, columns, outputs, norms }) {
   const others = columns.filter((finding) => !hasDrifted(finding));
   const part = (selector) => root.querySelector(selector);
-  redraw(part(".verdict"), overall(stats), ([style, text]) => [element("span", style, text)]);
+  redraw(part(".verdict"), [verdict, summary], () => [element("span", verdict === "not judged" ? "" : VERDICT_STYLES[verdict], summary)]);
+  part(".own-rows").hidden = rows > 0;
   redraw(part(".outputs"), outputs, drawFindings);
   redraw(part(".drifted"), columns.filter(hasDrifted), drawFindings);
   showFolded(part(".others"), others, counted(others.length, others.length < columns.length ? "other column" : "column"));
@@ -25,28 +26,6 @@ function showFolded(details, findings, title) {
   details.hidden = !findings.length;
   redraw(details.querySelector("summary"), `${title} (${tally.join(", ")})`, (text) => [text]);
   redraw(details.querySelector(".findings"), findings, drawFindings);
-}
-
-// Green only if the score, every column and every layer was judged, and none drifted.
-function overall(stats) {
-  const { rows, fewest_rows: fewest, columns, outputs, norms } = stats.drift;
-  if (![stats.columns, stats.outputs, stats.norms].flat().length) return ["quiet", "Not judged: this model has no statistics to compare with."];
-  if (!rows) return ["quiet", "Not judged: no traffic yet. Rows sent from this page do not count."];
-  const recent = counted(rows, "recent row");
-  if (rows < fewest) return ["quiet", `Not judged: ${recent}, and it takes ${fewest}.`];
-  const having = (verdict) => {
-    const [scores, inputs, layers] = [outputs, columns, norms].map((all) => all.filter((one) => one.verdict === verdict).length);
-    const parts = [scores && "the model's answers", inputs && `${inputs} of ${counted(columns.length, "column")}`];
-    return listed(parts.filter(Boolean)) || (layers && "values inside the model");
-  };
-  const drifted = [...outputs, ...columns, ...norms].filter(hasDrifted);
-  if (drifted.length) {
-    const where = drifted.every(({ latest }) => latest) ? `the latest ${drifted[0].rows} of ${recent}` : recent;
-    return ["bad", `${capitalised(having("drifted"))} drifted, in ${where}.`];
-  }
-  if (!having("ok")) return ["quiet", `Nothing could be judged in ${recent}.`];
-  const found = `No drift found in ${recent}`;
-  return having("not judged") ? ["", `${found}, but ${having("not judged")} could not be judged.`] : ["good", `${found}.`];
 }
 
 function drawFindings(findings) {

@@ -53,7 +53,7 @@ function jsonForm(start, typed) {
 function columnForm({ table, columnStats }, start, typed) {
   const fields = table.columns.map((column, index) => {
     const text = String(start[column.name] ?? "");
-    return column.categories ? categoryField(column, text, typed) : numberField(column, columnStats[index], text, typed);
+    return column.categories || column.kind === "category" ? categoryField(column, text, typed) : numberField(column, columnStats[index], text, typed);
   });
   const read = () => JSON.stringify(Object.fromEntries(fields.map((field) => [field.name, field.value()])));
   return { fields, read };
@@ -81,7 +81,7 @@ function numberField({ name, missing = true }, seen, start, typed) {
 }
 
 // A list of the known categories, whose last entry opens a box for any other.
-function categoryField({ name, categories, missing = true }, start, typed) {
+function categoryField({ name, categories = [], missing = true }, start, typed) {
   const choices = missing && !categories.includes("") ? [...categories, ""] : categories;
   const options = choices.map((text) => new Option(text || "(missing)", text));
   const list = element("select", "", ...options, new Option("Other…"));

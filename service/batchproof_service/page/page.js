@@ -5,6 +5,7 @@ const POLL_SECONDS = 2;
 const byId = (id) => document.getElementById(id);
 const panels = new Map();
 let models = [];
+let driftByModel = new Map();
 let heardAt = null;
 let polls = 0;
 let nextPoll;
@@ -14,10 +15,13 @@ async function poll() {
   const turn = ++polls;
   clearTimeout(nextPoll);
   const listing = await get("v1/models").catch((error) => ({ error }));
+  // Without it the list still works, and claims nothing about drift.
+  const drift = listing.error ? {} : await get("v1/drift").catch(() => ({}));
   if (turn !== polls) return;
   showConnection(listing.error);
   if (!listing.error) {
     ({ models } = listing);
+    driftByModel = new Map(drift.models?.map((found) => [found.model_name, found]));
     for (const panel of panels.values()) panel.serverAnswers();
     await showModels();
   }
@@ -49,7 +53,7 @@ const chosenName = () => new URLSearchParams(location.hash.slice(1)).get("model"
 async function showModels() {
   if (!chosenName() && models.length) history.replaceState(null, "", addressOf(models[0].name));
   const name = chosenName();
-  redraw(byId("list"), [name, models], () => (models.length ? models.map(drawLink) : ["There are no models yet."]));
+  redraw(byId("list"), [name, models, [...driftByModel.values()].map(({ model_version, verdict }) => [model_version, verdict])], () => (models.length ? models.map(drawLink) : ["There are no models yet."]));
   if (!name) return;
   if (!panels.has(name)) panels.set(name, new Panel(name));
   const panel = panels.get(name);
@@ -60,8 +64,11 @@ async function showModels() {
 function drawLink(entry) {
   const { name, serving, problems } = entry;
   const waiting = soundAndWaiting(entry);
+  const drift = driftByModel.get(name);
+  const judged = serving && drift?.model_version === serving.model_version;
   const facts = [
     serving ? ["quiet", `serving version ${serving.model_version}`] : ["bad", "not served"],
+    ...(judged ? [[VERDICT_STYLES[drift.verdict], VERDICT_BADGES[drift.verdict]]] : []),
     ...(waiting.length ? [["quiet", `${versionsNamed(waiting)} waiting`]] : []),
     ...Object.keys(problems).map((version) => ["bad", whatIsWrong(entry, version)]),
   ];

@@ -33,7 +33,7 @@ class Panel {
     try {
       const stats = await get(`v1/${versionPath(serving)}/stats`);
       if (!same) await this.#adopt(serving, stats);
-      showDrift(this.#part(".drift"), stats);
+      showDrift(this.#part(".drift"), stats.drift);
       this.#part(".drift").hidden = this.#part(".work").hidden = false;
       this.#part(".trouble").textContent = "";
     } catch (error) {
@@ -69,8 +69,9 @@ class Panel {
   async #ask(verb) {
     const model = this.#model;
     for (const { control } of this.#form.fields) control.ariaInvalid = null;
+    const options = { prompt_name: this.#form.prompt?.(), summarize: verb === "explain" };
     await this.#fill(".answer", async () =>
-      drawAnswer(model, await post(`v1/${modelPath(model.name)}:${verb}`, [this.#form.read()], this.#form.prompt?.())));
+      drawAnswer(model, await post(`v1/${modelPath(model.name)}:${verb}`, [this.#form.read()], options)));
     if (this.#part(".answer").hasChildNodes()) this.#part(".answer").scrollIntoView({ block: "nearest" });
   }
 

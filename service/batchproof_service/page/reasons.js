@@ -1,25 +1,30 @@
 // A row's reasons: a sentence for the person whom it is about, and then the figures.
 
-const MOST_TOLD = 4;
-const LEAST_TOLD = 0.1; // of the largest contribution either way
+const MOST_SETTLED = 4; // An estimate stops trying there.
 const UNNAMED = new Map([["(unseen)", "new to the model"], ["(rare)", "a rare value"]]);
 
-function drawReasons({ table }, { reasons, explained }) {
-  // Bundles of formats 1 and 2 have no `class` or `estimate`, and give both in words.
-  const named = explained.class ?? explained.score.match(/^(?:probability|score) of (.*)$/s)?.[1];
-  const estimate = explained.estimate ?? explained.method.includes("fixed orders");
-  const moved = reasons.filter(({ contribution }) => contribution);
+// The server's summary says which reasons count, and which can be set beside their typical value.
+function drawReasons({ table }, { prediction, reasons, explained, reasons_summary: summary }) {
+  const { class: named, estimate } = summary;
+  const byColumn = new Map(reasons.map((reason) => [reason.column, reason]));
+  const [moved, main] = [summary.counted, summary.main].map((columns) => columns.map((column) => byColumn.get(column)));
+  const clauses = (sign) => main
+    .filter(({ contribution }) => Math.sign(contribution) === sign)
+    .map((reason) => clause(reason, summary.comparable.includes(reason.column)));
+  // A positive class is explained even where it is not the answer.
+  const answered = table.positive === undefined || prediction === named;
+  const sentence = named === null
+    ? whatMoved(table.target || explained.score, clauses(1), clauses(-1))
+    : whatCounted(table.target, named, clauses(1), clauses(-1), answered);
   const largest = moved.toSorted((a, b) => Math.abs(b.contribution) - Math.abs(a.contribution));
-  const main = largest.filter(({ contribution }) => Math.abs(contribution / largest[0].contribution) >= LEAST_TOLD);
-  const sentence = named === undefined ? whatMoved(table.target || explained.score, main) : whatCounted(table.target, named, main);
-  const shown = [...new Set([...moved.slice(0, MOST_TOLD), ...largest])].slice(0, MOST_SHOWN);
+  const shown = [...new Set([...main, ...largest])].slice(0, MOST_SHOWN);
   const [here, there] = apart(explained.at_row, explained.at_reference);
-  const score = named === undefined ? explained.score : explained.score.replace(/ of (.*)/s, " of “$1”");
+  const score = named === null ? explained.score : explained.score.replace(/ of (.*)/s, " of “$1”");
   return [
     element("h4", "", estimate ? "Estimated reasons" : "Reasons"),
-    element("p", "sentence", estimate ? `By an estimate, ${sentence}` : capitalised(sentence)),
-    ...(estimate ? [element("p", "doubt", howSure(explained))] : []),
-    element("p", "quiet", `The ${score} is ${here} for this row, and ${there} for what is typical: ${explained.reference}. The bars share out the difference.`),
+    element("p", "sentence", estimate && moved.length ? `By an estimate, ${sentence}` : capitalised(sentence)),
+    ...(estimate && moved.length ? [element("p", "doubt", howSure(explained))] : []),
+    element("p", "quiet", `The ${score} is ${here} for this row, and ${there} for the reference: ${explained.reference}.${moved.length ? " The bars share out the difference." : " Change a value to see what it does."}`),
     drawBars(moved.filter((reason) => shown.includes(reason)).map((reason) => reasonLine(reason, estimate))),
     ...theRest(moved),
   ];
@@ -35,37 +40,35 @@ function reasonLine(reason, estimate) {
   ];
 }
 
-function whatCounted(target, named, main) {
+function whatCounted(target, named, towards, against, answered) {
   const answer = target ? `${target} being “${named}”` : `“${named}”`;
-  const towards = main.filter(({ contribution }) => contribution > 0);
-  const told = (towards.length ? towards : main).slice(0, MOST_TOLD).map(clause);
-  const [reasons, are] = told.length > 1 ? ["reasons", "are"] : ["reason", "is"];
-  if (towards.length) return `the main ${reasons} for ${answer} ${are} that ${listed(told)}.`;
-  const against = told.length ? ` The main ${reasons} against it ${are} that ${listed(told)}.` : "";
-  return `nothing in this row counts much more towards ${answer} than is typical.${against}`;
+  const told = (clauses, side) =>
+    (clauses.length > 1 ? `main reasons ${side} are that ${listed(clauses)}.` : `main reason ${side} is that ${clauses[0]}.`);
+  if (towards.length && !answered) return `the answer is not “${named}”, but what counts most towards it is that ${listed(towards)}.`;
+  if (towards.length) return `the ${told(towards, `for ${answer}`)}`;
+  const nothing = `nothing in this row counts much more towards ${answer} than is typical.`;
+  return against.length ? `${nothing} The ${told(against, "against it")}` : nothing;
 }
 
-function whatMoved(name, main) {
-  const told = main.slice(0, MOST_TOLD);
-  const ways = [["up", 1], ["down", -1]].flatMap(([way, sign]) => {
-    const clauses = told.filter(({ contribution }) => Math.sign(contribution) === sign).map(clause);
-    return clauses.length ? [`${way} mainly because ${listed(clauses)}`] : [];
-  });
-  return ways.length ? `the predicted ${name} is pushed ${ways.join(", and ")}.` : `nothing in this row moves the predicted ${name} from what is typical.`;
+function whatMoved(name, up, down) {
+  const ways = Object.entries({ up, down })
+    .filter(([, clauses]) => clauses.length)
+    .map(([way, clauses]) => `${way} mainly because ${listed(clauses)}`);
+  return ways.length ? `the predicted ${name} is pushed ${ways.join(", and ")}.` : `nothing in this row moves the predicted ${name} much from what is typical.`;
 }
 
 // The row's own value keeps the seven digits that float32 holds.
 const ownValue = ({ value }) => UNNAMED.get(value) ?? quoted(value, readable(value, 7));
 const quoted = (value, text) => (typeof value === "string" ? `“${text}”` : text);
 
-function clause(reason) {
+function clause(reason, comparable) {
   const { column, value, reference } = reason;
   const typical = quoted(reference, apart(value, reference)[1]);
-  return `${column} is ${ownValue(reason)}${value === reference ? "" : ` (typically ${typical})`}`;
+  return `${column} is ${ownValue(reason)}${comparable ? ` (typically ${typical})` : ""}`;
 }
 
 function howSure({ settled }) {
   if (settled === undefined) return "The error of these estimates is not known, so their order may be wrong.";
   const sure = ["No reason is sure of its place", "Only the first reason is sure of its place"][settled];
-  return `Each ± is one standard error. ${sure ?? `The first ${Math.min(settled, MOST_TOLD)} are sure of their places`}.`;
+  return `Each ± is one standard error. ${sure ?? `The first ${Math.min(settled, MOST_SETTLED)} are sure of their places`}.`;
 }

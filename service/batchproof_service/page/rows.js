@@ -44,8 +44,9 @@ function makeRow(model, choose) {
 
 function tableRow({ table, inputs, columnStats }, choose) {
   const owners = inputs.flatMap((input) => Array(input.shape.slice(1).reduce((a, b) => a * b, 1)).fill(input));
-  const cell = ({ categories, index_into: entries }, seen, { name, datatype }) => {
+  const cell = ({ kind, categories, index_into: entries }, seen, { name, datatype }) => {
     if (categories) return categories[choose.place(seen?.shares ?? categories.map(() => 1))];
+    if (kind === "category") return null; // All its values were too rare to be named.
     if (seen) return seen.missing === 1 ? null : numberLike(seen, datatype, choose);
     if (isMask(name)) return 1;
     return entries ? choose.place(Array(Math.min(entries, 256)).fill(1)) : anyNumber(datatype, choose);

@@ -50,9 +50,9 @@ const keepDigits = (_, value, context) =>
 const get = async (path) => JSON.parse(await fetchText(path));
 
 // Each row is JSON already, so what was typed arrives digit for digit.
-async function post(path, rows, prompt) {
-  const named = prompt ? `, "prompt_name": ${JSON.stringify(prompt)}` : "";
-  return JSON.parse(await fetchText(path, `{"instances": [${rows.join(", ")}]${named}}`), keepDigits);
+async function post(path, rows, options = {}) {
+  const others = Object.entries(options).filter(([, value]) => value).map(([name, value]) => `, "${name}": ${JSON.stringify(value)}`);
+  return JSON.parse(await fetchText(path, `{"instances": [${rows.join(", ")}]${others.join("")}}`), keepDigits);
 }
 
 const modelPath = (name) => `models/${encodeURIComponent(name)}`;
