@@ -20,6 +20,7 @@ from batchproof.scorer import Scorer
 from batchproof_service.metrics import SHARED_FOLDER
 from batchproof_service.models.drift.findings import judge
 from batchproof_service.models.drift.monitor import Monitor
+from batchproof_service.models.drift.profiles import OTHER
 from batchproof_service.models.drift.sums import add, column_sums, norm_sums
 from batchproof_training import train
 from tests.graphs import simple
@@ -134,6 +135,18 @@ def test_unchanged_traffic_raises_no_alarm(kind, reference, rows):
     found = verdicts(partial(DRAWS[kind], count=reference), partial(DRAWS[kind], count=rows))
     assert found["drifted"] == 0
     assert reference < 4000 or found["ok"] >= 50
+
+
+@pytest.mark.parametrize(("new", "drifted"), [(0, False), (0.9, True)])
+def test_many_rare_categories_are_no_drift_by_themselves(new, drifted):
+    rng = np.random.default_rng(0)
+    trained, recent = rng.integers(0, 200, 800), rng.integers(0, 200, 4000)
+    named = np.bincount(trained, minlength=200) >= 5
+    index = np.where(named, named.cumsum() - 1, -1)
+    recent = np.where(rng.random(4000) < new, -1, index[recent])
+    found = finding(index[trained], recent, tuple(map(str, range(named.sum()))))
+    assert found["now"]["shares"][OTHER] > found["then"]["shares"][OTHER] + 0.1
+    assert found["flagged"] == drifted
 
 
 @pytest.mark.parametrize("reference", [60, 500, 4000])

@@ -7,7 +7,7 @@ few rows on either side, it is often neither.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -28,6 +28,8 @@ _ERRORS_TO_RULE_OUT = 1.28  # the normal distribution's 90th percentile
 _HEAVY_TAILS = 6
 # A nearly constant column has almost no spread, and a quarter of that is no change to speak of.
 _LEAST_MEAN_DEVIATION = 0.4  # standard deviations
+# Training counts a category of fewer rows as rare.
+_FEWEST_TO_NAME = 5
 
 Verdict = Literal["ok", "drifted", "not judged"]
 Figure = Literal["mean", "spread", "share", "missing rate", "far values"]
@@ -71,11 +73,31 @@ def of_share(
     return Change(figure, abs(now - then), unit * math.sqrt(variance), margin)
 
 
-def of_distance(distance: float, then: Array, unit: float) -> Change:
-    """Many small changes of share, added up, less what chance alone adds up to."""
+def distance(then: Array, now: Array) -> float:
+    """The share of rows that would have to change category."""
+    return float(np.abs(now - then).sum() / 2)
+
+
+def of_categories(
+    then: Array, now: Array, unit: float, reference_rows: float, *, decisions: bool
+) -> list[Change]:
+    """The shares end with one for all rare and unseen values together."""
+    named, each = then[:-1], []
+    for before, after in zip(named.tolist(), now[:-1].tolist(), strict=True):
+        # A rare class of the model's `decisions` must not be able to vanish within the margin.
+        margin = before if decisions and 0 < before < SHARE_MARGIN else SHARE_MARGIN
+        each.append(of_share("share", before, after, unit, margin))
+    other = of_share("share", float(then[-1]), float(now[-1]), unit)
+
     # By chance a share is off by 0.8 standard errors, and half their sum varies by about 0.3.
     by_chance = 0.4 * unit * float(np.sqrt(np.abs(then * (1 - then))).sum())
-    return Change("share", max(0.0, distance - by_chance), 0.3 * unit, SHARE_MARGIN)
+    summed = Change("share", max(0.0, distance(then, now) - by_chance), 0.3 * unit, SHARE_MARGIN)
+
+    # Categories that were seen just often enough to be named were lucky. In fresh rows, about
+    # their share goes to rare and unseen ones (Good and Turing), so an alarm needs that much more.
+    lucky = float(named[named < (_FEWEST_TO_NAME + 0.5) / reference_rows].sum())
+    widened = [replace(x, error=x.error + lucky / _ERRORS_TO_SHOW) for x in (other, summed)]
+    return [*each, *widened]
 
 
 def of_far_values(share: float, unit: float, margin: float) -> Change:

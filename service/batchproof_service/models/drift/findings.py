@@ -14,13 +14,7 @@ from batchproof.schema.scores import FEWEST_ROWS
 from batchproof.tensors import Array
 from batchproof_service.models.drift import changes, summaries
 from batchproof_service.models.drift.changes import Change, Verdict
-from batchproof_service.models.drift.profiles import (
-    ROUNDING,
-    Categories,
-    Numbers,
-    categories,
-    numbers,
-)
+from batchproof_service.models.drift.profiles import Categories, Numbers, categories, numbers
 from batchproof_service.models.drift.sums import Moments, Sums
 
 # Fewer values do not show a column's spread, and every error is worked out from that.
@@ -157,16 +151,10 @@ def _category(
     expected = np.array([*seen.shares, max(0.0, 1 - sum(seen.shares) - seen.missing)])
     # Training's shares end with all that it did not keep, so rare and unseen go together.
     shares = np.append(counts[:-2], counts[-2:].sum()) / rows
-    distance = float(np.abs(shares - expected).sum() / 2)
     measured = [
         changes.of_share("missing rate", seen.missing, missing, unit),
-        changes.of_distance(distance, expected, unit),
+        *changes.of_categories(expected, shares, unit, reference, decisions=decisions),
     ]
-    for before, after in zip(expected.tolist(), shares.tolist(), strict=True):
-        margin = changes.SHARE_MARGIN
-        if decisions and ROUNDING < before < margin:  # Or a rare class could vanish within it.
-            margin = before
-        measured.append(changes.of_share("share", before, after, unit, margin))
     verdict, doubt, detectable = _judgement(measured, rows, reference)
     then, now = categories(names, expected, seen.missing), categories(names, shares, missing)
     return Finding(
@@ -179,7 +167,7 @@ def _category(
         detectable=detectable,
         missing_rate=missing,
         unseen_rate=float(counts[-1] / rows),
-        distance=distance,
+        distance=changes.distance(expected, shares),
         then=then,
         now=now,
     )

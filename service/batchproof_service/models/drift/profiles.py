@@ -11,7 +11,7 @@ from batchproof_service.models.drift.sums import Moments
 
 OTHER = "(rare or unseen)"
 # Below this share of what it was subtracted from, a difference is only rounding.
-ROUNDING = 1e-12
+_ROUNDING = 1e-12
 
 
 class Numbers(msgspec.Struct, frozen=True):
@@ -41,8 +41,8 @@ def numbers(seen: ColumnStats, moments: Moments, rows: int) -> tuple[Numbers, Nu
     shift = total / present
     mean, variance = seen.mean + unit * shift, squares / present - shift**2
     return then, Numbers(
-        mean if abs(mean) > ROUNDING * abs(seen.mean) else 0.0,
-        unit * math.sqrt(variance) if variance > ROUNDING * shift**2 else 0.0,
+        mean if abs(mean) > _ROUNDING * abs(seen.mean) else 0.0,
+        unit * math.sqrt(variance) if variance > _ROUNDING * shift**2 else 0.0,
         missing,
     )
 
@@ -51,6 +51,6 @@ def categories(names: Sequence[str], shares: Array, missing: float) -> Categorie
     """`shares` has one for each name, and then one for all other values."""
     *known, other = shares.tolist()
     named = dict(zip(names, known, strict=True))
-    if other > ROUNDING:
+    if other > _ROUNDING:
         named[OTHER] = named.get(OTHER, 0.0) + other
     return Categories(named, missing)
