@@ -9,6 +9,7 @@ from batchproof.bundle.folder import MODEL, TOKENIZER, Bundle
 from batchproof.bundle.manifest import CARRIED, CARRIED_FILES, Manifest
 from batchproof.errors import BatchproofError, InputError, first_line
 from batchproof.runtime.binding import run_shapes
+from batchproof.runtime.cores import usable_cores
 from batchproof.runtime.devices import device_error, gist
 from batchproof.runtime.integers import for_device
 from batchproof.runtime.padding import (
@@ -22,7 +23,6 @@ from batchproof.runtime.padding import (
 from batchproof.runtime.parallel import ParallelRuns
 from batchproof.runtime.placement import place
 from batchproof.runtime.runners import open_runner
-from batchproof.runtime.session import usable_cores
 from batchproof.tensors import (
     Array,
     Tensors,
