@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from batchproof.runtime.device_check import ROWS, WIDTH, DeviceCheck
+from batchproof.runtime.device_check import ROWS, DeviceCheck
 from batchproof.tensors import Tensors
 
 # How the names of a side's constants start: its weights, and the zero that types its activations.
@@ -22,7 +22,9 @@ ZERO = 128
 _INT8 = 3  # in ONNX's list of types
 _FLIP_TOP_BIT = bytes(byte ^ ZERO for byte in range(256))
 # Enough for a total of over 24 bits, so that its cast rounds.
-_TERMS = 1291
+_TERMS = 1292
+# As in a model, the sizes of products come in fours. Both still reach the tail of a vector loop.
+_WIDTH = 68
 
 _NODES = """
     ab = Mul(a, b)                 multiply_subtract = Sub(ab, a)
@@ -119,7 +121,7 @@ def constants() -> Tensors:
     whole = {f"{side}_zero": 0 for side in (LEFT, RIGHT)} | {
         f"{LEFT}_weights": _weights(),
         f"{RIGHT}_weights": _weights().T,
-        f"{RIGHT}_identity": np.eye(WIDTH),
+        f"{RIGHT}_identity": np.eye(_WIDTH),
     }
     return (
         {name: np.asarray(x + ZERO).astype(np.uint8, order="C") for name, x in whole.items()}
@@ -129,13 +131,13 @@ def constants() -> Tensors:
 
 
 def hard_cases() -> tuple[Tensors, Tensors]:
-    rng, fixed, most = np.random.default_rng(0), constants(), 2**24 // WIDTH
-    a, b = rng.uniform(1, 2, (2, ROWS, WIDTH)).astype(np.float32)
-    ties = (rng.integers(-300, 300, (ROWS, WIDTH)) / 2).astype(np.float32)
-    terms = rng.integers(most * 7 // 8, most, (ROWS, WIDTH))
+    rng, fixed, most = np.random.default_rng(0), constants(), 2**24 // _WIDTH
+    a, b = rng.uniform(1, 2, (2, ROWS, _WIDTH)).astype(np.float32)
+    ties = (rng.integers(-300, 300, (ROWS, _WIDTH)) / 2).astype(np.float32)
+    terms = rng.integers(most * 7 // 8, most, (ROWS, _WIDTH))
     # 12 bits, which TF32 and bfloat16 cannot hold, by 6.
-    heads = rng.integers(7 * 2**9, 2**12, (ROWS, 2, 3, WIDTH))
-    head_weights = rng.integers(54, most >> 12, (ROWS, 2, WIDTH, 3))
+    heads = rng.integers(7 * 2**9, 2**12, (ROWS, 2, 3, _WIDTH))
+    head_weights = rng.integers(54, most >> 12, (ROWS, 2, _WIDTH, 3))
     weights = _weights()
     extremes, patches = np.tile(weights, (ROWS // 4, 1)), np.tile(weights.T, (ROWS, 1, 1))
     inputs = _float32(a=a, b=b, ties=ties, terms=terms, heads=heads, head_weights=head_weights)

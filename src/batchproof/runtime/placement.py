@@ -1,5 +1,6 @@
 """Choosing a device on which a bundle keeps its promise."""
 
+from collections.abc import Callable
 from functools import cache
 
 from batchproof.bundle.manifest import Manifest
@@ -19,7 +20,8 @@ def place(manifest: Manifest, model: bytes, device: str) -> tuple[int | None, li
         problem = (
             _unchecked_indices(manifest, model)
             or (_has_trees(model) if device == "auto" else None)
-            or _cannot_compute(card)
+            or _cannot_compute(card, misrounded)
+            or (_cannot_compute(card, miscomputed) if manifest.precision != "full" else None)
             or _rounding_problem(manifest, card)
         )
         if problem is None:
@@ -50,10 +52,10 @@ def _may_hold(model: bytes, op: str) -> bool:
 
 
 @cache
-def _cannot_compute(card: int) -> str | None:
-    """Only a run shows whether onnxruntime has code for a card, and the rounding check is one."""
+def _cannot_compute(card: int, check: Callable[[int], object]) -> str | None:
+    """Only a run shows whether the libraries have code for a card, and a device check is one."""
     try:
-        misrounded(card)
+        check(card)
     except Exception as error:  # onnxruntime's exceptions share no other base.
         return startup_problem(card, error)
     return None
