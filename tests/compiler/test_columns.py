@@ -89,11 +89,21 @@ def test_the_hash_covers_the_names(run, tmp_path):
 
 @pytest.mark.parametrize("flags", [("--ignore=id", "--ignore=Y"), ("--columns=a,b,c",)])
 def test_calibration_gives_names_and_statistics(run, file, tmp_path, flags):
-    data = file("id,a,b,c,y\nr1,1,2,3,no\nr2,3,2,5,yes\n")
+    data = file("id,a,b,c,y\n" + "r1,1,2,3,no\nr2,3,2,5,yes\n" * 10)
     assert "--ignore COLUMN" in run(WEIGHED, "--calibrate", data).err
     assert run(WEIGHED, "--calibrate", data, *flags).status == 0
     stats = open_bundle(tmp_path / "out").stats()
-    assert (stats.rows, {c.name: c.mean for c in stats.columns}) == (2, {"a": 2, "b": 2, "c": 4})
+    assert (stats.rows, {c.name: c.mean for c in stats.columns}) == (20, {"a": 2, "b": 2, "c": 4})
+
+
+def test_a_lone_calibration_row_is_not_stored_and_sets_no_range(run, file, tmp_path):
+    assert run(WEIGHED, "--calibrate", file("a,b,c\n71234.5,2,3\n")).status == 0
+    bundle = open_bundle(tmp_path / "out")
+    forms = [b"71234.5", *(np.array(71234.5, kind).tobytes() for kind in ("<f4", "<f8", ">f8"))]
+    stored = b"".join(path.read_bytes() for path in bundle.path.iterdir())
+    stored += b"".join(bundle.manifest.probe.inputs.values())
+    assert not any(form in stored for form in forms)
+    assert "out_of_range" not in load(bundle.path).predict([{"a": 1, "b": 2e6, "c": 3}])[0]
 
 
 @pytest.mark.parametrize(

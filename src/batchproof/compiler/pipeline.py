@@ -33,6 +33,8 @@ from batchproof.tensors import count_rows
 
 # With an open length, it is the tokens in a run that set its size.
 _MOST_OPEN_ROWS = 64
+# The ranges of fewer calibration rows would say little, and would give those rows away.
+_FEWEST_FOR_STATS = 20
 
 
 def compile_model(file: Path | onnx.ModelProto, **options: Any) -> Compiled:
@@ -50,7 +52,7 @@ def read(file: Path | onnx.ModelProto, options: Options) -> Source:
     table, stats = carried(model)
     if not any(spec.is_open for spec in specs):
         table = table or options.table or find_table(model, filled, fixed_batch)
-    if table and table.imported and options.rows:
+    if table and table.imported and options.rows and count_rows(options.rows) >= _FEWEST_FOR_STATS:
         stats = Stats(columns=column_stats(table, Columns(filled, table).features(options.rows)))
     graph = tidy(model, specs, table)
     # skl2onnx can give the list of classes as an output, which is the same for every row.
