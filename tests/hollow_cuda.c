@@ -49,7 +49,18 @@ int cudaMalloc(void **out, size_t size) {
 int cudaFree(void *memory) { return memory ? tell("free") : 0; }
 int cudaMallocHost(void **out, size_t size) { return cudaMalloc(out, size); }
 int cudaMemcpy(void *to, const void *from, size_t size) { memmove(to, from, size); return 0; }
-int cudaMemcpyAsync(void *to, const void *from, size_t size) { return cudaMemcpy(to, from, size); }
+
+/* A capture records a copy from the host by its address, so a replay would read stale memory. */
+static int capturing, copied_from_host;
+int cudaMemcpyAsync(void *to, const void *from, size_t size, int kind) {
+  if (capturing && kind == 1) copied_from_host = 1;
+  return cudaMemcpy(to, from, size);
+}
+/* As on the strictest cards, bytes (type 3) are multiplied only in sizes that come in fours. */
+int cublasGemmEx(void *cublas, int ta, int tb, int m, int n, int k, void *alpha, void *a, int type) {
+  return type == 3 && (m % 4 || k % 4 || setting("HOLLOW_NO_BYTES", 0)) ? 15 : 0;
+}
+const char *cublasGetStatusString(int code) { return "not supported"; }
 
 int cudaStreamCreateWithFlags(void **out) { return handle(out); }
 int cublasCreate_v2(void **out) {
@@ -58,9 +69,14 @@ int cublasCreate_v2(void **out) {
 }
 int cublasLtCreate(void **out) { return handle(out); }
 int cudnnCreate(void **out) { return handle(out); }
-int cudaStreamBeginCapture(void) { return tell("capture"); }
+int cudaStreamBeginCapture(void) {
+  capturing = 1, copied_from_host = 0;
+  return tell("capture");
+}
+int cudaStreamIsCapturing(void *stream, int *status) { *status = capturing; return 0; }
 int cudaStreamEndCapture(void *stream, void **graph) {
-  return setting("HOLLOW_NO_CAPTURE", 0) ? 901 : handle(graph);
+  capturing = 0;
+  return copied_from_host || setting("HOLLOW_NO_CAPTURE", 0) ? 901 : handle(graph);
 }
 int cudaGraphInstantiate(void **out) { return handle(out); }
 int cudaGraphExecDestroy(void) { return tell("free graph"); }

@@ -3,7 +3,9 @@
 from functools import partial
 
 import numpy as np
+import onnx
 
+from batchproof.compiler.operators import EXACT_OPERATORS
 from tests import classic
 from tests.graphs import graph, simple
 
@@ -18,9 +20,6 @@ def large_layers(**weights):
     return simple(200, body, **shapes | weights)
 
 
-_PLAIN = "Abs Ceil Elu Erf Floor Gelu HardSigmoid HardSwish LeakyRelu Neg Relu Round Selu Sigmoid "
-_PLAIN += "Cos Sin Softplus Softsign Sign Tanh Softmax LogSoftmax"
-_REDUCTIONS = ["L1", "L2", "LogSumExp", "Max", "Mean", "Min", "Sum", "SumSquare"]
 _IMAGE = "4,9,8"
 
 
@@ -148,10 +147,9 @@ CASES = {
         one=1,
         two=2,
     ),
-    **{op: case(13, f"s = Mul(x, k); y = {op}(s)", k=4.0) for op in _PLAIN.split()},
     **{
-        f"Reduce{op}": case("5,7", f"y = Reduce{op}<keepdims=0>(x, axes)", axes=[1])
-        for op in _REDUCTIONS
+        op: case(13, f"s = Mul(x, k); y = {op}(s)", k=4.0)
+        for op in ("Gelu", "Sigmoid", "Softmax", "Softplus", "Tanh")
     },
     "Gelu by tanh": case(13, 'y = Gelu<approximate="tanh">(x)'),
     "Softmax on a middle axis": case("5,7", "y = Softmax<axis=1>(x)"),
@@ -236,6 +234,32 @@ CASES = {
     ),
 }
 
+
+def example(op, *, from_rows=("x",), before="", after="", **weights):
+    """An operator's own example. `before` makes each input in `from_rows` of `given_NAME`."""
+    known = EXACT_OPERATORS[op].example
+    shapes = {name: ",".join(map(str, ["N", *known.inputs[name]])) for name in from_rows}
+    prefix = "given_" if before else ""
+    signature = ", ".join(f"float[{shape}] {prefix}{name}" for name, shape in shapes.items())
+    constants = {name: x for name, x in known.inputs.items() if name not in from_rows}
+    body, output = f"{before} {known.body} {after}", "out" if after else "y"
+    model = graph(
+        f"({signature}) => (float[] {output})", body, opset=known.opset, **constants, **weights
+    )
+    model.opset_import.append(onnx.helper.make_opsetid("ai.onnx.ml", 3))
+    model.graph.output[0].ClearField("type")
+    model.graph.output[0].CopyFrom(onnx.shape_inference.infer_shapes(model).graph.output[0])
+    return model
+
+
+def _with_the_other_examples(cases):
+    """So each operator has a case, whether or not one is written here."""
+    tried = {node.op_type for build in cases.values() for node in build().graph.node}
+    return cases | {op: partial(example, op) for op in EXACT_OPERATORS if op not in tried}
+
+
+CASES = _with_the_other_examples(CASES)
+
 # Graphs whose products are large enough for bytes.
 NARROW_CASES = {
     "dense": large_layers,
@@ -246,6 +270,12 @@ NARROW_CASES = {
         w=(32, 16, 3, 3),
         c=(32,),
         v=(40, 32, 2, 2),
+    ),
+    "odd sizes": case(
+        "3,11,11",
+        "a = Conv(x, w); f = Flatten(a); y = MatMul(f, v)",
+        w=(57, 3, 5, 5),
+        v=(57 * 49, 13),
     ),
     "attention": case(
         "12,64",

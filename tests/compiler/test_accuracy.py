@@ -7,6 +7,7 @@ import pytest
 
 from batchproof import BatchproofError, InputError, load
 from batchproof.bundle.manifest import PASSED
+from batchproof.compiler import arithmetic
 from batchproof.compiler.analysis.float64 import run_float64
 from batchproof.compiler.exact import accuracy
 from batchproof.compiler.operators import dense
@@ -74,7 +75,14 @@ def test_each_output_of_a_heavy_tailed_row_is_accurate_or_the_row_is_refused(nam
 @pytest.mark.parametrize("name", ["two layers", "300 wide, 20% dense", "large Conv"])
 def test_control_without_the_check_some_outputs_are_far_off(name, monkeypatch, tmp_path):
     monkeypatch.setattr(accuracy, "require", lambda *_: None)
+    monkeypatch.setattr(arithmetic, "hard_rows", lambda *_: [])
     assert judged(MODELS[name](), tmp_path)[1] > 0.01
+
+
+def test_exports_judge_tries_rows_that_show_a_missing_check(monkeypatch):
+    assert not compile_model(layer(300, 0.2)).lowered.split
+    monkeypatch.setattr(accuracy, "require", lambda *_: None)
+    assert compile_model(layer(300, 0.2)).lowered.split
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -108,6 +116,45 @@ def test_a_refused_row_is_named_and_calibrating_on_such_rows_cures_it(tmp_path):
         load(export(model, tmp_path).path).run(rows)
     answers = load(export(model, tmp_path, rows=rows).path).run(rows)["y"]
     assert np.abs(answers - plain(model)(rows)["y"]).max() < 1e-5
+
+
+def test_advice_works_for_a_sentinel_that_the_sample_of_calibration_rows_misses(tmp_path):
+    model = layer(300, 0.2)
+    rows = rows_for(model, 1500)
+    rows["x"][2, 7] = 99999999
+    answers = load(export(model, tmp_path, rows=rows).path).run(rows)["y"]
+    assert np.abs(answers - plain(model)(rows)["y"]).max() < 1e-5
+
+
+def test_a_row_that_splitting_cannot_hold_gets_other_advice_which_works(tmp_path):
+    model = layer(300, 0.2)
+    rows = rows_for(model)
+    rows["x"][1, 7] = 1e20
+    with pytest.raises(InputError, match=r"In row 1: .* with --arithmetic float32"):
+        load(export(model, tmp_path, rows=rows).path).run(rows)
+    answers = load(export(model, tmp_path, rows=rows, arithmetic="float32").path).run(rows)["y"]
+    assert np.abs(answers - plain(model)(rows)["y"]).max() < 1e-5
+
+
+HIDDEN_CONSTANTS = {
+    "a factor": "t = Tanh(x); s = Sub(t, near); r = Relu(s); m = Mul(r, huge); h = Add(m, t)",
+    "a stand-in": "t = Tanh(x); c = Greater(x, far); h = Where(c, huge, t)",
+    "a wide clip": "m = Min(x, huge); h = Max(m, low)",
+}
+
+
+@pytest.mark.parametrize("size", [1e5, 1e9, 1e14])
+@pytest.mark.parametrize("name", HIDDEN_CONSTANTS)
+def test_a_large_constant_that_ordinary_rows_do_not_reach_is_counted(name, size, tmp_path):
+    w = weights((8, 4), 1)
+    w[0] = 0
+    constants = {"near": 1 - 2.0**-14, "far": 20.0, "low": -9.0, "huge": size}
+    model = simple(8, f"{HIDDEN_CONSTANTS[name]}; y = MatMul(h, w)", w=w, **constants)
+    bundle, rows = export(model, tmp_path, arithmetic="exact"), rows_for(model, 4)
+    rows["x"][1:, 0] = 1e15
+    ours = Engine(bundle, device="cpu").run(rows)["y"]
+    wrong = np.abs(ours - plain(model)(rows)["y"]) > 1e-5  # A refused row's are NaN.
+    assert (np.isfinite(ours[0]).all(), wrong.any()) == (True, False)
 
 
 @pytest.mark.parametrize("op", ["Tanh", "Erf", "Sigmoid", "Softplus", "Softsign"])

@@ -9,7 +9,7 @@ from onnx.numpy_helper import from_array
 from batchproof import BatchproofError, InputError, load
 from batchproof.compiler.arithmetic import disagreement
 from batchproof.compiler.lowering import lower
-from batchproof.compiler.lowering.lower import FAMILIES, RULES, ExactGraph
+from batchproof.compiler.lowering.lower import ExactGraph
 from batchproof.compiler.options import Options
 from batchproof.compiler.pipeline import compile_model, fold, read, trace
 from batchproof.runtime.engine import Engine
@@ -32,11 +32,6 @@ def test_an_operator_keeps_its_values_and_its_bytes(name, device, tmp_path):
     for output, truth in plain(model)(rows).items():
         assert error(on_cpu[output], truth) < 5e-6
     assert changed(engine.run, rows, [[7], [3, 3, 18], range(19)], on_cpu) == 0
-
-
-def test_every_rule_has_a_case():
-    tried = {node.op_type for build in CASES.values() for node in build().graph.node}
-    assert RULES.keys() - tried == set()
 
 
 def test_control_plain_float64_only_looks_exact():
@@ -191,13 +186,6 @@ def test_a_fallback_names_every_operator_and_inspect_keeps_the_reason(cli, tmp_p
 def test_the_error_says_when_its_reference_is_not_all_float64(cli, tmp_path):
     export(CASES["LSTM"](), tmp_path)
     assert "float64, with onnxruntime's own float32 for LSTM:" in cli("inspect", tmp_path).out
-
-
-def test_the_docs_list_the_operators_that_the_code_has(root):
-    lines = [f"| {name} | {', '.join(sorted(rules))} |" for name, rules in FAMILIES.items()]
-    table = "\n".join(["| Family | Operators |", "| --- | --- |", *lines])
-    page = (root / "docs/reference/operators.md").read_text()
-    assert f"{table}\n\n" in page, f"Put this there:\n{table}"
 
 
 @pytest.mark.parametrize(("axis", "flattened"), [(2, False), (1, True)])

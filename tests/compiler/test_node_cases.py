@@ -12,9 +12,9 @@ from onnx import numpy_helper
 from batchproof import BatchproofError, load
 from batchproof.compiler.export import export_model
 from batchproof.compiler.frontend.opsets import BY_DEFINITION
-from batchproof.compiler.lowering.lower import RULES
+from batchproof.compiler.operators import EXACT_OPERATORS
 
-OPERATORS = {*RULES, *BY_DEFINITION, "Dropout"}
+OPERATORS = {*EXACT_OPERATORS, *BY_DEFINITION, "Dropout"}
 
 
 def cases():

@@ -1,13 +1,13 @@
 """The judge: it sees what the compiler and its reference both get wrong, and excuses noise."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnx
 import pytest
 
-from batchproof.compiler import parity, pipeline
+from batchproof.compiler import arithmetic, operators, parity, pipeline
 from batchproof.compiler.analysis import float32_steps
-from batchproof.compiler.lowering import lower
-from batchproof.compiler.operators import elementwise
 from batchproof.compiler.pipeline import compile_model
 from batchproof.errors import ParityError
 from batchproof.runtime.engine import Engine
@@ -84,10 +84,11 @@ def test_one_wrong_label_is_refused(monkeypatch):
     def or_equal(context, node):
         return context.value(node.inputs[0]).op("GreaterOrEqual", 9.0)
 
-    monkeypatch.setitem(lower.RULES, "Greater", or_equal)
+    right = operators._ALL["Greater"]
+    monkeypatch.setitem(operators._ALL, "Greater", replace(right, lower=or_equal))
     with pytest.raises(ParityError, match="1 labels differ, from the Greater node"):
         compile_model(model, rows=rows, arithmetic="exact")
-    monkeypatch.setitem(lower.RULES, "Greater", elementwise.unchanged)
+    monkeypatch.setitem(operators._ALL, "Greater", right)
     assert compile_model(model, rows=rows, arithmetic="exact").stats.parity[0].labels_changed == 0
 
 
@@ -129,3 +130,31 @@ def test_control_a_result_that_fails_verifys_trials_is_not_published(monkeypatch
     with pytest.raises(ParityError, match="in verify's trial of the result, 6 of 8 rows changed"):
         export(simple(4, "y = Tanh(x)"), tmp_path / "m")
     assert not (tmp_path / "m").exists()
+
+
+def test_a_fault_in_the_judge_is_not_taken_for_a_row_with_no_answer(monkeypatch):
+    def broken(*_):
+        raise KeyError("a fault")
+
+    monkeypatch.setattr(parity, "_repeated", broken)
+    with pytest.raises(KeyError, match="a fault"):
+        compile_model(simple(4, "y = Tanh(x)"))
+
+
+def test_a_model_whose_label_is_dropped_for_a_threshold_is_still_judged():
+    signature = "(float[N,2] x) => (float[] y, string[] label)"
+    body = "y = Softmax(x); best = ArgMax<axis=1, keepdims=0>(y); label = Gather(names, best)"
+    model = graph(signature, body, names=np.array(["no", "yes"], object))
+    assert compile_model(model, without_labels=True).stats.parity[0].rows > 100
+
+
+def test_huge_rows_do_not_hide_the_errors_of_the_others(monkeypatch):
+    model = simple(4, "y = Relu(x)")
+    rows = rows_for(model)
+    rows["x"][::4, 0] = 1e9
+    right = operators._ALL["Relu"]
+    shifted = replace(right, lower=lambda context, node: right.lower(context, node) + 0.01)
+    monkeypatch.setitem(operators._ALL, "Relu", shifted)
+    monkeypatch.setattr(arithmetic, "hard_rows", lambda *_: [])
+    with pytest.raises(ParityError, match="from the Relu node"):
+        compile_model(model, rows=rows, arithmetic="exact")

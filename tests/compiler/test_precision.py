@@ -11,6 +11,7 @@ from hypothesis import given
 from batchproof import BatchproofError, ParityError, load
 from batchproof.bundle.folder import MODEL
 from batchproof.compiler import arithmetic
+from batchproof.compiler.lowering import narrow
 from batchproof.compiler.pipeline import compile_model
 from batchproof.runtime.engine import Engine
 from batchproof.tensors import changed_rows
@@ -102,6 +103,53 @@ def test_a_row_too_large_for_float32_sums_is_refused(exported, size):
     rows[1] = size
     with pytest.raises(BatchproofError, match="too large"):
         model.predict(rows)
+
+
+@each_precision
+def test_calibrating_on_a_refused_sentinel_makes_it_answered(precision, tmp_path):
+    body = "p = MatMul(x, a); t = Tanh(p); y = MatMul(t, b)"
+    model = simple(128, body, a=(128, 256), b=(256, 128))
+    rows = rows_for(model, 600)
+    rows["x"][2, 3] = 99999999
+    with pytest.raises(BatchproofError, match=r"In row 2: .* --calibrate"):
+        load(export(model, tmp_path, precision=precision).path).run(rows)
+    bundle = export(model, tmp_path, precision=precision, rows=rows)
+    ours, theirs = load(bundle.path).run(rows)["y"], plain(model)(rows)["y"]
+    assert bundle.manifest.precision == precision  # The second product is still of bytes.
+    assert error(ours[2], theirs[2]) < ERRORS[precision] > error(ours, theirs)
+
+
+def errors_beside_outlying_pixels(bundle):
+    """For each image that is answered, the error in the outputs that do not read those pixels."""
+    source = NARROW_CASES["convolution"]()
+    rows = rows_for(source, 24, seed=3)
+    rows["x"][:, :3, 0, 0] = np.geomspace(3, 3000, 24)[:, None]
+    ours, theirs = Engine(bundle, device="cpu").run(rows)["y"], plain(source)(rows)["y"]
+    pairs = zip(ours[..., 1:, 1:], theirs[..., 1:, 1:], strict=True)
+    return [error(a, b) for a, b in pairs if np.isfinite(a).all()]
+
+
+@each_precision
+def test_an_image_with_outlying_pixels_keeps_its_accuracy_or_is_refused(exported, precision):
+    errors = errors_beside_outlying_pixels(exported("convolution", precision))
+    assert 6 < len(errors) < 24
+    assert max(errors) < arithmetic.LIMITS[precision]
+
+
+def test_control_without_a_limit_outlying_pixels_take_the_bits_of_the_rest(monkeypatch, tmp_path):
+    monkeypatch.setitem(narrow._HEADROOM, "int8", 1e6)
+    bundle = export(NARROW_CASES["convolution"](), tmp_path, precision="int8")
+    assert max(errors_beside_outlying_pixels(bundle)) > arithmetic.SOURCE_LIMITS["int8"]
+
+
+def test_a_convolution_along_an_open_length_is_padded_at_any_length(tmp_path):
+    model = simple("15,T", "y = Conv(x, w)", w=(101, 15, 3))
+    bundle = export(model, tmp_path, precision="int16", max_length=40)
+    loaded = load(bundle.path)
+    assert bundle.manifest.precision == "int16"
+    for length in range(3, 8):
+        x = np.random.default_rng(length).normal(size=(1, 15, length)).astype(np.float32)
+        assert error(loaded.run({"x": x})["y"][0], plain(model)({"x": x})["y"][0]) < ERRORS["int16"]
 
 
 @each_precision

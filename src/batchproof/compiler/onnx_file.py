@@ -7,6 +7,7 @@ from pathlib import Path
 import onnx
 from google.protobuf.message import DecodeError
 from onnx import external_data_helper
+from onnxruntime.capi import onnxruntime_pybind11_state as runtime
 
 from batchproof.bundle.manifest import TensorSpec
 from batchproof.errors import BatchproofError, first_line
@@ -17,6 +18,15 @@ Shapes = Mapping[str, tuple[int, ...]]
 LARGEST_MODEL = 2**31 - 1
 # A constant with more values is kept out of protobuf where possible, since that copies freely.
 LARGE = 2**14
+# What onnxruntime raises for a model that it cannot load, or a row that it cannot run.
+RUNTIME_ERRORS = (
+    runtime.Fail,
+    runtime.InvalidArgument,
+    runtime.InvalidGraph,
+    runtime.InvalidProtobuf,
+    runtime.NotImplemented,
+    runtime.RuntimeException,
+)
 _NEWEST_IR = 10
 _TEXT = onnx.TensorProto.STRING
 

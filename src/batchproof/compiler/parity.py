@@ -24,7 +24,7 @@ from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 from batchproof.bundle.stats import Parity
-from batchproof.compiler.onnx_file import read_onnx
+from batchproof.compiler.onnx_file import RUNTIME_ERRORS, read_onnx
 from batchproof.compiler.options import Dense, LayerNorm, Options
 from batchproof.tensors import Array, Tensors
 
@@ -90,29 +90,33 @@ def judge(
     rows: Sequence[Tensors],
     ours: Sequence[Tensors],
     limit: float,
+    usual: int,
     *,
     labels: bool = True,
 ) -> Judged | None:
-    """None if the source answers none of the rows, as when onnxruntime cannot load it.
+    """None if the source answers none of the usual rows, as when onnxruntime cannot load it.
 
-    Without `labels`, one that differs is counted, and needs no excuse.
+    The first `usual` rows give the figures. The others are made to be hard, and must only be within
+    the limit. Without `labels`, one that differs is counted, and needs no excuse.
     """
     theirs = list(map(_answerer(source, partial(_plain, source)), rows))
     answered = {i: answer for i, answer in enumerate(theirs) if answer}
-    if not answered:
+    counted = [i for i in answered if i < usual]
+    if not counted:
         return None
-    distance = partial(_distance, _scales(list(answered.values())))
+    distance = partial(_distance, _scales([answered[i] for i in counted]))
     found = {i: distance(ours[i], answer) for i, answer in answered.items()}
-    mean = np.mean([size for size, _ in found.values()])
-    bar = limit if mean <= limit * _MEAN_SHARE else limit * _MEAN_SHARE
+    mean = np.mean([found[i][0] for i in counted])
+    usual_bar = limit if mean <= limit * _MEAN_SHARE else limit * _MEAN_SHARE
     disturbed = _answerer(source, lambda: _session(_disturbed(source.load())))
     others = [
         _answerer(source, lambda: _session(_with_plain_trees(source.load()))),
-        _answerer(source, lambda: _reference(_with_plain_trees(source.load()))),
+        _answerer(source, lambda: _reference(_with_plain_trees(source.load())), Exception),
     ]
     departing, nonstandard = None, 0
     for i in sorted(found, key=lambda i: sum(x.size for x in rows[i].values())):
         size, label = found[i]
+        bar = usual_bar if i < usual else limit
         if size <= bar and (not (label and labels) or _ties(answered[i], limit)):
             continue
         draws = filter(None, (disturbed(rows[i]) for _ in range(_DRAWS)))
@@ -123,9 +127,9 @@ def judge(
         if (agreeing := next((x for x in opinions if x[0] <= bar and not x[1]), None)) is None:
             departing = i
             break
-        found[i], nonstandard = agreeing, nonstandard + 1
-    sizes, changed = zip(*found.values(), strict=True)
-    figures = len(found), sum(sizes) / len(sizes), max(sizes), sum(changed)
+        found[i], nonstandard = agreeing, nonstandard + (i < usual)
+    sizes, changed = zip(*(found[i] for i in counted), strict=True)
+    figures = len(counted), sum(sizes) / len(sizes), max(sizes), sum(changed)
     return Judged(Parity("the source in onnxruntime", *figures), departing, nonstandard)
 
 
@@ -175,14 +179,22 @@ def _layer(x: Array, layer: Dense | LayerNorm) -> Array:
     return y if layer.residual is None else np.asarray(y + x @ layer.residual)
 
 
-def _answerer(source: Original, opener: Callable[[], Run]) -> Callable[[Tensors], Tensors | None]:
-    """A function from one row to its outputs, or to None if the runtime has no finite answer."""
+def _answerer(
+    source: Original,
+    opener: Callable[[], Run],
+    failures: type[Exception] | tuple[type[Exception], ...] = RUNTIME_ERRORS,
+) -> Callable[[Tensors], Tensors | None]:
+    """A function from one row to its outputs, or to None if the runtime has no finite answer.
+
+    `failures` is what that runtime raises. `onnx.reference` has no exceptions of its own.
+    """
 
     @cache
     def opened() -> Run | None:
-        with suppress(Exception):  # The runtimes' exceptions share no other base.
+        try:
             return opener()
-        return None
+        except failures:
+            return None
 
     model = cache(source.load)
 
@@ -192,7 +204,7 @@ def _answerer(source: Original, opener: Callable[[], Run]) -> Callable[[Tensors]
         try:
             with np.errstate(all="ignore"):
                 outputs = run(_repeated(row, source.batch))
-        except Exception:
+        except failures:
             return None
         arrays = {name: _as_array(value, model) for name, value in outputs.items()}
         moved = source.row_axes.keys() & arrays
@@ -210,7 +222,7 @@ def _answerer(source: Original, opener: Callable[[], Run]) -> Callable[[Tensors]
 
 def _plain(source: Original) -> Run:
     if isinstance(source.file, Path) and not source.frozen:
-        with suppress(Exception):  # `load` also lowers an IR version that onnxruntime lacks.
+        with suppress(*RUNTIME_ERRORS):  # `load` also lowers an IR version that onnxruntime lacks.
             return _session(source.file)
     return _session(source.load())
 
@@ -219,7 +231,7 @@ def _session(model: Path | onnx.ModelProto) -> Run:
     options = ort.SessionOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = 4
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    options.intra_op_num_threads = 1
     content = model if isinstance(model, Path) else model.SerializeToString()
     session = ort.InferenceSession(content, options, providers=["CPUExecutionProvider"])
     names = [output.name for output in session.get_outputs()]
@@ -302,9 +314,12 @@ def _with_plain_trees(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def _scales(answers: list[Tensors]) -> dict[str, float]:
-    """Each float output's RMS over the rows."""
-    floats = [name for name, x in answers[0].items() if x.dtype.kind == "f"]
-    return {name: _rms(np.array([_rms(row[name]) for row in answers])) for name in floats}
+    """Each float output's RMS over the rows, but for huge ones, which would hide any error."""
+    scales = {}
+    for name in (name for name, x in answers[0].items() if x.dtype.kind == "f"):
+        sizes = np.array([_rms(row[name]) for row in answers])
+        scales[name] = _rms(sizes[sizes <= max(1.0, 100 * np.quantile(sizes, 0.25))])
+    return scales
 
 
 def _distance(scales: Mapping[str, float], ours: Tensors, theirs: Tensors) -> tuple[float, bool]:

@@ -71,13 +71,14 @@ class Lowered:
     graph: Graph
     arithmetic: Arithmetic
     error: float
-    parity: Parity | None
+    parity: Parity | None  # None if the source answered no row
     nonstandard_rows: int  # on which onnxruntime departs from the standard
     wide_outputs: tuple[str, ...] = ()  # an exact graph's, before their last cast
     split: bool = False
-    refused_rows: int = 0  # of the sample
+    refused_rows: int = 0  # of those that were tried, for the size of their values
     fallback: tuple[str, ...] = ()  # why it is not exact, if that was not asked for
     precision: Precision = "full"
+    kept_wide: bool = False  # whether the rows held values that were too large for bytes
 
 
 @dataclass(frozen=True)
@@ -97,27 +98,45 @@ class Compiled:
     @property
     def notes(self) -> list[str]:
         """What the user should know, beyond what the bundle records."""
-        lowered, constants = self.lowered, ", ".join(map(repr, self.traced.source.constant_inputs))
-        asked = self.traced.source.options.precision
-        moved = ", ".join(f"{name!r} from axis {n}" for name, n in self.traced.row_axes.items())
-        notes = {
-            f"Warning: some inputs have one row whatever the batch: {constants}. "
-            "They look like constants that the exporter wrote as inputs, as Keras does with a "
-            "Normalization layer's mean and variance. The file does not hold their values, so "
-            "every row must bring them. To avoid that, add each to the file as an initializer of "
-            "the same name, and export again.": constants,
-            f"Warning: outputs have their rows on the first axis, so those of {moved} were moved "
-            "there. The other axes keep their order.": moved,
-            f"On {lowered.nonstandard_rows} rows onnxruntime departs from the ONNX standard. This "
-            "model follows the standard.": lowered.nonstandard_rows,
-            f"Warning: the precision is full, not {asked}. This model has no large product "
-            "with float32 weights, so bytes would not make it quicker.": asked != lowered.precision,
-            "Each product is split in three to stay accurate, which is slower.": lowered.split,
-            f"{lowered.refused_rows} of the rows that were tried would be refused.": (
-                lowered.refused_rows
-            ),
-            "Padding changes this model's values, so a run holds rows of one length.": (
-                self.length and not self.length.padding
-            ),
-        }
-        return [note for note, applies in notes.items() if applies]
+        lowered, source, notes = self.lowered, self.traced.source, []
+        asked = source.options.precision
+        if source.constant_inputs:
+            notes.append(
+                "Warning: some inputs have one row whatever the batch: "
+                f"{', '.join(map(repr, source.constant_inputs))}. They look like constants that "
+                "the exporter wrote as inputs, as Keras does with a Normalization layer's mean and "
+                "variance. The file does not hold their values, so every row must bring them. To "
+                "avoid that, add each to the file as an initializer of the same name, and export "
+                "again."
+            )
+        if row_axes := self.traced.row_axes:
+            moved = ", ".join(f"{name!r} from axis {axis}" for name, axis in row_axes.items())
+            notes.append(
+                f"Warning: outputs have their rows on the first axis, so those of {moved} were "
+                "moved there. The other axes keep their order."
+            )
+        if lowered.nonstandard_rows:
+            notes.append(
+                f"On {lowered.nonstandard_rows} rows onnxruntime departs from the ONNX standard. "
+                "This model follows the standard."
+            )
+        if lowered.kept_wide:
+            what = "some products stay at full precision"
+            if lowered.precision == "full":
+                what = f"the precision is full, not {asked}"
+            notes.append(f"Warning: {what}, since some rows hold values too large for {asked}.")
+        elif asked != lowered.precision:
+            notes.append(
+                f"Warning: the precision is full, not {asked}. This model has no large product "
+                "with float32 weights, so bytes would not make it quicker."
+            )
+        if lowered.split:
+            notes.append("Each product is split in three to stay accurate, which is slower.")
+        if lowered.refused_rows:
+            notes.append(
+                f"Warning: {lowered.refused_rows} of the rows that were tried would be refused. "
+                "To answer them, export with --arithmetic float32."
+            )
+        if self.length and not self.length.padding:
+            notes.append("Padding changes this model's values, so a run holds rows of one length.")
+        return notes

@@ -18,7 +18,9 @@ import onnxruntime
 import pytest
 
 from batchproof.bundle.folder import open_bundle, write_bundle
-from batchproof.compiler.lowering.lower import RULES
+from batchproof.compiler import arithmetic
+from batchproof.compiler.exact import quantize
+from batchproof.compiler.operators import EXACT_OPERATORS
 from batchproof.runtime import devices
 from batchproof.serving import launch
 from benchmarks.float64 import widened
@@ -109,7 +111,9 @@ def test_an_open_length_is_captured_only_if_it_can_be_padded(hollow, tmp_path):
 @pytest.mark.slow
 def test_every_operator_that_export_emits_has_a_cuda_kernel(hollow, tmp_path):
     graphs = {name: build() for name, build in CASES.items()}
-    assert RULES.keys() <= {node.op_type for model in graphs.values() for node in model.graph.node}
+    assert EXACT_OPERATORS.keys() <= {
+        node.op_type for model in graphs.values() for node in model.graph.node
+    }
     for name, model in graphs.items():
         export(model, tmp_path / name, arithmetic="exact")
     export(simple(4, "y = Atan(x)"), tmp_path / "control")  # CUDA has no Atan.
@@ -124,6 +128,29 @@ def test_products_of_bytes_are_captured_wholly_on_a_card(hollow, tmp_path):
         export(build(), tmp_path / name, precision="int16")
     found = open_each(tmp_path, hollow).values()
     assert [(m["notes"], m["enable_cuda_graph"]) for m in found] == [([], "1")] * len(NARROW_CASES)
+
+
+def test_control_a_product_of_bytes_that_is_not_padded_fails(hollow, monkeypatch, tmp_path):
+    monkeypatch.setattr(quantize, "_GROUP", 1)
+    export(NARROW_CASES["odd sizes"](), tmp_path / "m", precision="int8")
+    with pytest.raises(subprocess.CalledProcessError):
+        open_each(tmp_path, hollow)
+
+
+def test_a_card_that_cannot_multiply_bytes_is_passed_over(hollow, root):
+    model = root / "tests/stored/format-3/int16"
+    device, note = placed(model, hollow | {"HOLLOW_NO_BYTES": "1"})
+    assert (device, "fails on a small test graph" in note) == ("cpu", True)
+
+
+def test_a_model_with_many_checks_is_captured(hollow, monkeypatch, tmp_path):
+    roots = "".join(f"t{i + 1} = Sqrt(t{i}); " for i in range(40))
+    model = simple(4, f"t0 = Abs(x); {roots} y = Neg(t40)")
+    export(model, tmp_path / "nested")
+    monkeypatch.setattr(arithmetic, "nest_concats", lambda graph: None)
+    export(model, tmp_path / "control")
+    captured = {name: m["enable_cuda_graph"] for name, m in open_each(tmp_path, hollow).items()}
+    assert captured == {"nested": "1", "control": "0"}
 
 
 def test_the_graphs_that_check_a_card_run_wholly_on_it(hollow, ready, tmp_path):

@@ -15,32 +15,18 @@ from batchproof.bundle.manifest import TensorSpec
 from batchproof.bundle.reasons import Scale, Terms, Trees
 from batchproof.compiler.analysis.batch_axis import find_layouts
 from batchproof.compiler.analysis.float64 import run_float64
+from batchproof.compiler.frontend.column_tags import follow, input_tags
 from batchproof.compiler.ir.builder import Builder, Value
-from batchproof.compiler.ir.evaluate import run_node
 from batchproof.compiler.ir.forest import Forest
 from batchproof.compiler.ir.graph import Graph, Node
-from batchproof.compiler.ir.layout import Layouts
+from batchproof.compiler.ir.layout import SIZES, Layouts
+from batchproof.compiler.operators import operator_for
+from batchproof.compiler.operators.operator import Kind, Rounding
 from batchproof.tensors import Array, Tensors, take
 
-_TREES = "TreeEnsembleRegressor"
-_MOVES = {
-    "Concat", "Expand", "Flatten", "Gather", "Identity", "Pad", "Reshape", "Slice", "Split",
-    "Squeeze", "Tile", "Transpose", "Unsqueeze",
-}  # fmt: skip
-# These round one way on every machine, so the features need no exact form.
-_ELEMENTWISE = {
-    "Abs", "Add", "And", "Cast", "Ceil", "Clip", "Div", "Equal", "Floor", "Greater",
-    "GreaterOrEqual", "IsInf", "IsNaN", "Less", "LessOrEqual", "Max", "Min", "Mul", "Neg", "Not",
-    "Or", "Relu", "Round", "Sign", "Sub", "Where", "Xor",
-}  # fmt: skip
-_LINEAR_IN_ALL = {"Add", "Cast", "Concat", "Mean", "Neg", "Sub", "Sum"}
-_LINEAR_IN_FIRST = _MOVES | {"Div", "Gemm", "MatMul", "ReduceMean", "ReduceSum"}
 _LINKS: dict[str, Scale] = {"Sigmoid": "log-odds", "Softmax": "margin", "Exp": "log"}
 # What converters put after a link: 1 - p, and a division by the probabilities' sum.
-_AFTER_LINK = _MOVES | {"Abs", "Cast", "Div", "Equal", "Mul", "ReduceSum", "Sub", "Where"}
-
-# An owner is the number of a value's column, from 1, or one of these.
-_CONSTANT, _MIXED = 0, -1
+_AFTER_LINK = {"Abs", "Cast", "Div", "Equal", "Mul", "ReduceSum", "Sub", "Where"}
 _PROBED_VALUES = 2**20
 
 
@@ -58,7 +44,7 @@ def find_terms(graph: Graph, output: TensorSpec, rows: Tensors) -> Terms | None:
     for node in reversed(graph.nodes):
         if needed & sums.keys() & {*node.outputs}:
             needed.update(name for name in node.inputs if _from_rows(layouts, name))
-    forests = [node for name, node in sums.items() if name in needed and node.op == _TREES]
+    forests = [node for name, node in sums.items() if name in needed and _is_forest(node)]
     features, targets = [name for name in owners if name in needed], [n.output for n in forests]
     if not all(layouts[name].rows_first for name in (*features, *targets, total)):
         return None
@@ -73,7 +59,7 @@ def find_terms(graph: Graph, output: TensorSpec, rows: Tensors) -> Terms | None:
     return Terms(
         "log-odds" if scale == "margin" and output.size == 2 else scale,
         _features_graph(graph, features, len(columns)),
-        np.maximum(columns - 1, 0).astype(np.int32),
+        np.maximum(columns, 0).astype(np.int32),
         bias,
         linear,
         _trees(forests, [starts[features.index(node.inputs[0])] for node in forests]),
@@ -85,46 +71,23 @@ def _from_rows(layouts: Layouts, name: str) -> bool:
     return bool(name) and (name not in layouts or layouts[name].from_rows)
 
 
+def _is_forest(node: Node) -> bool:
+    return operator_for(node).kind is Kind.TREES
+
+
 def _owners(graph: Graph, layouts: Layouts) -> dict[str, Array]:
-    """The tensors in which no value has two columns behind it, with each value's owner."""
-    owners, start = {}, 1
-    for spec in graph.inputs:
-        own = np.arange(start, start + spec.size).reshape(spec.shape)
-        owners[spec.name] = np.broadcast_to(own, layouts[spec.name].shapes[0])
-        start += spec.size
+    """The tensors in which no value has two columns behind it, with each value's column, or -1."""
+
+    def constant(name: str) -> Array | None:
+        return None if _from_rows(layouts, name) else layouts[name].values[0]
+
+    tagged = input_tags(graph.inputs, SIZES[0])
     for node in graph.nodes:
-        read = [name for name in node.reads() if _from_rows(layouts, name)]
-        if read and _from_rows(layouts, node.output) and owners.keys() >= set(read):
-            made = _follow(graph, layouts, node, owners)
-            owners |= {name: x for name, x in made.items() if (x != _MIXED).all()}
-    return owners
-
-
-def _follow(graph: Graph, layouts: Layouts, node: Node, owners: dict[str, Array]) -> Tensors:
-    given = [name for name in node.inputs if name]
-    if node.op not in _MOVES | _ELEMENTWISE | {"ArgMax", "ReduceMax"}:
-        return {}
-    fixed = {name: layouts[name].values[0] for name in given if name not in owners}
-    each = [owners.get(name, np.full(layouts[name].shapes[0], _CONSTANT)) for name in given]
-    shape = layouts[node.output].shapes[0]
-    if node.op in _ELEMENTWISE:
-        return {node.output: _merged(np.array([np.broadcast_to(x, shape) for x in each]), (0,))}
-    if node.op == "Gather" and given[0] in fixed:  # A table is looked up, as by an encoder.
-        after = fixed[given[0]].ndim - 1 - node.attrs.get("axis", 0) % fixed[given[0]].ndim
-        return {node.output: np.broadcast_to(each[1].reshape(*each[1].shape, *[1] * after), shape)}
-    moved = len(given) if node.op == "Concat" else 1
-    if not fixed.keys() >= {*given[moved:]} or (node.op == "Pad" and node.input(2)):
-        return {}
-    if node.op in _MOVES:
-        return run_node(graph, node, fixed | dict(zip(given[:moved], each, strict=False)))
-    axes = fixed[given[1]].tolist() if len(given) > 1 else [node.attrs.get("axis", 0)]
-    return {node.output: _merged(each[0], tuple(axes)).reshape(shape)}
-
-
-def _merged(owners: Array, axes: tuple[int, ...]) -> Array:
-    last = owners.max(axes, keepdims=True)
-    alone = ((owners == last) | (owners == _CONSTANT)).all(axes)
-    return np.where(alone, last.squeeze(axes), _MIXED)
+        # The features' graph is run as it is, so each step must round one way on every machine.
+        if operator_for(node).rounding is not Rounding.VARIES and _from_rows(layouts, node.output):
+            made = follow(node, tagged, constant, graph.opsets)
+            tagged |= {name: x for name, x in made.items() if x.placed}
+    return {name: x.columns for name, x in tagged.items()}
 
 
 def _sums(graph: Graph, layouts: Layouts, owners: dict[str, Array]) -> dict[str, Node]:
@@ -134,13 +97,10 @@ def _sums(graph: Graph, layouts: Layouts, owners: dict[str, Array]) -> dict[str,
         read = [name for name in node.reads() if _from_rows(layouts, name)]
         if not read or node.output in owners or not (sums.keys() | owners.keys()) >= set(read):
             continue
-        if node.op == _TREES:
+        if _is_forest(node):
             linear = read[0] in owners and node.attrs["aggregate_function"] == b"SUM"
-        elif node.op == "Mul":
-            linear = len(read) == 1
         else:
-            only_first = node.op in _LINEAR_IN_FIRST and read == node.inputs[:1]
-            linear = only_first or node.op in _LINEAR_IN_ALL
+            linear = operator_for(node).is_linear_in(node, read)
         if linear and all(layouts[name].dtype.kind == "f" for name in (*read, *node.outputs)):
             sums |= {name: node for name in node.outputs if name not in owners}
     return sums
@@ -150,18 +110,20 @@ def _link(
     graph: Graph, layouts: Layouts, output: str, additive: set[str]
 ) -> tuple[str, Scale] | None:
     """The one sum that the output comes from, and what it is to the output."""
-    needed, ops = {output}, []
+    needed, steps = {output}, []
     for node in reversed(graph.nodes):
         if (needed - additive) & {*node.outputs}:
             needed.update(name for name in node.reads() if _from_rows(layouts, name))
-            ops.append(node.op)
+            steps.append(node)
     if len(totals := needed & additive) != 1:
         return None
-    if not ops:
+    if not steps:
         return output, "output"
-    if ops[-1] not in _LINKS or not _AFTER_LINK.issuperset(ops[:-1]):
+    *after, link = steps
+    known = all(node.op in _AFTER_LINK or operator_for(node).moves for node in after)
+    if link.op not in _LINKS or not known:
         return None
-    return totals.pop(), _LINKS[ops[-1]]
+    return totals.pop(), _LINKS[link.op]
 
 
 def _turn(scale: Scale, sums: int, scores: int) -> Array | None:

@@ -15,7 +15,9 @@ import onnx
 from batchproof.compiler.ir.builder import Builder, Value
 from batchproof.compiler.ir.evaluate import open_graph, runtime_errors
 from batchproof.compiler.ir.graph import Graph, Node, computed_from
-from batchproof.compiler.ir.layout import RESHAPES, SIZES, Layout, Layouts
+from batchproof.compiler.ir.layout import SIZES, Layout, Layouts
+from batchproof.compiler.operators import operator_for
+from batchproof.compiler.operators.operator import Kind
 from batchproof.runtime.session import open_session
 from batchproof.tensors import Tensors, count_rows, take
 
@@ -60,25 +62,25 @@ def stretch(graph: Graph, rows: Tensors, length: int) -> Tensors:
 
 
 def _tracer(graph: Graph, from_rows: set[str]) -> Callable[[Tensors], Tensors]:
-    """A function that gives every tensor. Those from rows come back hollow, to save memory."""
+    """A function that gives every tensor. To save memory, those from rows have only a shape."""
     types = _tensor_types(graph)
     traced = graph.copy()
     builder = Builder(traced, np.float32)
     # onnxruntime works back from the last node, so in this order it frees each tensor early.
-    hollow = [name for node in reversed(graph.nodes) for name in node.outputs if name in from_rows]
-    shapes = {name: Value(builder, name).op("Shape").name for name in hollow if name in types}
+    made = [name for node in reversed(graph.nodes) for name in node.outputs if name in from_rows]
+    shapes = {name: Value(builder, name).op("Shape").name for name in made if name in types}
     traced.outputs = [shapes.get(name, name) for name in types]
     run_traced = open_graph(traced) if types else lambda inputs: {}
 
     def run(inputs: Tensors) -> Tensors:
         values = run_traced(inputs)
-        made = {
+        computed = {
             name: np.broadcast_to(np.zeros((), dtype), values[shapes[name]].tolist())
             if name in shapes
             else values[name].copy()  # or it would keep the session's memory
             for name, dtype in types.items()
         }
-        return graph.constants | inputs | made
+        return graph.constants | inputs | computed
 
     return run
 
@@ -99,7 +101,7 @@ def _tensor_types(graph: Graph) -> dict[str, np.dtype[Any]]:
 def _inner(node: Node, read: list[Layout], made: Layout) -> int | None:
     if not read or not all(x.inner and x.grows_with_rows for x in read):
         return None
-    if node.op in RESHAPES:  # It keeps the order of the values, and so how far apart rows are.
+    if operator_for(node).kind is Kind.RESHAPE:  # Rows stay as many values apart as they were.
         inner, rest = divmod((read[0].inner or 1) * read[0].row_step, made.row_step or 1)
         return inner if inner and not rest and made.row_length % inner == 0 else None
     kept = {x.inner for x in read if x.row_length == made.row_length}

@@ -13,13 +13,13 @@ from batchproof.compiler.analysis.batch_axis import find_layouts
 from batchproof.compiler.ir.builder import Builder, Value, integers
 from batchproof.compiler.ir.evaluate import run_in_runtime
 from batchproof.compiler.ir.graph import Graph, Node
-from batchproof.compiler.ir.layout import RESHAPES, Layouts
+from batchproof.compiler.ir.layout import Layouts
+from batchproof.compiler.operators import operator_for
+from batchproof.compiler.operators.operator import Kind
 from batchproof.errors import BatchproofError
 from batchproof.tensors import Array, Tensors, count_rows, take
 
 OPEN_THE_BATCH = "If its batch size is fixed somewhere inside, export it with a dynamic batch axis."
-_RECURRENT = ("GRU", "LSTM", "RNN")
-_BROADCASTING = ("Add", "And", "Div", "Mul", "Or", "Sub", "Where")
 
 
 def open_batch(graph: Graph, rows: Tensors, fixed_batch: int) -> Graph:
@@ -78,12 +78,13 @@ class _Opener:
     def _mend(self, node: Node) -> int:
         """Returns how many places a row has side by side in the result."""
         source = next((name for name in node.inputs if name in self.rows), None)
-        sized_by_rows = node.op in RESHAPES and node.input(1) in self.rows
+        kind = operator_for(node).kind
+        sized_by_rows = kind is Kind.RESHAPE and node.input(1) in self.rows
         if source is None or node.output not in self.layouts or sized_by_rows:
             return 1
         (axis, inner), before = self.rows[source], self.layouts[source].shape
         shape = self.layouts[node.output].shape
-        if node.op in RESHAPES and source == node.inputs[0]:
+        if kind is Kind.RESHAPE and source == node.inputs[0]:
             return self._reshape(node, shape, inner * prod(before[axis + 1 :]))
         if node.op == "Expand" and source == node.inputs[0]:
             target = np.array(shape)
@@ -96,9 +97,9 @@ class _Opener:
             layout = self.layouts.get(name)
             if name in self.rows or layout is None or (value := layout.value) is None:
                 continue
-            stretched = node.op == "Concat" or (node.op in _RECURRENT and index in (4, 5, 6))
+            stretched = node.op == "Concat" or (kind is Kind.RECURRENT and index in (4, 5, 6))
             place = max(0, min(axis, value.ndim - 1)) if stretched else axis - len(before)
-            mended = stretched or node.op in _BROADCASTING or (node.op, index) == ("Gemm", 2)
+            mended = stretched or kind is Kind.ELEMENTWISE or (node.op, index) == ("Gemm", 2)
             if mended and (row := _one_row(value, place, before[axis])) is not None:
                 constant = Value(self.builder, self.graph.add_constant(row, "row"))
                 if stretched:

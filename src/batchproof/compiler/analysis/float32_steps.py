@@ -13,24 +13,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from batchproof.compiler.ir.graph import Graph, Node, Types
-
-# Sin and Cos are among them because they keep only the last digits of a large angle.
-_DECISIONS = {
-    "ArgMax", "ArgMin", "Ceil", "Cos", "Equal", "Floor", "Greater", "GreaterOrEqual", "Less",
-    "LessOrEqual", "Range", "Round", "Sign", "Sin", "TopK", "TreeEnsembleRegressor",
-}  # fmt: skip
-_SUMS = {
-    "AveragePool", "Conv", "ConvTranspose", "CumSum", "Gemm", "GlobalAveragePool",
-    "GroupNormalization", "GRU", "InstanceNormalization", "LayerNormalization", "LogSoftmax",
-    "LpNormalization", "LSTM", "MatMul", "ReduceL1", "ReduceL2", "ReduceLogSumExp", "ReduceMean",
-    "ReduceSum", "ReduceSumSquare", "RMSNormalization", "RNN", "Softmax",
-}  # fmt: skip
-# Their results need no more digits than their operands have.
-_NEVER_ROUND = {
-    "Abs", "Ceil", "Clip", "Concat", "Expand", "Flatten", "Floor", "Gather", "GatherElements",
-    "GatherND", "Identity", "Max", "Min", "Neg", "ReduceMax", "ReduceMin", "Relu", "Reshape",
-    "Round", "Sign", "Slice", "Split", "Squeeze", "TopK", "Transpose", "Unsqueeze", "Where",
-}  # fmt: skip
+from batchproof.compiler.operators import operator_for
+from batchproof.compiler.operators.operator import Kind, Rounding
 
 
 @dataclass(frozen=True)
@@ -43,7 +27,7 @@ class Roundings:
 
 def decides(node: Node, types: Types) -> bool:
     to_whole = node.op == "Cast" and node.output in types and types[node.output].kind != "f"
-    return to_whole or node.op in _DECISIONS
+    return to_whole or operator_for(node).decides
 
 
 def find_roundings(graph: Graph, types: Types) -> Roundings:
@@ -55,8 +39,9 @@ def find_roundings(graph: Graph, types: Types) -> Roundings:
         made = followed.intersection(node.outputs)
         if _rounds(node, types):
             rounded |= {name: types[name] for name in made if types[name].itemsize < 8}
-        on_the_way = bool(made) and node.op not in _SUMS
-        gives_floats = node.output in floats and node.op != "TreeEnsembleRegressor"
+        operator = operator_for(node)
+        on_the_way = bool(made) and not operator.sums
+        gives_floats = node.output in floats and operator.kind is not Kind.TREES
         if on_the_way or decides(node, types):
             followed |= floats.intersection(node.inputs)
         if gives_floats and not on_the_way:
@@ -67,4 +52,4 @@ def find_roundings(graph: Graph, types: Types) -> Roundings:
 def _rounds(node: Node, types: Types) -> bool:
     if node.op == "Cast" and {node.inputs[0], node.output} <= types.keys():
         return not np.can_cast(types[node.inputs[0]], types[node.output])
-    return node.op not in _NEVER_ROUND
+    return operator_for(node).rounding is not Rounding.NEVER

@@ -9,13 +9,10 @@ import onnx
 from batchproof.compiler.analysis.float32_steps import find_roundings
 from batchproof.compiler.ir.evaluate import REFERENCES, element_types, run_in_runtime, run_node
 from batchproof.compiler.ir.graph import Graph, Node
+from batchproof.compiler.operators import operator_for
+from batchproof.compiler.operators.operator import Rounding
 from batchproof.tensors import Array, Tensors
 
-# `onnx.reference` takes minutes over these on an image, or ignores some of their options. They run
-# in onnxruntime, which has them in float32 only, far inside any limit that export applies.
-_IN_FLOAT32 = {
-    "AveragePool", "ConvTranspose", "GRU", "LpPool", "LRN", "LSTM", "MaxPool", "Resize", "RNN",
-}  # fmt: skip
 _FLOATS = {onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16}
 
 
@@ -25,7 +22,8 @@ def run_float64(
     """The outputs, and the tensors in `also`, with every float widened to float64.
 
     The steps that lead to a decision keep their own rounding.
-    The operators that had to run in float32 are added to `narrowed`.
+    The operators that had to run in float32 are added to `narrowed`. They run in onnxruntime,
+    whose error is far inside any limit that export applies.
     """
     wanted, rounded = {*graph.outputs, *also}, find_roundings(graph, element_types(graph)).types
     last_read = {name: node for node in graph.nodes for name in node.reads()}
@@ -40,7 +38,7 @@ def run_float64(
         }
         if (results := _run_wide(graph, node, feed)) is None:
             results = run_in_runtime(graph, node, {n: _as(np.float32, v) for n, v in feed.items()})
-            if narrowed is not None and node.op != "MaxPool":  # It only picks values.
+            if narrowed is not None and operator_for(node).rounding is not Rounding.NEVER:
                 narrowed.add(node.op)
         with np.errstate(over="ignore"):
             results |= {n: results[n].astype(rounded[n]) for n in rounded.keys() & results}
@@ -53,7 +51,7 @@ def run_float64(
 
 def _run_wide(graph: Graph, node: Node, feed: Tensors) -> Tensors | None:
     if (
-        node.op in _IN_FLOAT32
+        not operator_for(node).float64_reference
         or (node.domain and node.op not in REFERENCES)
         or any(node.inner_nodes())
     ):

@@ -14,6 +14,7 @@ from batchproof.compiler.analysis.sample_rows import USUAL_LENGTH, SampleRows
 from batchproof.compiler.ir.evaluate import open_graph, relative_error
 from batchproof.compiler.ir.graph import Graph
 from batchproof.compiler.ir.layout import Layouts
+from batchproof.compiler.onnx_file import RUNTIME_ERRORS
 from batchproof.errors import BatchproofError, first_line
 from batchproof.tensors import Array, Tensors, take
 
@@ -31,7 +32,7 @@ def find_lengths(graph: Graph, rows: SampleRows, longest: int) -> tuple[Graph, S
     def problem(length: int) -> str:
         try:
             run(stretch(graph, row, length))
-        except Exception as error:  # onnxruntime's exceptions share no other base.
+        except RUNTIME_ERRORS as error:
             return first_line(error)
         return ""
 
@@ -78,7 +79,7 @@ def try_padding(
                 for run, limit in checks
                 for pair in zip(run(rows).values(), run(longer).values(), strict=True)
             )
-        except Exception:  # It does not take one of these lengths.
+        except RUNTIME_ERRORS:  # It does not take one of these lengths.
             return False
 
     lengths = [n for n in (shortest, short + 1, short + 11) if n < longest]

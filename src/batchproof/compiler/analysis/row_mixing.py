@@ -10,6 +10,8 @@ from batchproof.compiler.analysis.file_trials import file_setting, first_differi
 from batchproof.compiler.ir.evaluate import open_graph, run_graph, run_node, runtime_errors
 from batchproof.compiler.ir.graph import Graph, Node
 from batchproof.compiler.ir.layout import SIZES, Layout, Layouts
+from batchproof.compiler.operators import operator_for
+from batchproof.compiler.operators.operator import Kind, Use
 from batchproof.errors import BatchproofError
 from batchproof.tensors import Array, Tensors, count_rows, take
 from batchproof.trials import one_at_a_time, run_trials
@@ -17,23 +19,6 @@ from batchproof.trials import one_at_a_time, run_trials
 _TRIAL_ROWS = 5
 
 WITHIN_A_ROW = "Work along another axis, or move this step out of the model."
-
-# Operators that combine values along one axis and keep the shape, with the default for that axis.
-_ALONG_AXIS = {
-    "GatherElements": 0,
-    "Hardmax": -1,
-    "LogSoftmax": -1,
-    "LpNormalization": -1,
-    "Softmax": -1,
-    "TopK": -1,
-}
-_BATCH_FIRST = {
-    "AveragePool", "BatchNormalization", "Conv", "ConvTranspose", "GlobalAveragePool",
-    "GlobalMaxPool", "GroupNormalization", "InstanceNormalization", "LRN", "MaxPool",
-}  # fmt: skip
-# Operators that may read the batch size, since it only sets the size of their result.
-_SIZED_BY = {"ConstantOfShape", "Expand", "Reshape", "Resize", "Slice", "Tile"}
-_LOOKUPS = {"Gather", "GatherElements", "GatherND"}
 
 
 @dataclass(frozen=True)
@@ -130,7 +115,8 @@ def _not_by_row(name: str, rows: int, shape: Sequence[int]) -> str:
 
 def _suspicion(graph: Graph, node: Node, layouts: Layouts) -> Suspicion | None:
     read = [layouts[name] for name in node.inputs if name in layouts]
-    if not any(layout.from_rows for layout in read) or node.op in ("Shape", "Size"):
+    operator = operator_for(node)
+    if not any(layout.from_rows for layout in read) or operator.kind is Kind.SHAPE:
         return None
     if node.op.startswith("DynamicQuantize"):
         return Suspicion(
@@ -143,7 +129,7 @@ def _suspicion(graph: Graph, node: Node, layouts: Layouts) -> Suspicion | None:
         for x in made_up
         if not np.array_equal(x.values[0], x.values[1], equal_nan=x.dtype.kind == "f")
     ]
-    if counts and node.op not in _SIZED_BY:
+    if counts and not operator.takes_sizes:
         return Suspicion("computes with the batch size. Replace that with a constant.")
     for made in (layouts[name] for name in node.outputs if name in layouts):
         if len(made.row_axes) > 1:
@@ -158,7 +144,7 @@ def _suspicion(graph: Graph, node: Node, layouts: Layouts) -> Suspicion | None:
     if (
         first
         and first.from_rows
-        and node.op in _LOOKUPS
+        and operator.kind is Kind.LOOKUP
         and _picks_own_values(graph, node, layouts)
     ):
         return None
@@ -167,14 +153,12 @@ def _suspicion(graph: Graph, node: Node, layouts: Layouts) -> Suspicion | None:
         return Suspicion("computes with a row's place in the batch. Take that out of the model.")
     if first and node.op == "Slice" and _cuts_rows(graph, node, first):
         return Suspicion(f"keeps only some of a large batch's rows. {WITHIN_A_ROW}", False)
-    if (
-        first
-        and first.from_rows
-        and any(a % first.rank in first.row_axes for a in _axes(graph, node, first))
-    ):
-        return Suspicion(
-            f"works across the batch axis, so each row depends on the others. {WITHIN_A_ROW}"
-        )
+    if first and first.from_rows:
+        axes = operator.axes(Use(node, graph, layouts))
+        if any(axis % first.rank in first.row_axes for axis in axes):
+            return Suspicion(
+                f"works across the batch axis, so each row depends on the others. {WITHIN_A_ROW}"
+            )
     return None
 
 
@@ -192,38 +176,6 @@ def _cuts_rows(graph: Graph, node: Node, x: Layout) -> bool:
         if bounds is not None
         for axis, bound in zip(range(x.rank) if axes is None else axes, bounds, strict=False)
     )
-
-
-def _axes(graph: Graph, node: Node, x: Layout) -> Sequence[int]:
-    """The axes of its first input along which a node combines or moves values."""
-
-    def given(index: int) -> list[int] | None:
-        value = graph.constants.get(node.input(index))
-        return None if value is None else [int(number) for number in value.ravel()]
-
-    if node.op in _ALONG_AXIS:
-        return [node.attrs.get("axis", _ALONG_AXIS[node.op])]
-    if node.op in _BATCH_FIRST:
-        return range(1, x.rank)
-    if node.op in ("LayerNormalization", "RMSNormalization"):
-        return range(node.attrs.get("axis", -1) % x.rank, x.rank)
-    if node.op == "MeanVarianceNormalization":
-        return list(node.attrs.get("axes", [0, 2, 3]))
-    if node.op == "Gather" or (
-        node.op in ("Concat", "Split") and len(node.inputs + node.outputs) > 2
-    ):
-        return [node.attrs.get("axis", 0)]
-    if node.op == "GatherND":
-        return range(node.attrs.get("batch_dims", 0), x.rank)
-    if node.op in ("CumSum", "CumProd"):
-        return given(1) or []
-    if node.op in ("GRU", "LSTM", "RNN"):
-        return [node.attrs.get("layout", 0), 2]
-    if node.op == "Slice" and (steps := given(4)):
-        return [
-            axis for axis, step in zip(given(3) or range(x.rank), steps, strict=False) if step != 1
-        ]
-    return []
 
 
 def _same_for_each_row(x: Layout) -> bool:

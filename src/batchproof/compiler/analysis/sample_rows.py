@@ -5,18 +5,22 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from batchproof.bundle.manifest import Table, TensorSpec
+from batchproof.bundle.manifest import Column, Table, TensorSpec
 from batchproof.bundle.stats import Stats
 from batchproof.compiler.ir.evaluate import run_graph
 from batchproof.compiler.ir.graph import Graph
-from batchproof.compiler.ir.layout import RESHAPES, Layouts, largest_row
+from batchproof.compiler.ir.layout import Layouts, largest_row
+from batchproof.compiler.operators import operator_for
+from batchproof.compiler.operators.arithmetic import guard_divisor
+from batchproof.compiler.operators.operator import Kind
 from batchproof.errors import BatchproofError
 from batchproof.schema.columns import Columns
 from batchproof.schema.samples import fit_to_columns, tensor_rows
-from batchproof.tensors import Tensors, count_rows, split, take
+from batchproof.tensors import Array, Tensors, count_rows, split, take
 
 # Rows are checked at about this length.
 USUAL_LENGTH = 32
+_HUGE, _MOST_HUGE_ROWS = (99999999.0, -30.0, 1e4, -1e8, 300.0), 16
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,7 @@ def usable(graph: Graph, layouts: Layouts, rows: SampleRows, run_rows: int) -> S
     """Rows that have finite answers, and few enough for the float64 reference to take at once."""
     count = max(3, 2**24 // largest_row(layouts))
     # A label does not show that a NaN was made on the way to it.
-    risky = [node.output for node in graph.nodes if node.op in ("Log", "Pow", "Sqrt")]
+    risky = [node.output for node in graph.nodes if operator_for(node).partial]
     by_row = [name for name in risky if layouts[name].rows_first]
     watched = graph.pruned(list(dict.fromkeys([*graph.outputs, *by_row])))
 
@@ -87,6 +91,40 @@ def judged_rows(graph: Graph, rows: SampleRows, shortest: int) -> Iterator[Tenso
         yield row
 
 
+def hard_rows(rows: SampleRows, table: Table | None, layouts: Layouts) -> Iterator[Tensors]:
+    """Single rows unlike the sample's: with one huge value, or all large, tiny, equal or missing.
+
+    Only quantities are changed. Codes, indices and masks stay as they are.
+    """
+    rng, first = np.random.default_rng(0), 0
+    most = min(_MOST_HUGE_ROWS, max(2, 2**21 // largest_row(layouts)))
+    for name, values in rows.sample.items():
+        size = values[0].size
+        columns = table.columns[first : first + size] if table else None
+        first += size
+        if values.dtype.kind != "f" or "mask" in name.lower():
+            continue
+        places = [i for i in range(size) if not columns or _is_quantity(columns[i])]
+        if not places:
+            continue
+        usual = values[0].ravel()[places].astype(np.float64)
+        changes: list[tuple[list[int], Array | float]]
+        changes = [(places, usual * 1e3), (places, usual * 1e-15), (places, 1.0)]
+        for count, place in enumerate(rng.permutation(places)[:most]):
+            changes.append(([place], _HUGE[count % len(_HUGE)]))
+        if columns and (optional := [i for i in places if columns[i].missing]):
+            changes.append((optional, np.nan))
+        largest = np.sqrt(np.finfo(values.dtype).max)  # The source must not overflow.
+        for count, (changed, new) in enumerate(changes):
+            row = take(rows.sample, [count % len(values)])
+            row[name].flat[changed] = np.clip(new, -largest, largest)
+            yield row
+
+
+def _is_quantity(column: Column) -> bool:
+    return column.kind == "number" and not column.whole and not column.index_into
+
+
 def _generate(
     graph: Graph, specs: list[TensorSpec], table: Table | None, stats: Stats, count: int
 ) -> Tensors:
@@ -98,7 +136,8 @@ def _generate(
         integer = value.dtype.kind in "iu"
         same = {spec.name}  # the tensors that hold its values
         for node in graph.nodes:
-            if node.op in ("Cast", *RESHAPES) and node.inputs[0] in same:
+            operator = operator_for(node)
+            if (node.op == "Cast" or operator.kind is Kind.RESHAPE) and node.inputs[0] in same:
                 same.add(node.output)
             known = [graph.constants.get(name) for name in node.inputs]
             if (
@@ -111,7 +150,7 @@ def _generate(
                     v.reshape(-1, *[1] * (value.ndim - 2)) for v in (known[3], known[4])
                 )
                 rows[spec.name] = (value * np.sqrt(np.abs(variance)) + mean).astype(spec.dtype)
-            elif node.op in ("Div", "Mod") and spec.name in node.inputs[1:] and integer:
+            elif operator.guard is guard_divisor and spec.name in node.inputs[1:] and integer:
                 rows[spec.name] = rng.integers(1, 10, value.shape).astype(spec.dtype)
             elif node.op == "Gather" and node.inputs[1] in same and known[0] is not None:
                 size = known[0].shape[node.attrs.get("axis", 0)]

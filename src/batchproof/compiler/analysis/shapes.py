@@ -7,7 +7,9 @@ from batchproof.compiler.analysis.batch_size import OPEN_THE_BATCH, reshape_to
 from batchproof.compiler.ir.builder import Builder, Value, integers
 from batchproof.compiler.ir.evaluate import run_graph
 from batchproof.compiler.ir.graph import Graph, Node
-from batchproof.compiler.ir.layout import RESHAPES, SIZES, Layout, Layouts
+from batchproof.compiler.ir.layout import SIZES, Layout, Layouts
+from batchproof.compiler.operators import operator_for
+from batchproof.compiler.operators.operator import Kind
 from batchproof.errors import BatchproofError
 from batchproof.tensors import Tensors, take
 
@@ -101,7 +103,7 @@ def with_settled_shapes(graph: Graph, layouts: Layouts) -> Graph:
             node.op, node.inputs, node.attrs = "Identity", node.inputs[:1], {}
         elif node.op == "MatMul" and _is_outer_product(graph, node, layouts):
             node.op = "Mul"  # It has no sum, and so one float32 value: a rotary angle needs that.
-        elif node.op in RESHAPES and made[0] and made[0].grows_with_rows:
+        elif operator_for(node).kind is Kind.RESHAPE and made[0] and made[0].grows_with_rows:
             target = _constant_target(layouts[node.inputs[0]], made[0])
             if target and (made[0].from_rows or graph.lengths):
                 reshape_to(graph, node, target)

@@ -8,9 +8,13 @@ answered only if, for each product, one of these holds:
 - m * w is within reach of the product's ordinary size, so the error is small beside that.
 - The row has so many large values that every output must give one of them a fair weight, so the
   error is small beside that sum.
+
+Where the bound on the values already shows the first, nothing is checked as the model runs. Bytes
+have no bits to spare for a large value, so they take only values near their ordinary size.
 """
 
 from collections.abc import Callable, Sequence
+from math import prod
 
 import numpy as np
 
@@ -20,11 +24,13 @@ from batchproof.compiler.ir.builder import Value
 from batchproof.compiler.ir.graph import Node
 from batchproof.compiler.ir.layout import Layout
 from batchproof.compiler.ir.row_checks import require
-from batchproof.compiler.lowering.narrow import LARGEST_OPERAND
 from batchproof.tensors import Array
 
-# How far m * w may exceed the ordinary size, for a plain product and for a split one.
-_REACH = {False: 2.0**6, True: 2.0**27}
+# How far m * w may exceed the ordinary size. A bound is a worst case that rows hardly come near, so
+# bounded values get more room, and small networks need no check at all.
+_REACH, BOUNDED_REACH = 2.0**6, 2.0**10
+_GAIN_OF_SPLITTING = 2.0**21
+TOO_LARGE = "A value is too large beside the row's others"
 # Up to this many multiplications a row, each output's terms get a grid of their own. No value can
 # then take the bits of an output that does not read it.
 TERM_BY_TERM = 2**10
@@ -46,55 +52,63 @@ def weighted_sums(
 
     `windowed` says that each sum reads only a part of what shares a grid.
     """
-    split = site.split or (site.outputs * weights.shape[-1] <= _CHEAP_TO_SPLIT and not site.bounded)
-    require_accuracy(site, x, axes, weights, rows, windowed=windowed, split=split)
-    return grid.product_with_weights(x, axes, weights, multiply, split=split)
-
-
-def require_accuracy(
-    site: Site,
-    x: Value,
-    axes: Sequence[int],
-    weights: Array,
-    rows: Layout,
-    *,
-    windowed: bool = False,
-    split: bool = False,
-) -> None:
-    terms = weights.shape[-1]
-    if site.may_overflow:
-        require(
-            grid.largest(x, axes).op("LessOrEqual", LARGEST_OPERAND), rows, _too_large(site.node)
-        )
-    if not site.bounded and weights.any():
-        enough = np.inf if windowed else _enough_large_values(weights, 4 / _REACH[split])
+    terms, heaviest = weights.shape[-1], float(np.abs(weights).max(initial=0))
+    split = site.split or (site.outputs * terms <= _CHEAP_TO_SPLIT and not site.bounded)
+    worst = site.bounds[0] * heaviest if heaviest else 0.0
+    if site.bounded and not rows.rows_known:  # It cannot be checked, so it must hold the worst.
+        split = split or worst > _reach(site, split) * site.ordinary
+    limit = _reach(site, split) * site.ordinary
+    if worst > limit and site.bounded:
+        # The measure that the grid takes anyway, so that the check costs next to nothing.
+        by_length = not split and grid.goes_by_length(axes, weights)
+        size = grid.length(x, axes, terms) if by_length else grid.largest(x, axes)
+        require(size.op("LessOrEqual", limit / heaviest), rows, too_large(site.node, split=split))
+    elif worst > limit:
+        enough = np.inf if windowed else _enough_large_values(weights, 4 / _reach(site, split))
         most = grid.largest(x, axes)
-        fine = most.op("LessOrEqual", _REACH[split] * site.ordinary / np.abs(weights).max())
+        fine = most.op("LessOrEqual", limit / heaviest)
         if enough < terms:
             total = grid.exact_sum(abs(x), axes, terms)
             fine = fine.op("Or", (most * enough).op("LessOrEqual", total))
         if enough > 1:
-            require(fine, rows, _too_large(site.node))
+            require(fine, rows, too_large(site.node, split=site.split))
+    return grid.product_with_weights(x, axes, weights, multiply, split=split)
+
+
+def require_bytes_hold(
+    site: Site, limit: float, x: Value, axes: Sequence[int], rows: Layout
+) -> None:
+    if site.bounds[0] > limit:
+        require(grid.largest(x, axes).op("LessOrEqual", limit), rows, too_large(site.node))
 
 
 def activation_product(site: Site, a: Value, b: Value, left: Layout, rows: Layout) -> Value:
     """`a @ b`, where `a` is laid out as `left`, and the result as `rows`."""
     terms, over_tokens = left.terms([-1]), left.is_open(-1)
-    product = grid.product_over_tokens if over_tokens else grid.product_of_activations
-    if site.bytes:
-        result = grid.float32_product(a, b, terms, over_tokens=over_tokens)
-    elif site.bounded or site.outputs * terms > TERM_BY_TERM:
-        result = product(a, b, terms, split=site.split or not site.bounded)
-    else:
+    if not (site.bytes or site.bounded) and site.outputs * terms <= TERM_BY_TERM:
         return grid.exact_sum(a.unsqueeze(-1) * b.unsqueeze(-3), [-2], terms, keep=False)
-    if not site.bounded:
+    worst = prod(site.bounds) if site.bounded else np.inf
+    split = not site.bytes and (site.split or not site.bounded)
+    if not rows.rows_known:
+        split = split or worst > _reach(site, split) * site.ordinary
+    limit = _reach(site, split) * site.ordinary
+    if worst > limit:
         if over_tokens:
-            most = grid.largest(a * grid.largest(b, [-1]).squeeze(-1).unsqueeze(-2), [-1])
+            most = grid.largest(grid.with_sizes_moved(a, b)[0], [-1])
         else:
-            most = grid.largest(a, [-1]) * grid.largest(b, [-2])
-        reach = _REACH[not site.bytes] * site.ordinary
-        require(most.op("LessOrEqual", reach), rows, _too_large(site.node))
-    return result
+            most = grid.largest(a, [-1]).reduce("ReduceMax", [-2])
+            most = most * grid.largest(b, [-2]).reduce("ReduceMax", [-1])
+        message = too_large(site.node, split=site.split and not site.bytes)
+        require(most.op("LessOrEqual", limit), rows, message)
+    if site.bytes:
+        return grid.float32_product(a, b, terms, over_tokens=over_tokens)
+    product = grid.product_over_tokens if over_tokens else grid.product_of_activations
+    return product(a, b, terms, split=split)
+
+
+def _reach(site: Site, split: bool) -> float:
+    reach = BOUNDED_REACH if site.bounded else _REACH
+    return reach * _GAIN_OF_SPLITTING if split else reach
 
 
 def balance(weights: Array) -> Array | None:
@@ -120,8 +134,7 @@ def _enough_large_values(weights: Array, share: float) -> float:
     return 1.0 + float((sizes.cumsum(axis=1) < share * sizes[:, -1:]).sum(axis=1).max())
 
 
-def _too_large(node: Node) -> str:
-    return (
-        f"A value is too large beside the row's others for {node} to stay accurate. If such rows "
-        "are ordinary, export the model again with --calibrate DATA."
-    )
+def too_large(node: Node, *, split: bool = False) -> str:
+    """Export gives more bits to a product that refuses calibration rows, until it is split."""
+    advice = "--arithmetic float32" if split else "such rows among those of --calibrate DATA"
+    return f"{TOO_LARGE} for {node} to stay accurate. To answer it, export again with {advice}."

@@ -1,17 +1,20 @@
 """What an operator's exact form is given to work with."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from batchproof.compiler.analysis.float32_steps import find_roundings
+from batchproof.bundle.manifest import Precision
 from batchproof.compiler.ir.builder import Builder, Value
 from batchproof.compiler.ir.graph import Graph, Node
 from batchproof.compiler.ir.layout import Layout, Layouts
 from batchproof.compiler.ir.row_checks import require_zero
-from batchproof.compiler.lowering.narrow import LARGEST_FLOAT32, LARGEST_OPERAND, Narrowing
 from batchproof.tensors import Array
+
+LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+# Values with a bound up to this are called bounded. No value that goes into bytes is larger.
+LARGEST_OPERAND = 2.0**40
 
 
 class NoExactFormError(Exception):
@@ -25,19 +28,38 @@ class NoExactFormError(Exception):
 
 
 @dataclass(frozen=True)
+class ByteInput:
+    """How a product's input is fitted into bytes."""
+
+    factors: Array  # Each channel is multiplied by its own, and its weights are divided by it.
+    limit: float  # After that, a row with a larger value is refused.
+
+
+@dataclass(frozen=True)
+class Narrowing:
+    """What works below full precision. Nodes are known by their first output."""
+
+    precision: Precision = "full"
+    nodes: frozenset[str] = frozenset()  # those in float32
+    bounds: Mapping[str, float] = field(default_factory=dict)  # given the limits of the bytes
+    byte_inputs: Mapping[str, ByteInput] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Site:
     """Where a product is made: what decides how much care it needs."""
 
     node: Node
     outputs: int  # a row
-    bounded: bool
+    bounds: tuple[float, ...]  # of each operand that is not a constant
     ordinary: float
     split: bool
-    # Below full precision: the bytes for each value, the factor for each channel of the input, and
-    # whether a row could make that input too large for float32.
-    bytes: int = 0
-    factors: Array | None = None
-    may_overflow: bool = False
+    bytes: int = 0  # for each value, below full precision
+    byte_input: ByteInput | None = None
+
+    @property
+    def bounded(self) -> bool:
+        return max(self.bounds) <= LARGEST_OPERAND
 
 
 class Context:
@@ -47,19 +69,18 @@ class Context:
         self,
         source: Graph,
         layouts: Layouts,
-        bounded: set[str],
-        ordinary: dict[str, float],
+        bounds: Mapping[str, float],
+        ordinary: Mapping[str, float],
         narrowing: Narrowing,
         *,
         split: bool,
     ) -> None:
         self.source = source
         self.layouts = layouts
-        self.bounded = bounded
+        self.bounds = bounds
         self.ordinary = ordinary
         self.narrowing = narrowing
         self.split = split
-        self.roundings = find_roundings(source, {name: x.dtype for name, x in layouts.items()})
         floats = (c for c in source.constants.values() if c.dtype.kind == "f")
         self.has_infinity = any(np.isinf(constant).any() for constant in floats)
         names = {*source.outputs, *(spec.name for spec in source.inputs)}
@@ -106,19 +127,21 @@ class Context:
         return self.value(node.inputs[0]), self.layouts[node.inputs[0]]
 
     def is_bounded(self, node: Node) -> bool:
-        return node.output in self.bounded
+        return self.bounds[node.output] <= LARGEST_OPERAND
 
     def site(self, node: Node) -> Site:
-        outputs, ordinary = self.layouts[node.output].row_size, self.ordinary.get(node.output, 1.0)
-        site = Site(node, outputs, self.is_bounded(node), ordinary, self.split)
-        narrowing = self.narrowing
-        if not self.is_narrow:
-            return site
-        return replace(
-            site,
-            bytes=2 if narrowing.precision == "int16" else 1,
-            factors=narrowing.factors.get(node.output),
-            may_overflow=narrowing.bounds.get(node.inputs[0], np.inf) > LARGEST_OPERAND,
+        layout = self.layouts[node.output]
+        bounds = [self.bounds[name] for name in node.inputs[:2] if not self.is_constant(name)]
+        count = 2 if self.narrowing.precision == "int16" else 1
+        return Site(
+            node,
+            layout.row_size,
+            # If no row has a part in it, export's own trials see all the values that it can have.
+            tuple(bounds) if bounds and layout.from_rows else (0.0,),
+            self.ordinary.get(node.output, 1.0),
+            self.split,
+            count if self.is_narrow else 0,
+            self.narrowing.byte_inputs.get(node.output),
         )
 
     def require(self, condition: Value, node: Node) -> None:
@@ -135,6 +158,3 @@ class Context:
             message = f"The model's output overflows or is not a number, from {node} on."
             require_zero(value - value, layout, message)
         return value
-
-
-Rule = Callable[[Context, Node], Value | Sequence[Value]]

@@ -31,6 +31,8 @@ BUDGET = 52
 TINY, TINY_FLOAT32 = 2.0**-200, 2.0**-40
 # A longer sum would leave a float32 too few bits for each term.
 MOST_FLOAT32_TERMS = 2**10
+# The square of a larger value could overflow a float32 sum.
+LARGEST_FLOAT32_TERM = 2.0**50
 _FLOAT32_UNITS = 2**24
 _MOST_BITS = 50
 _LONGEST_LIMB = 32
@@ -99,6 +101,11 @@ def sum_of_integers(x: Value, axes: Sequence[int], terms: int, *, keep: bool = T
     return total
 
 
+def goes_by_length(axes: Sequence[int], weights: Array) -> bool:
+    """Whether the grid of a product that is not split follows its values' length."""
+    return len(axes) == 1 and weights.shape[-1] >= _LONG_SUM
+
+
 def product_with_weights(
     x: Value,
     axes: Sequence[int],
@@ -112,9 +119,9 @@ def product_with_weights(
     With `split`, what rounding takes from each side is multiplied too: three products, and about
     twice the bits.
     """
-    if not split and len(axes) == 1 and (terms := weights.shape[-1]) >= _LONG_SUM:
+    if not split and goes_by_length(axes, weights):
         rounded, bits = _snap_weights_by_length(weights)
-        return multiply(_snap_below(x, length(x, axes, terms), bits), rounded)
+        return multiply(_snap_below(x, length(x, axes, weights.shape[-1]), bits), rounded)
     high_weights, bits = _snap_weights(weights)
     if not split:
         return multiply(snap(x, axes, bits), high_weights)
@@ -149,14 +156,19 @@ def snap_leaves(weights: Array, leaves: Array, trees: Array, targets: Array) -> 
     return snapped
 
 
+def with_sizes_moved(a: Value, b: Value) -> tuple[Value, Value]:
+    """The same product, with each token's size in `a`, and only fractions in `b`."""
+    sizes = largest(b, [-1])
+    return a * sizes.squeeze(-1).unsqueeze(-2), b / sizes
+
+
 def product_over_tokens(a: Value, b: Value, terms: int, *, split: bool) -> Value:
     """`a @ b`, where the sum runs over tokens, and `a` is zero for those that are padding.
 
     A grid along the tokens of `b` would see the padding's values. So each token's size moves to
     `a`, which leaves fractions, whose unit is a constant.
     """
-    bits, sizes = (bits_left(terms) - 1) // 2, largest(b, [-1])
-    a, b = a * sizes.squeeze(-1).unsqueeze(-2), b / sizes
+    bits, (a, b) = (bits_left(terms) - 1) // 2, with_sizes_moved(a, b)
     c = 2.0 ** (53 - bits)
     high = (b + c) - c
     if not split:
@@ -183,10 +195,9 @@ def float32_product(a: Value, b: Value, terms: int, *, over_tokens: bool) -> Val
         a, b = (within(units, x, length(x, [axis], terms)) for x, axis in ((a, -1), (b, -2)))
         return a.op("MatMul", b)
     # As in `product_over_tokens`. A row of `a` adds up to 2^14 units, and `b` has 2^10.
-    sizes = largest(b, [-1])
-    a, c = a * sizes.squeeze(-1).unsqueeze(-2).known_nonnegative(), 1.5 * 2**13
+    (a, b), c = with_sizes_moved(a, b), 1.5 * 2**13
     a = within(_FLOAT32_UNITS / 2**10 - terms, a, exact_sum(abs(a), [-1], terms) + TINY_FLOAT32)
-    return a.op("MatMul", (b / sizes + c) - c)
+    return a.op("MatMul", (b + c) - c)
 
 
 def _tiny(x: Value) -> float:

@@ -7,6 +7,9 @@ largest entry is 127, and rounded to a byte. For 16 bits, what that rounding too
 
 Bytes are stored without a sign, about a zero of 128, since that is the only form which every
 processor multiplies rightly. `runtime/integers.py` may give them a sign, and finds them by name.
+
+cuBLAS may refuse a product of bytes unless its terms, and the columns of its right side, come in
+fours. So both are padded: the weights with zeros, and the activations with any of their values.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,37 +17,76 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from batchproof.compiler.exact import grid
-from batchproof.compiler.ir.builder import Builder, Value
+from batchproof.compiler.ir.builder import Builder, Value, integers
 from batchproof.runtime.integers import LEFT, RIGHT, ZERO
 from batchproof.tensors import Array
 
 # Twice this many products of two bytes, without their zero taken off, fit an int32.
 MOST_TERMS = 2**14
 _TOP, _FINER = 127.0, 256.0
+_GROUP = 4
 
 
 def times_weights(x: Value, weights: Array, count: int) -> Value:
     """`x @ weights.T`, with `count` bytes for each value."""
+    outputs, terms = weights.shape[-2:]
+    weights = _with_zeros(_with_zeros(weights, -1), -2)
     (parts, unit), (slices, units) = _bytes(x, [-1], count, LEFT), _weight_bytes(weights, count)
+    parts = [_in_fours(part, -1, terms) for part in parts]
     pairs = [
         (x.builder.concat(parts[:n], -1), _stored(x.builder, w.swapaxes(-1, -2), RIGHT))
         for n, w in enumerate(slices, start=1)
     ]
-    return _sum(pairs) * unit * units.swapaxes(-1, -2)
+    product = _sum(pairs) * unit * units.swapaxes(-1, -2)
+    return product.cut(-1, 0, outputs) if outputs % _GROUP else product
 
 
 def weights_times(
-    weights: Array, x: Value, axes: Sequence[int], count: int, columns: Callable[[Value], Value]
+    weights: Array,
+    x: Value,
+    axes: Sequence[int],
+    count: int,
+    columns: Callable[[Value], Value],
+    places: int | None,
 ) -> Value:
-    """`weights @ columns(x)`. `columns` only moves values, and a column stays within `axes`."""
+    """`weights @ columns(x)`. `columns` only moves values, and a column stays within `axes`.
+
+    There are `places` columns, or None if that follows an open length.
+    """
+    terms, weights = weights.shape[-1], _with_zeros(weights, -1)
     (parts, unit), (slices, units) = _bytes(x, axes, count, RIGHT), _weight_bytes(weights, count)
-    parts = [columns(part) for part in parts]
+    parts = [_in_fours(_in_fours(columns(part), -2, terms), -1, places) for part in parts]
     pairs = [
         (_stored(x.builder, w, LEFT), x.builder.concat(parts[:n], -2))
         for n, w in enumerate(slices, start=1)
     ]
+    total = _sum(pairs)
+    if places is None:
+        total = _first(total, -1, x.op("Shape", start=-1))
+    elif places % _GROUP:
+        total = total.cut(-1, 0, places)
     # onnxruntime's optimiser would take a product of the two units into a kernel of its own.
-    return _sum(pairs) * (unit.reshape(0, 1, -1) / (1 / units))
+    return total * (unit.reshape(0, 1, -1) / (1 / units))
+
+
+def _with_zeros(weights: Array, axis: int) -> Array:
+    pads = [(0, 0)] * weights.ndim
+    pads[axis] = (0, -weights.shape[axis] % _GROUP)
+    return np.pad(weights, pads)
+
+
+def _in_fours(x: Value, axis: int, length: int | None) -> Value:
+    """`x` with its first values repeated at the end. CUDA has a Concat of bytes, and no Pad."""
+    spare = _GROUP - 1 if length is None else -length % _GROUP
+    longer = x.builder.concat([x, *[x.cut(axis, 0, 1)] * spare], axis)
+    if length is not None:
+        return longer
+    group = integers([_GROUP])
+    return _first(longer, axis, longer.op("Shape").op("Gather", integers([axis])) / group * group)
+
+
+def _first(x: Value, axis: int, count: Value) -> Value:
+    return x.op("Slice", integers([0]), count, integers([axis]))
 
 
 def _bytes(x: Value, axes: Sequence[int], count: int, side: str) -> tuple[list[Value], Value]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from batchproof.compiler.ir.graph import Graph, Node
+from batchproof.compiler.operators.normalization import epsilon
 from batchproof.errors import BatchproofError
 from batchproof.tensors import Array
 
@@ -36,10 +37,6 @@ class Affine:
         if len(shape) > self.rank or constant.size != shape[self.axis]:
             return None
         return np.broadcast_to(constant.ravel(), self.scale.shape)
-
-
-def epsilon(norm: Node) -> float:
-    return float(np.float32(norm.attrs.get("epsilon", 1e-5)))
 
 
 def affine_of(graph: Graph, norm: Node, rank: int) -> Affine:

@@ -12,9 +12,9 @@ import numpy as np
 from batchproof.compiler.fold.affine import Affine, DeclinedError, weights_of
 from batchproof.compiler.ir.graph import Graph, Node
 from batchproof.compiler.ir.layout import Layouts
+from batchproof.compiler.operators import operator_for
+from batchproof.compiler.operators.operator import Kind
 from batchproof.tensors import Array
-
-_LINEAR = ("Gemm", "MatMul", "Conv", "ConvTranspose")
 
 
 def fold_backward(graph: Graph, layouts: Layouts, norm: Node, affine: Affine) -> Node:
@@ -25,7 +25,8 @@ def fold_backward(graph: Graph, layouts: Layouts, norm: Node, affine: Affine) ->
         node = graph.producer(name)
         if node is None:
             raise DeclinedError("no linear layer comes before it")
-        step = None if node.op in _LINEAR else _step_back(graph, node, affine)
+        is_layer = operator_for(node).kind is Kind.PRODUCT
+        step = None if is_layer else _step_back(graph, node, affine)
         if graph.only_reader(name) is None:
             raise DeclinedError(f"the output of {node} has another reader")
         if step is None:

@@ -1,36 +1,33 @@
-"""What an ONNX graph says of its columns: their categories, ranges and missing values.
-
-Each input value is replaced by a tag, and the nodes that only move values are run on the tags.
-So every other node is seen to read certain columns.
-"""
+"""What an ONNX graph says of its columns: their categories, ranges and missing values."""
 
 from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import onnx
 from onnx import numpy_helper
-from onnx.reference import ReferenceEvaluator
 
 from batchproof.bundle.manifest import Column, Table, TensorSpec
-from batchproof.compiler.frontend.encoders import ENCODERS, MOVES, as_text, read_lookup
+from batchproof.compiler.frontend.column_tags import Tags, follow, input_tags, mixed
+from batchproof.compiler.frontend.encoders import ENCODERS, as_text, read_lookup
 from batchproof.compiler.ir.graph import Node, computed_from
 from batchproof.compiler.onnx_file import text_inputs
+from batchproof.compiler.operators import operator_for
+from batchproof.compiler.operators.operator import Kind
 from batchproof.errors import BatchproofError
 from batchproof.schema.names import position_names
 from batchproof.tensors import Array
 
 MOST_COLUMNS = 2**16
 
-# A tag is `_STEP * column`, plus these flags for what has happened to the value since.
-_FILLED, _CHANGED, _STEP = 1, 2, 4
+# Flags for what has happened to a value on its way: a missing one was filled, or any was changed.
+_FILLED, _CHANGED = 1, 2
 _KEEP_NAN = {onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE, onnx.TensorProto.STRING}
 
 
 @dataclass
-class _Use:
+class _Usage:
     """What the graph does with one column."""
 
     text: bool
@@ -42,15 +39,6 @@ class _Use:
     handles_nan: bool = False
     spreads_nan: bool = False
     tests: set[bytes] = field(default_factory=set)  # how trees branch on it
-
-
-@dataclass(frozen=True)
-class _Tags:
-    tags: Array
-    placed: bool = True  # If not, it is known which columns a tensor holds, but not where.
-
-    def flagged(self, flag: int) -> "_Tags":
-        return replace(self, tags=self.tags | flag)
 
 
 def find_table(
@@ -79,7 +67,7 @@ def find_table(
     return Table(columns, "", (), (), imported=True, named=named)
 
 
-def _column(name: str, use: _Use, dtype: np.dtype[Any]) -> Column:
+def _column(name: str, use: _Usage, dtype: np.dtype[Any]) -> Column:
     if use.text and not use.keys:
         raise BatchproofError(
             f"The text of {name!r} reaches no encoder, and a model can take text only as "
@@ -104,18 +92,14 @@ def _column(name: str, use: _Use, dtype: np.dtype[Any]) -> Column:
 
 class _Trace:
     def __init__(self, model: onnx.ModelProto, specs: Sequence[TensorSpec], rows: int) -> None:
-        self.uses: list[_Use] = []
         self._opsets = {opset.domain: opset.version for opset in model.opset_import}
         self._constants = {tensor.name: tensor for tensor in model.graph.initializer}
-        self._tagged: dict[str, _Tags] = {}
+        self._tagged = input_tags(specs, rows)
         nodes = list(map(Node.from_proto, model.graph.node))
         self._from_rows = computed_from((spec.name for spec in specs), nodes)
         self._nan_tests: dict[str, str] = {}
         texts = text_inputs(model)
-        for spec in specs:
-            tags = _STEP * (len(self.uses) + np.arange(spec.size)).reshape(spec.shape)
-            self._tagged[spec.name] = _Tags(np.stack([tags] * rows))
-            self.uses += [_Use(spec.name in texts) for _ in range(spec.size)]
+        self.uses = [_Usage(spec.name in texts) for spec in specs for _ in range(spec.size)]
         for node in nodes:
             if node.op == "Constant" and "value" in node.attrs:
                 self._constants[node.output] = node.attrs["value"]
@@ -127,7 +111,11 @@ class _Trace:
     def _follow(self, node: Node) -> None:
         op, attrs, first, output = node.op, node.attrs, node.inputs[0], node.output
         x = self._tagged.get(first)
-        if op in MOVES:
+        operator = operator_for(node)
+        varying = [name for name in node.inputs if name in self._from_rows]
+        linear = len(varying) == 1 and operator.is_linear_in(node, varying)
+        rescales = linear and operator.kind is Kind.ELEMENTWISE
+        if operator.moves:
             self._move(node)
         elif op == "Where":
             self._choose(node)
@@ -153,49 +141,41 @@ class _Trace:
             self._handle_nan(x)
             self._nan_tests[output] = first
             self._note_branches(attrs, x)
-        elif x and self._rescales(node):  # NaN stays NaN, in its own column.
-            shapes = [self._constants[n].dims for n in node.inputs[1:] if n in self._constants]
-            same = len(shapes) == len(node.inputs) - 1 and _fits(shapes, x.tags.shape)
-            self._tagged[output] = _Tags(x.tags | _CHANGED, x.placed and same)
+        elif rescales:  # NaN stays NaN, in its own column.
+            self._tagged[output] = self._followed(node)[output].flagged(_CHANGED)
         else:
             for name in node.reads():
                 self._compute_with(name)
 
-    def _note_branches(self, attrs: dict[str, Any], x: _Tags) -> None:
+    def _note_branches(self, attrs: dict[str, Any], x: Tags) -> None:
         """A column that trees only test for being one whole number or another holds codes."""
-        tags, keys = x.tags[0].ravel(), ("nodes_featureids", "nodes_modes", "nodes_values")
+        tags, columns = x.tags[0].ravel(), x.columns[0].ravel()
+        keys = ("nodes_featureids", "nodes_modes", "nodes_values")
         if x.placed and all(key in attrs for key in keys):
             for feature, mode, value in set(zip(*(attrs[key] for key in keys), strict=False)):
-                if mode != b"LEAF" and 0 <= feature < len(tags):
+                if mode != b"LEAF" and 0 <= feature < len(tags) and tags[feature]:
                     plain = float(value).is_integer() and not tags[feature] & _CHANGED
-                    self.uses[tags[feature] // _STEP].tests.add(mode if plain else b"")
+                    self.uses[columns[feature]].tests.add(mode if plain else b"")
 
-    def _rescales(self, node: Node) -> bool:
-        simple = node.op in ("Add", "Div", "Mul", "Scaler", "Sub")
-        return simple and self._from_rows.isdisjoint(node.inputs[1:])
+    def _followed(self, node: Node) -> dict[str, Tags]:
+        return follow(node, self._tagged, self._constant, self._opsets)
+
+    def _constant(self, name: str) -> Array | None:
+        return numpy_helper.to_array(self._constants[name]) if name in self._constants else None
 
     def _move(self, node: Node) -> None:
-        count = len(node.inputs) if node.op == "Concat" else 1
-        data, others = node.inputs[:count], list(filter(None, node.inputs[count:]))
-        for name in others:
-            self._compute_with(name)
-        index = self._tagged.get(others[0]) if node.op == "Gather" else None
+        data = operator_for(node).data_inputs(node)
+        for name in node.inputs:
+            if name not in data:
+                self._compute_with(name)
+        index = self._tagged.get(node.input(1)) if node.op == "Gather" else None
         if index and index.placed and data[0] in self._constants:
             size = self._constants[data[0]].dims[node.attrs.get("axis", 0)]
             for use in (uses := self._columns(index, without=_CHANGED)):
                 use.index_into = min(size, use.index_into or size)
                 use.own_embedding |= len(uses) == 1
-        moved = {name: self._tagged[name] for name in data if name in self._tagged}
-        if not moved:
-            return
-        results = [_mixed(list(moved.values()))] * len(node.outputs)
-        if moved.keys() == set(data) and all(x.placed for x in moved.values()):
-            with suppress(Exception):  # A computed shape or index, or a fault that export reports.
-                feed = {name: numpy_helper.to_array(self._constants[name]) for name in others}
-                feed |= {name: x.tags for name, x in moved.items()}
-                values = ReferenceEvaluator(node.to_proto(), opsets=self._opsets).run(None, feed)
-                results = [_Tags(np.asarray(value)) for value in values]
-        self._tagged |= zip(node.outputs, results, strict=True)
+        if self._tagged.keys() & data:
+            self._tagged |= self._followed(node)
 
     def _choose(self, node: Node) -> None:
         (condition, chosen, other), output = node.inputs, node.output
@@ -206,9 +186,9 @@ class _Trace:
         if parts:
             # Anything else may broadcast the values to other places.
             imputes = len(parts) == 1 and (fills or self._is_text(parts[0]))
-            self._tagged[output] = parts[0] if imputes else _mixed(parts)
+            self._tagged[output] = parts[0] if imputes else mixed(parts)
 
-    def _look_up(self, op: str, attrs: dict[str, Any], x: _Tags) -> None:
+    def _look_up(self, op: str, attrs: dict[str, Any], x: Tags) -> None:
         text = self._is_text(x)
         lookup = read_lookup(op, attrs, from_text=text)
         if text == (lookup.keys.dtype.kind == "O") and (text or x.placed):
@@ -221,7 +201,7 @@ class _Trace:
             for use in self._columns(x, without=_FILLED):
                 use.spreads_nan = True
 
-    def _handle_nan(self, x: _Tags) -> None:
+    def _handle_nan(self, x: Tags) -> None:
         for use in self._columns(x):
             use.handles_nan = True
 
@@ -229,26 +209,14 @@ class _Trace:
         for use in self._columns(self._tagged[name], _FILLED) if name in self._tagged else ():
             use.spreads_nan = True
 
-    def _columns(self, x: _Tags, without: int = 0) -> list[_Use]:
-        return [self.uses[i] for i in np.unique(x.tags[x.tags & without == 0] // _STEP)]
+    def _columns(self, x: Tags, without: int = 0) -> list[_Usage]:
+        columns = np.unique(x.columns[x.tags & without == 0])
+        return [self.uses[column] for column in columns if column >= 0]
 
-    def _is_text(self, x: _Tags) -> bool:
+    def _is_text(self, x: Tags) -> bool:
         return any(use.text for use in self._columns(x))
 
     def _text_constant(self, node: Node) -> list[str]:
         constants = [self._constants[name] for name in node.inputs if name in self._constants]
         texts = [c for c in constants if c.data_type == onnx.TensorProto.STRING]
         return [text for c in texts for text in as_text(numpy_helper.to_array(c)).flat]
-
-
-def _mixed(parts: Sequence[_Tags]) -> _Tags:
-    return _Tags(np.unique(np.concatenate([x.tags.ravel() for x in parts])), placed=False)
-
-
-def _fits(shapes: Sequence[Sequence[int]], shape: tuple[int, ...]) -> bool:
-    """Whether broadcasting with `shapes` leaves `shape` as it is."""
-    return all(
-        len(other) <= len(shape)
-        and all(a in (1, b) for a, b in zip(other[::-1], shape[::-1], strict=False))
-        for other in shapes
-    )

@@ -13,7 +13,8 @@ from onnx.reference import ReferenceEvaluator
 from batchproof.compiler.ir import forest
 from batchproof.compiler.ir.graph import IR_VERSION, Graph, Node, Types, onnx_type
 from batchproof.errors import BatchproofError, first_line
-from batchproof.runtime.session import open_session, run_session, usable_cores
+from batchproof.runtime.cores import usable_cores
+from batchproof.runtime.session import open_session, run_session
 from batchproof.tensors import Array, Tensors, join, split
 
 # On a machine that has other work, threads that spin make an export several times slower.

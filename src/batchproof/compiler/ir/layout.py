@@ -10,7 +10,6 @@ import numpy as np
 from batchproof.tensors import Array
 
 SIZES = (2, 3)
-RESHAPES = {"Flatten", "Reshape", "Squeeze", "Unsqueeze"}
 
 
 @dataclass(frozen=True)
@@ -103,6 +102,14 @@ class Layout:
             return None
         shape = self.shapes[run]
         return (np.arange(prod(shape)) // (self.inner * self.row_step) % SIZES[run]).reshape(shape)
+
+    @property
+    def rows_known(self) -> bool:
+        """Whether a graph can tell which row each value belongs to, and so check the rows."""
+        if not self.grows_with_rows or self.inner is None:
+            return False
+        outer = self.row_length // self.inner
+        return not (self.is_open(*self.row_axes) and min(outer, self.inner) > 1)
 
     @property
     def grows_with_rows(self) -> bool:

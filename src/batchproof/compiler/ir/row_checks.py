@@ -24,7 +24,7 @@ def require(condition: Value, rows: Layout, message: str) -> None:
 
 def require_zero(faults: Value, rows: Layout, message: str) -> None:
     """`faults` has the rank of `rows`, and holds rows as it does."""
-    if not rows.grows_with_rows or rows.inner is None:
+    if not rows.rows_known or rows.inner is None:
         raise UnknownRowsError
     others = [axis for axis in range(rows.rank) if axis not in rows.row_axes]
     plain = (others, rows.row_length) == ([1], 1)
@@ -32,8 +32,6 @@ def require_zero(faults: Value, rows: Layout, message: str) -> None:
         faults = faults.reduce("ReduceSum", others, keep=plain)
     if rows.row_length > 1:
         outer, builder = rows.row_length // rows.inner, faults.builder
-        if rows.is_open(*rows.row_axes) and min(outer, rows.inner) > 1:
-            raise UnknownRowsError
         count = Value(builder, builder.graph.inputs[0].name).op("Shape", end=1)
         before, after = (integers([size]) for size in ((-1, rows.inner) if outer > 1 else (1, -1)))
         apart = faults.op("Reshape", builder.op("Concat", before, count, after, axis=0))

@@ -1,7 +1,7 @@
 """Every node in its exact form, between a widening and a narrowing."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,42 +9,17 @@ import numpy as np
 
 from batchproof.bundle.manifest import Precision
 from batchproof.compiler.analysis.batch_axis import find_layouts
-from batchproof.compiler.exact.context import Context, NoExactFormError
+from batchproof.compiler.analysis.float32_steps import Roundings, find_roundings
+from batchproof.compiler.exact.context import Context, Narrowing, NoExactFormError
 from batchproof.compiler.fold.batch_norms import fold_norms
 from batchproof.compiler.ir.builder import Builder, Value
-from batchproof.compiler.ir.forest import ML
 from batchproof.compiler.ir.graph import Graph, Node, merge_repeats
 from batchproof.compiler.ir.row_checks import UnknownRowsError, require_zero
-from batchproof.compiler.lowering.narrow import Narrowing, plan
+from batchproof.compiler.lowering.narrow import plan
 from batchproof.compiler.lowering.optimiser import dodge_optimiser, shape_scalars
-from batchproof.compiler.lowering.ranges import bounded_tensors, ordinary_sizes
-from batchproof.compiler.operators import (
-    activations,
-    dense,
-    elementwise,
-    normalization,
-    order,
-    recurrent,
-    reductions,
-    trees,
-    windows,
-)
+from batchproof.compiler.lowering.ranges import find_bounds, ordinary_sizes
+from batchproof.compiler.operators import operator_for
 from batchproof.tensors import Tensors
-
-FAMILIES = {
-    "Products": dense.RULES,
-    "Convolution and pooling": windows.RULES,
-    "Recurrent": recurrent.RULES,
-    "Reductions": reductions.RULES,
-    "Norms": normalization.RULES,
-    "Along an axis": order.RULES,
-    "Activations": activations.RULES,
-    "Arithmetic": elementwise.RULES,
-    "Comparisons": elementwise.COMPARISONS,
-    "Shapes": elementwise.MOVES,
-    "Trees": trees.RULES,
-}
-RULES = {op: rule for family in FAMILIES.values() for op, rule in family.items()}
 
 # Sums are made with numbers far larger than their terms, and those must not overflow.
 _LARGEST_INPUT = 1e100
@@ -69,17 +44,23 @@ class ExactGraph:
     # compare these.
     wide_outputs: list[str]
     precision: Precision  # full, whatever was asked for, if no product is large enough for bytes
+    narrow_nodes: Collection[str] = ()
 
 
 def make_exact(
-    source: Graph, rows: Tensors, *, split: bool = False, precision: Precision = "full"
+    source: Graph,
+    rows: Tensors,
+    *,
+    split: bool = False,
+    precision: Precision = "full",
+    kept_wide: Collection[str] = (),
 ) -> ExactGraph:
     """Raises `NoExactFormError`, naming every node that stands in the way."""
     layouts = find_layouts(source, rows)
-    bounded = bounded_tensors(source, layouts)
-    ordinary = ordinary_sizes(source, rows, bounded, measuring_graph)
-    narrowing = plan(source, layouts, precision, rows, measuring_graph)
-    return _rewrite_graph(Context(source, layouts, bounded, ordinary, narrowing, split=split))
+    bounds = find_bounds(source, layouts)
+    ordinary = ordinary_sizes(source, layouts, rows, bounds, measuring_graph)
+    narrowing = plan(source, layouts, bounds, precision, rows, measuring_graph, kept_wide)
+    return _rewrite_graph(Context(source, layouts, bounds, ordinary, narrowing, split=split))
 
 
 def measuring_graph(source: Graph, names: Sequence[str], rows: Tensors) -> Graph:
@@ -94,10 +75,9 @@ def measuring_graph(source: Graph, names: Sequence[str], rows: Tensors) -> Graph
     graph = graph.pruned([tap.output for tap in taps])
     folded, _ = fold_norms(graph, find_layouts(graph, rows))
     layouts = find_layouts(folded, rows)
+    context = Context(folded, layouts, dict.fromkeys(layouts, 0.0), {}, Narrowing(), split=True)
     try:
-        return _rewrite_graph(
-            Context(folded, layouts, set(layouts), {}, Narrowing(), split=True)
-        ).graph
+        return _rewrite_graph(context).graph
     except NoExactFormError:
         return graph
 
@@ -113,12 +93,13 @@ def _rewrite_graph(context: Context) -> ExactGraph:
             message = f"A value of {spec.name!r} is over {_LARGEST_INPUT:.0e}, the limit."
             require_zero(large, context.layouts[spec.name], message)
 
+    roundings = find_roundings(source, {name: x.dtype for name, x in context.layouts.items()})
     obstacles: list[tuple[Node, str]] = []
     for node in source.nodes:
         context.is_narrow = node.output in context.narrowing.nodes
         checked = len(context.builder.graph.checks)
         try:
-            results = _rewrite(context, node)
+            results = _rewrite(context, node, roundings)
         except NoExactFormError as reason:
             obstacles.append((node, str(reason)))
             results = [Value(context.builder, "")] * len(node.outputs)
@@ -134,17 +115,21 @@ def _rewrite_graph(context: Context) -> ExactGraph:
     graph = merge_repeats(context.builder.graph, {*wide_outputs, *source.outputs})
     shape_scalars(graph)
     dodge_optimiser(graph)
-    return ExactGraph(graph.pruned(), wide_outputs, context.narrowing.precision)
+    narrowing = context.narrowing
+    return ExactGraph(graph.pruned(), wide_outputs, narrowing.precision, narrowing.nodes)
 
 
-def _rewrite(context: Context, node: Node) -> list[Value]:
-    domain = ML if node.op in trees.RULES else ""
-    if node.domain != domain or node.op not in RULES:
+def _rewrite(context: Context, node: Node, roundings: Roundings) -> list[Value]:
+    lower = operator_for(node).lower
+    if lower is None:
         raise NoExactFormError
     try:
-        result = RULES[node.op](context, node)
+        result = lower(context, node)
         results = [result] if isinstance(result, Value) else result
-        return [_as_rounded(context, node, *x) for x in zip(node.outputs, results, strict=False)]
+        return [
+            _as_rounded(context, roundings, node, name, value)
+            for name, value in zip(node.outputs, results, strict=False)
+        ]
     except UnknownRowsError:
         raise NoExactFormError(
             "it needs a check, and its values cannot be traced to rows"
@@ -157,13 +142,18 @@ def _widen_checks(builder: Builder, first: int) -> None:
         checks[Value(builder, name).cast(np.float64).name] = checks.pop(name)
 
 
-def _as_rounded(context: Context, node: Node, name: str, value: Value) -> Value:
+def _as_rounded(
+    context: Context, roundings: Roundings, node: Node, name: str, value: Value
+) -> Value:
     """A result as the source rounds it, if it leads to a decision."""
-    if name in context.roundings.types and not context.is_narrow:
-        value = value.each(lambda x: _narrowed(x, context.roundings.types[name]).cast(np.float64))
+    if name in roundings.types and not context.is_narrow:
+        value = value.each(lambda x: _narrowed(x, roundings.types[name]).cast(np.float64))
     # That rounding can overflow, which is harmless only in a comparison.
-    overflows = name in context.roundings.reused and not context.is_bounded(node)
-    return context.watch(value, node) if overflows and not context.has_infinity else value
+    if name in roundings.reused and not context.has_infinity:
+        largest = float(np.finfo(context.layouts[name].dtype).max)
+        if context.bounds[name] > largest:  # NaN passes: it is a missing value, bound for a tree.
+            context.require(abs(value).op("Greater", largest).op("Not"), node)
+    return value
 
 
 def _narrowed(x: Value, dtype: np.dtype[Any]) -> Value:

@@ -6,83 +6,84 @@ on what they make of a NaN. Every other node works in float64, as it does at ful
 """
 
 from collections import defaultdict
-from dataclasses import dataclass, field
-from math import inf, prod, sqrt
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
 from batchproof.bundle.manifest import Precision
 from batchproof.compiler.analysis.sample_rows import spread_out
 from batchproof.compiler.exact import grid, quantize
+from batchproof.compiler.exact.context import LARGEST_FLOAT32, LARGEST_OPERAND, ByteInput, Narrowing
 from batchproof.compiler.ir import portable
 from batchproof.compiler.ir.evaluate import run_rows_apart
 from batchproof.compiler.ir.graph import Graph, Node
 from batchproof.compiler.ir.layout import Layouts
-from batchproof.compiler.lowering.ranges import Measuring
+from batchproof.compiler.lowering.ranges import Measuring, find_bounds
+from batchproof.compiler.operators import operator_for
+from batchproof.compiler.operators.operator import Kind, Rounding, Use
 from batchproof.tensors import Array, Tensors
 
-LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
-# A product of bytes refuses a row with a value over this, unless its bound rules that out.
-LARGEST_OPERAND = 2.0**40
-_LARGEST_RESULT, _LARGEST_SQUARED = 2.0**100, 2.0**50
+_LARGEST_RESULT = 2.0**100
 # Below these, a product costs less than the nodes that would make its bytes.
 _FEWEST_WEIGHTS, _FEWEST_TERMS = 2**12, 16
 # A model gains only if one of those products has this many multiplications a row.
 _LEAST_WORK = 2**15
 _MEASURED_ROWS = 8
-# Their results are no larger than the largest of their operands.
-_PICKS = {
-    "Abs", "Clip", "Concat", "Expand", "Flatten", "Gather", "Identity", "Max", "MaxPool", "Min",
-    "Neg", "Relu", "Reshape", "Shape", "Slice", "Split", "Squeeze", "Tile", "Transpose",
-    "Unsqueeze", "Where",
-}  # fmt: skip
-_FRACTIONS = {"Cos", "Erf", "HardSigmoid", "Sigmoid", "Sin", "Softmax", "Tanh"}
-_NORMS = {"LayerNormalization", "RMSNormalization"}
-
-
-@dataclass(frozen=True)
-class Narrowing:
-    """At full precision it is empty. Nodes are known by their first output."""
-
-    precision: Precision = "full"
-    nodes: frozenset[str] = frozenset()
-    bounds: dict[str, float] = field(default_factory=dict)  # on the magnitudes in a tensor
-    # For each product of bytes, what the channels of its input are multiplied by.
-    factors: dict[str, Array] = field(default_factory=dict)
+# A product's error grows with the largest value that it reads. That may be this many times an
+# ordinary row's largest, which keeps the error within what the precision promises.
+_HEADROOM = {"int16": 32.0, "int8": 8.0}
+# A norm keeps a row's outliers from the products behind it. There it is the model that makes a few
+# tokens large, such as separators, and generated rows do not hold those.
+_MORE_IF_BOUNDED = 16.0
 
 
 def plan(
     graph: Graph,
     layouts: Layouts,
+    bounds: Mapping[str, float],
     precision: Precision,
     rows: Tensors,
     exactly: Measuring,
+    kept_wide: Collection[str],
 ) -> Narrowing:
-    products = [
-        node for node in graph.nodes if precision != "full" and _is_large(graph, layouts, node)
-    ]
+    """A product whose first input is in `kept_wide` stays at full precision."""
+    if precision == "full":
+        return Narrowing()
+    wide = {
+        node.output
+        for node in graph.nodes
+        if operator_for(node).kind is Kind.PRODUCT and node.inputs[0] in kept_wide
+    }
+    products = [n for n in graph.nodes if n.output not in wide and _is_large(graph, layouts, n)]
     work = (layouts[n.output].row_size * _by_channel(graph, n)[0].size for n in products)
     if max(work, default=0) < _LEAST_WORK:
         return Narrowing()
-    factors = _factors(graph, products, rows, exactly)
-    bounds: dict[str, float] = defaultdict(lambda: inf)
-    for name, value in graph.constants.items():
-        if value.dtype.kind == "f":
-            bounds[name] = float(np.abs(value).max(initial=0))
-    narrow = set[str]()
+    byte_inputs = _byte_inputs(graph, products, bounds, _HEADROOM[precision], rows, exactly)
+    limited = {n.output: _result_bound(graph, n, byte_inputs[n.output], bounds) for n in products}
+    bounds = find_bounds(graph, layouts, limited)
+    narrow: set[str] = set()
     for node in graph.nodes:
-        floats = [n for n in node.inputs if n in layouts and layouts[n].dtype.kind == "f"]
-        sizes = [bounds[name] for name in floats]
-        if masks := _masks(graph, node):
-            sizes = [min(size, LARGEST_FLOAT32) for size in sizes]
-        bound = _bound(graph, layouts, node, sizes, factors.get(node.output))
-        bounds |= dict.fromkeys(node.outputs[: None if node.op in _PICKS else 1], bound)
-        # Beside the largest float32, anything up to the largest result is lost in rounding.
-        most = LARGEST_FLOAT32 + _LARGEST_RESULT if masks or node.op in _PICKS else _LARGEST_RESULT
-        follows = not narrow.isdisjoint(floats) and _has_narrow_form(graph, layouts, node, sizes)
-        if node.output in factors or (follows and bound <= most):
+        read = [layouts[name] for name in node.inputs if name in narrow]
+        follows = any(x.dtype.kind == "f" for x in read) and node.output not in wide
+        if node.output in limited or (follows and _fits_float32(Use(node, graph, layouts, bounds))):
             narrow.update(node.outputs)
-    return Narrowing(precision, frozenset(narrow), dict(bounds), factors)
+    return Narrowing(precision, frozenset(narrow), bounds, byte_inputs)
+
+
+def _fits_float32(use: Use) -> bool:
+    """Whether a node has an exact form in float32, and cannot overflow there."""
+    node, operator = use.node, operator_for(use.node)
+    if not operator.in_float32(use):
+        return False
+    if operator.kind is Kind.SHAPE:
+        return True
+    if use.y.dtype != np.float32:
+        return False
+    if _masks(use.graph, node):
+        # The mask is cut to the largest float32, beside which the scores are lost in rounding.
+        return node.op == "Where" or min(use.bound(0), use.bound(1)) <= _LARGEST_RESULT
+    most = LARGEST_FLOAT32 if operator.rounding is Rounding.NEVER else _LARGEST_RESULT
+    return use.bounds[node.output] <= most
 
 
 def _is_large(graph: Graph, layouts: Layouts, node: Node) -> bool:
@@ -91,7 +92,8 @@ def _is_large(graph: Graph, layouts: Layouts, node: Node) -> bool:
         return False
     x, weights = layouts[node.inputs[0]], graph.constants[node.inputs[1]]
     plain = node.attrs.get("group", 1) == 1 and not node.attrs.get("transA")
-    if not (plain and x.from_rows and x.dtype == np.float32 and min(x.rank, weights.ndim) > 1):
+    checkable = x.from_rows and x.rows_known
+    if not (plain and checkable and x.dtype == np.float32 and min(x.rank, weights.ndim) > 1):
         return False
     return bool(
         np.abs(weights).max(initial=0) <= LARGEST_OPERAND
@@ -115,93 +117,65 @@ def _masks(graph: Graph, node: Node) -> bool:
     return bool(reader and reader.op == "Softmax")
 
 
-def _bound(
-    graph: Graph, layouts: Layouts, node: Node, sizes: list[float], factors: Array | None
-) -> float:
-    """The most that a node can give, if its float operands are no larger than `sizes`."""
-    if node.op in _FRACTIONS or (node.op == "Cast" and layouts[node.inputs[0]].dtype.kind == "b"):
-        return 1.0
-    if node.op in _NORMS:
-        terms = prod(layouts[node.inputs[0]].shapes[0][node.attrs.get("axis", -1) :])
-        return 2 * sqrt(terms) * sizes[1] + sum(sizes[2:])
-    if factors is not None:
-        weights = _by_channel(graph, node) / factors[:, None]
-        reach = float(np.abs(weights).max()) * weights[0].size * abs(node.attrs.get("alpha", 1.0))
-        bias = sum(sizes[2:]) * abs(node.attrs.get("beta", 1.0))
-        return float(min(sizes[0], LARGEST_OPERAND) * reach + bias)
-    if not sizes or inf in sizes:
-        return inf
-    match node.op:
-        case "Add" | "Sub":
-            return sum(sizes)
-        case "Mul":
-            return prod(sizes)
-        case "MatMul":
-            return prod(sizes) * layouts[node.inputs[0]].terms([-1])
-        case "Div" if node.inputs[1] in graph.constants:
-            least = float(np.abs(graph.constants[node.inputs[1]]).min())
-            return sizes[0] / least if least else inf
-    return max(sizes) if node.op in (*_PICKS, "Cast", "Gelu") else inf
+def _result_bound(graph: Graph, node: Node, fit: ByteInput, bounds: Mapping[str, float]) -> float:
+    """The most that a product of bytes gives, for a row that it does not refuse."""
+    weights = _by_channel(graph, node) / fit.factors[:, None]
+    gain = float(np.abs(weights).max()) * weights[0].size * abs(node.attrs.get("alpha", 1.0))
+    bias = bounds.get(node.input(2), 0.0) * abs(node.attrs.get("beta", 1.0))
+    return float(fit.limit * gain + bias)
 
 
-def _has_narrow_form(graph: Graph, layouts: Layouts, node: Node, sizes: list[float]) -> bool:
-    if node.domain or (node.op != "Shape" and layouts[node.output].dtype != np.float32):
-        return False
-    if node.op not in ("MatMul", "Softmax", *_NORMS):
-        plain = node.op in (*_PICKS, "Add", "Cast", "Div", "Gelu", "Mul", "Sub")
-        return plain and node.attrs.get("approximate") != b"tanh"
-    x, axis = layouts[node.inputs[0]], node.attrs.get("axis", -1)
-    if axis % x.rank != x.rank - 1 or x.terms([-1]) > grid.MOST_FLOAT32_TERMS:
-        return False
-    if node.op == "Softmax":
-        return is_attention(graph, node.output)
-    if node.op == "MatMul" and not graph.constants.keys().isdisjoint(node.inputs):
-        return False
-    return max(sizes) <= _LARGEST_SQUARED and node.attrs.get("epsilon", 1) >= grid.TINY_FLOAT32 / 2
+def _byte_inputs(
+    graph: Graph,
+    products: list[Node],
+    bounds: Mapping[str, float],
+    headroom: float,
+    rows: Tensors,
+    exactly: Measuring,
+) -> dict[str, ByteInput]:
+    """Measure what goes into each product. Those that read one tensor share its bytes."""
+    readers = defaultdict(list)
+    for node in products:
+        readers[node.inputs[0], 1 if node.op == "Conv" else -1].append(node)
+    measuring = exactly(graph, [name for name, _ in readers], rows)
+    squares, peaks = defaultdict(list), defaultdict(list)
+    for values in run_rows_apart(measuring, spread_out(rows, _MEASURED_ROWS)):
+        for (name, axis), tap in zip(readers, measuring.outputs, strict=True):
+            squares[name, axis].append(_mean_square(values[tap], axis))
+            peaks[name, axis].append(np.abs(_channels_last(values[tap], axis)).max(axis=0))
+    found: dict[str, ByteInput] = {}
+    for (name, axis), nodes in readers.items():
+        weights = [_mean_square(_by_channel(graph, node), 1) for node in nodes]
+        factors = _factors(np.array(weights), np.array(squares[name, axis]))
+        largest = np.sort((np.array(peaks[name, axis]) * factors).max(axis=1))
+        limit = float(largest[len(largest) // 2]) * headroom
+        if bounds[name] <= LARGEST_OPERAND:
+            limit *= _MORE_IF_BOUNDED
+        limit = min(max(limit, grid.TINY_FLOAT32), LARGEST_OPERAND)
+        found |= {node.output: ByteInput(factors, limit) for node in nodes}
+    return found
 
 
-def is_attention(graph: Graph, name: str) -> bool:
-    """Whether a tensor goes only into products, perhaps by way of a mask or another shape."""
-    readers = [node for node in graph.nodes if name in node.inputs]
-    return name not in graph.outputs and all(
-        node.op in ("IsNaN", "MatMul", "Shape")
-        or (node.op in ("Reshape", "Where") and is_attention(graph, node.output))
-        for node in readers
-    )
-
-
-def _factors(
-    graph: Graph, products: list[Node], rows: Tensors, exactly: Measuring
-) -> dict[str, Array]:
-    """Even out the channels of each product's input, between the activations and the weights.
+def _factors(weight_squares: Array, value_squares: Array) -> Array:
+    """Even out the channels of a product's input, between the activations and the weights.
 
     The values that a sum reads share one unit, so a channel that is always large takes the bits of
     the others. With w the RMS of a channel's weights and c its share of the result, w times the RMS
     of its values, it is multiplied by w / sqrt(c), and its weights are divided by the same. A
     channel that was small in these rows counts as ordinary, since it need not be so in others.
     """
-    readers = defaultdict(list)
-    for node in products:
-        readers[node.inputs[0], 1 if node.op == "Conv" else -1].append(node)
-    squares, measuring = defaultdict(list), exactly(graph, [name for name, _ in readers], rows)
-    for values in run_rows_apart(measuring, spread_out(rows, _MEASURED_ROWS)):
-        for (name, axis), tap in zip(readers, measuring.outputs, strict=True):
-            squares[name, axis].append(_mean_square(values[tap], axis))
-    factors: dict[str, Array] = {}
-    for key, nodes in readers.items():
-        weights = np.sqrt(
-            portable.average(np.array([_mean_square(_by_channel(graph, n), 1) for n in nodes]))
-        )
-        shares = weights * np.sqrt(portable.average(np.array(squares[key])))
-        shares = np.maximum(
-            shares, max(np.sort(shares)[len(shares) // 2], shares.max() / 2**10, grid.TINY)
-        )
-        found = weights / np.sqrt(shares)
-        found = np.maximum(found / max(found.max(), grid.TINY), 2.0**-60).astype(np.float32)
-        factors |= {node.output: found.astype(np.float64) for node in nodes}
-    return factors
+    weights = np.sqrt(portable.average(weight_squares))
+    shares = weights * np.sqrt(portable.average(value_squares))
+    ordinary = max(np.sort(shares)[len(shares) // 2], shares.max() / 2**10, grid.TINY)
+    factors = weights / np.sqrt(np.maximum(shares, ordinary))
+    factors = np.maximum(factors / max(factors.max(), grid.TINY), 2.0**-60)
+    return np.asarray(factors.astype(np.float32), np.float64)
 
 
 def _mean_square(x: Array, axis: int) -> Array:
-    by_channel = np.moveaxis(x, axis, -1).reshape(-1, x.shape[axis]).astype(np.float64)
+    by_channel = _channels_last(x, axis)
     return portable.average(by_channel * by_channel)
+
+
+def _channels_last(x: Array, axis: int) -> Array:
+    return np.moveaxis(x, axis, -1).reshape(-1, x.shape[axis]).astype(np.float64)

@@ -12,6 +12,7 @@ _BROADCASTING = ("Add", "Div", "Less", "LessOrEqual", "Max", "Min", "Mul", "Sub"
 _PRODUCTS = ("Gemm", "MatMul")
 # The optimiser may remove these, or move them out of the way.
 _TRANSPARENT = ("Cast", "Expand", "Identity", "Reshape", "Slice", "Transpose")
+_MOST_JOINED = 32
 
 
 def shape_scalars(graph: Graph) -> None:
@@ -23,6 +24,20 @@ def shape_scalars(graph: Graph) -> None:
     for node in graph.nodes:
         if node.op in _BROADCASTING and not columns.isdisjoint(node.inputs):
             node.inputs = [matrices(name) if name in scalars else name for name in node.inputs]
+
+
+def nest_concats(graph: Graph) -> None:
+    """CUDA's Concat of more inputs copies their addresses from the host, which spoils a capture."""
+    nodes, graph.nodes = graph.nodes, []
+    for node in nodes:
+        while node.op == "Concat" and len(node.inputs) > _MOST_JOINED:
+            parts = []
+            for start in range(0, len(node.inputs), _MOST_JOINED):
+                inputs = node.inputs[start : start + _MOST_JOINED]
+                parts.append(Node("Concat", inputs, [graph.fresh("concat")], node.attrs))
+            graph.nodes += parts
+            node.inputs = [part.output for part in parts]
+        graph.nodes.append(node)
 
 
 def dodge_optimiser(graph: Graph) -> None:

@@ -1,52 +1,61 @@
-"""What is known of the size of a graph's values: which are bounded, and what is ordinary."""
+"""The size of a graph's values: the most that any row can make them, and what is ordinary."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import compress
 
 import numpy as np
 
+from batchproof.compiler.exact.accuracy import BOUNDED_REACH
 from batchproof.compiler.ir.evaluate import run_rows_apart
-from batchproof.compiler.ir.graph import Graph, Node
-from batchproof.compiler.ir.layout import Layouts
+from batchproof.compiler.ir.graph import Graph
+from batchproof.compiler.ir.layout import Layout, Layouts
+from batchproof.compiler.operators import operator_for
+from batchproof.compiler.operators.operator import Kind, Use
 from batchproof.tensors import Array, Tensors, count_rows, take
 
 # Makes a graph that gives the named tensors, with the same bits on any processor.
 Measuring = Callable[[Graph, list[str], Tensors], Graph]
 
-_SATURATING = {
-    "Erf", "GroupNormalization", "HardSigmoid", "InstanceNormalization", "LayerNormalization",
-    "LpNormalization", "RMSNormalization", "Sigmoid", "Sign", "Softmax", "Softsign", "Tanh",
-}  # fmt: skip
-# Bounded inputs can give these any size.
-_AMPLIFYING = {"Exp", "Pow", "Reciprocal"}
-_PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
-_WIDEST_CLIP = 64
 _ROWS = 13
 # Export takes no float32 model that errs by more than about this.
 _DOUBT = 2.0**-10
 
 
-def bounded_tensors(graph: Graph, layouts: Layouts) -> set[str]:
-    """The tensors that no row can drive far past their ordinary size."""
-    bounded = {name for name, x in layouts.items() if not x.from_rows or x.dtype.kind == "b"}
+def find_bounds(
+    graph: Graph, layouts: Layouts, known: Mapping[str, float] | None = None
+) -> dict[str, float]:
+    """For each tensor, a magnitude that no row can make its values exceed. It may be infinite.
+
+    `known` has bounds that a check on the rows enforces.
+    """
+    bounds = {name: _bound(layout, np.inf) for name, layout in layouts.items()}
     for node in graph.nodes:
-        read = node.inputs[:1] if node.op.startswith("Gather") else filter(None, node.inputs)
-        amplifies = node.op in _AMPLIFYING or (
-            node.op == "Div" and node.inputs[1] not in graph.constants
-        )
-        follows = bounded.issuperset(read) and not amplifies
-        if follows or node.op in _SATURATING or _clips(graph, node) or _gated(node):
-            bounded.update(node.outputs)
-    return bounded
+        computed = [name for name in node.outputs if name in layouts and layouts[name].from_rows]
+        if computed:
+            with np.errstate(over="ignore", invalid="ignore"):
+                bound = operator_for(node).bound(Use(node, graph, layouts, bounds))
+            for name in computed:
+                bounds[name] = min(_bound(layouts[name], bound), (known or {}).get(name, np.inf))
+    return bounds
+
+
+def _bound(layout: Layout, computed: float) -> float:
+    """A tensor's bound, given the one that its operator computes."""
+    kind = layout.dtype.kind
+    if kind == "b":
+        return 1.0
+    if kind in "fiu" and not layout.from_rows:
+        ends = [[x.min(initial=0), x.max(initial=0)] for x in layout.values]
+        computed = float(np.abs(np.array(ends, np.float64)).max())
+    elif kind == "u":  # A negative result wraps round.
+        return 255.0 if layout.dtype.itemsize == 1 else np.inf
+    return np.inf if np.isnan(computed) else computed
 
 
 def ordinary_sizes(
-    graph: Graph,
-    rows: Tensors,
-    bounded: set[str],
-    exactly: Measuring,
+    graph: Graph, layouts: Layouts, rows: Tensors, bounds: Mapping[str, float], exactly: Measuring
 ) -> dict[str, float]:
-    """For each product of unbounded values, the size of its largest output in an ordinary row.
+    """For each product that may need a check, the size of its largest output in an ordinary row.
 
     That is the lower quartile over the rows, so that outliers among them do not count. It is at
     least 1, the scale on which activations work, since generated rows may be far too small.
@@ -54,7 +63,12 @@ def ordinary_sizes(
     Only its power of two is kept, so float32 settles it unless it lies close to one. There
     processors could disagree, and the graph that `exactly` makes is asked.
     """
-    names = [n.output for n in graph.nodes if n.op in _PRODUCTS and n.output not in bounded]
+    names = []
+    for node in graph.nodes:
+        if operator_for(node).kind is Kind.PRODUCT and layouts[node.output].from_rows:
+            left, right = (bounds[name] for name in node.inputs[:2])
+            if left * right > BOUNDED_REACH:
+                names.append(node.output)
     if not names:
         return {}
     rows = take(rows, np.unique(np.linspace(0, count_rows(rows) - 1, _ROWS).astype(int)))
@@ -77,18 +91,3 @@ def _lower_quartiles(graph: Graph, rows: Tensors) -> Array:
 def _power_below(sizes: Array) -> Array:
     powers: Array = np.ldexp(0.5, np.frexp(np.maximum(sizes, 1))[1])
     return powers
-
-
-def _gated(node: Node) -> bool:
-    return node.op in ("GRU", "LSTM", "RNN") and b"Relu" not in node.attrs.get("activations", ())
-
-
-def _clips(graph: Graph, node: Node) -> bool:
-    """Whether a node is a narrow Clip, or the second half of one that is spelled with Max."""
-    bounds = node.inputs[1:]
-    if node.op == "Min" and (first := graph.producer(node.inputs[0])) and first.op == "Max":
-        bounds = [*first.inputs[1:], *bounds]
-    elif node.op != "Clip":
-        return False
-    sizes = [np.abs(graph.constants.get(name, np.inf)).max() for name in bounds]
-    return len(sizes) == 2 and max(sizes) <= _WIDEST_CLIP

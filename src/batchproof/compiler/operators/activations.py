@@ -2,12 +2,24 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 from batchproof.compiler.exact import functions
-from batchproof.compiler.exact.context import Context, Rule
+from batchproof.compiler.exact.context import Context
 from batchproof.compiler.ir.builder import Operand, Value
 from batchproof.compiler.ir.graph import Node
-from batchproof.compiler.operators.elementwise import extreme
+from batchproof.compiler.operators.arithmetic import extreme
+from batchproof.compiler.operators.operator import (
+    Example,
+    Kind,
+    Operator,
+    Rounding,
+    Use,
+    always,
+    at_most,
+    first_bound,
+    largest_bound,
+)
 
 
 def relu(x: Value) -> Value:
@@ -37,10 +49,14 @@ def leaky_relu(context: Context, node: Node) -> Value:
 
 
 def elu(context: Context, node: Node) -> Value:
-    x, selu = context.value(node.inputs[0]), node.op == "Selu"
-    alpha = float(node.attrs.get("alpha", 1.6732631921768188 if selu else 1.0))
+    x, (alpha, gamma) = context.value(node.inputs[0]), _elu_factors(node)
     y = relu(x) + (functions.exp_nonpositive(x.op("Min", 0.0)) - 1.0) * alpha
-    return y * float(node.attrs.get("gamma", 1.0507010221481323)) if selu else y
+    return y if gamma == 1 else y * gamma
+
+
+def _elu_factors(node: Node) -> tuple[float, float]:
+    alpha, gamma = (1.6732631921768188, 1.0507010221481323) if node.op == "Selu" else (1.0, 1.0)
+    return float(node.attrs.get("alpha", alpha)), float(node.attrs.get("gamma", gamma))
 
 
 def gelu(context: Context, node: Node) -> Value:
@@ -65,23 +81,63 @@ def clip(context: Context, node: Node) -> Value:
     return x
 
 
-def _plain(function: Callable[[Value], Value]) -> Rule:
-    return lambda context, node: context.value(node.inputs[0]).each(function)
+def _clip_bound(use: Use) -> float:
+    if use.node.input(1) and use.node.input(2):
+        return max(use.bound(1), use.bound(2))
+    return largest_bound(use)
 
 
-RULES: dict[str, Rule] = {
-    "Clip": clip,
-    "Elu": elu,
-    "Erf": _plain(functions.erf),
-    "Gelu": gelu,
-    "HardSigmoid": hard_sigmoid,
-    "HardSwish": _plain(hard_swish),
-    "LeakyRelu": leaky_relu,
-    "PRelu": leaky_relu,
-    "Relu": _plain(relu),
-    "Selu": elu,
-    "Sigmoid": _plain(functions.sigmoid),
-    "Softplus": _plain(softplus),
-    "Softsign": _plain(lambda x: x / (abs(x) + 1.0)),
-    "Tanh": _plain(functions.tanh),
+def _leaky_bound(use: Use) -> float:
+    slope: float = use.bound(1) if use.node.input(1) else abs(use.node.attrs.get("alpha", 0.01))
+    return use.bound(0) * max(1, slope)
+
+
+def _elu_bound(use: Use) -> float:
+    alpha, gamma = _elu_factors(use.node)
+    return abs(gamma) * max(use.bound(0), abs(alpha))
+
+
+def _plain(
+    op: str, function: Callable[[Value], Value], bound: Callable[[Use], float], **facts: Any
+) -> Operator:
+    """An activation that has one input and no attributes."""
+
+    def lower(context: Context, node: Node) -> Value:
+        return context.value(node.inputs[0]).each(function)
+
+    return Operator(Kind.ELEMENTWISE, lower, Example(f"y = {op}(x)"), bound, **facts)
+
+
+OPERATORS = {
+    "Clip": Operator(
+        Kind.ELEMENTWISE,
+        clip,
+        Example("y = Clip(x, low, high)", low=-0.5, high=0.75),
+        _clip_bound,
+        rounding=Rounding.NEVER,
+        in_float32=always,
+    ),
+    "Elu": Operator(Kind.ELEMENTWISE, elu, Example("y = Elu(x)"), _elu_bound),
+    "Erf": _plain("Erf", functions.erf, at_most(1)),
+    "Gelu": Operator(
+        Kind.ELEMENTWISE,
+        gelu,
+        Example("y = Gelu(x)"),
+        first_bound,
+        in_float32=lambda use: use.node.attrs.get("approximate") != b"tanh",
+    ),
+    "HardSigmoid": Operator(
+        Kind.ELEMENTWISE, hard_sigmoid, Example("y = HardSigmoid(x)"), at_most(1)
+    ),
+    "HardSwish": _plain("HardSwish", hard_swish, first_bound),
+    "LeakyRelu": Operator(Kind.ELEMENTWISE, leaky_relu, Example("y = LeakyRelu(x)"), _leaky_bound),
+    "PRelu": Operator(
+        Kind.ELEMENTWISE, leaky_relu, Example("y = PRelu(x, slope)", slope=(8,)), _leaky_bound
+    ),
+    "Relu": _plain("Relu", relu, first_bound, rounding=Rounding.NEVER, in_float32=always),
+    "Selu": Operator(Kind.ELEMENTWISE, elu, Example("y = Selu(x)"), _elu_bound),
+    "Sigmoid": _plain("Sigmoid", functions.sigmoid, at_most(1)),
+    "Softplus": _plain("Softplus", softplus, lambda use: use.bound(0) + 1),
+    "Softsign": _plain("Softsign", lambda x: x / (abs(x) + 1.0), at_most(1)),
+    "Tanh": _plain("Tanh", functions.tanh, at_most(1)),
 }

@@ -4,19 +4,25 @@ from dataclasses import replace
 
 import numpy as np
 
-from batchproof.compiler.exact import quantize
+from batchproof.compiler.exact import grid, quantize
 from batchproof.compiler.exact.accuracy import (
     TERM_BY_TERM,
     activation_product,
     balance,
-    require_accuracy,
+    require_bytes_hold,
     weighted_sums,
 )
-from batchproof.compiler.exact.context import Context, NoExactFormError, Rule, Site
-from batchproof.compiler.exact.grid import exact_sum
+from batchproof.compiler.exact.context import Context, NoExactFormError, Site
 from batchproof.compiler.ir.builder import Value, integers
 from batchproof.compiler.ir.graph import Node
 from batchproof.compiler.ir.layout import Layout
+from batchproof.compiler.operators.operator import (
+    Example,
+    Kind,
+    Linear,
+    Operator,
+    Use,
+)
 from batchproof.tensors import Array
 
 # onnxruntime repacks a float64 right-hand matrix on every run. From this many weights on, it is
@@ -76,14 +82,14 @@ def gemm(context: Context, node: Node) -> Value:
 
 def times_weights(site: Site, x: Value, layout: Layout, weights: Array) -> Value:
     by_output = weights.swapaxes(-1, -2)
-    if site.factors is not None:
-        x, by_output = (x * site.factors).known_nonnegative(x.nonnegative), by_output / site.factors
-        require_accuracy(site, x, [-1], by_output, layout)
-        return quantize.times_weights(x, by_output, site.bytes)
+    if fit := site.byte_input:
+        x = (x * fit.factors).known_nonnegative(x.nonnegative)
+        require_bytes_hold(site, fit.limit, x, [-1], layout)
+        return quantize.times_weights(x, by_output / fit.factors, site.bytes)
     work = site.outputs * weights.shape[-2]
     if weights.ndim == 2 and work <= TERM_BY_TERM and not site.bounded:
         terms = x.unsqueeze(-2) * by_output
-        return exact_sum(terms, [-1], len(weights), keep=False)
+        return grid.exact_sum(terms, [-1], len(weights), keep=False)
 
     on_the_left = weights.ndim == 2 and weights.size >= _LARGE
     whole, axis, rows = x, -1, layout
@@ -112,4 +118,49 @@ def times_weights(site: Site, x: Value, layout: Layout, weights: Array) -> Value
     return replace(result, transposed=product, leading=leading)
 
 
-RULES: dict[str, Rule] = {"Gemm": gemm, "MatMul": matmul}
+def weights_bound(weights: Array, axis: int) -> float:
+    """The most by which a sum along this axis of the weights can multiply its largest value."""
+    return float(np.abs(weights).sum(axis, dtype=np.float64).max(initial=0))
+
+
+def _matmul_bound(use: Use) -> float:
+    left, right = use.constant(0), use.constant(1)
+    if right is not None:
+        return use.bound(0) * weights_bound(right, -min(2, right.ndim))
+    if left is not None:
+        return use.bound(1) * weights_bound(left, -1)
+    return use.bound(0) * use.bound(1) * use.x.terms([-1])
+
+
+def _gemm_bound(use: Use) -> float:
+    weights, attrs = use.constant(1), use.node.attrs
+    if weights is None:
+        return np.inf
+    product = use.bound(0) * weights_bound(weights, attrs.get("transB", 0))
+    return float(product * abs(attrs.get("alpha", 1)) + use.bound(2) * abs(attrs.get("beta", 1)))
+
+
+def _matmul_in_float32(use: Use) -> bool:
+    """A product with weights is in float32 only as a product of bytes."""
+    computed = use.constant(0) is None and use.constant(1) is None
+    small = max(use.bound(0), use.bound(1)) <= grid.LARGEST_FLOAT32_TERM
+    return computed and small and use.y.rows_known and use.x.terms([-1]) <= grid.MOST_FLOAT32_TERMS
+
+
+OPERATORS = {
+    "Gemm": Operator(
+        Kind.PRODUCT,
+        gemm,
+        Example("y = Gemm<alpha=0.7, beta=-2.0, transB=1>(x, w, c)", w=(4, 8), c=(4,)),
+        _gemm_bound,
+        linear=Linear.FIRST,
+    ),
+    "MatMul": Operator(
+        Kind.PRODUCT,
+        matmul,
+        Example("y = MatMul(x, w)", x=(3, 8), w=(8, 4)),
+        _matmul_bound,
+        linear=Linear.FIRST,
+        in_float32=_matmul_in_float32,
+    ),
+}

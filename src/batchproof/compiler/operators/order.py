@@ -7,11 +7,19 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from batchproof.compiler.exact.context import Context, NoExactFormError, Rule
+from batchproof.compiler.exact.context import Context, NoExactFormError
 from batchproof.compiler.exact.grid import sum_of_fractions
 from batchproof.compiler.ir.builder import Value, integers
 from batchproof.compiler.ir.graph import Node
 from batchproof.compiler.ir.layout import Layout
+from batchproof.compiler.operators.operator import (
+    Example,
+    Kind,
+    Operator,
+    Rounding,
+    Use,
+    along_axis,
+)
 
 LOWEST = float(np.finfo(np.float64).min)
 
@@ -105,8 +113,41 @@ def cumulative_sum(context: Context, node: Node) -> Value:
     return running_sum(x, axis, layout.terms([axis]), reverse=reverse)
 
 
-RULES: dict[str, Rule] = {
-    **dict.fromkeys(["ArgMax", "ArgMin"], arg_extreme),
-    "CumSum": cumulative_sum,
-    "TopK": top_k,
+def given_axis(use: Use) -> Sequence[int]:
+    """The axis in a node's second input."""
+    axis = use.constant(1)
+    return [] if axis is None else [int(axis.item())]
+
+
+def _arg_extreme(op: str) -> Operator:
+    return Operator(
+        Kind.PICK,
+        arg_extreme,
+        Example(f"y = {op}<axis=1>(x)", x=(4, 3)),
+        lambda use: use.x.terms([use.node.attrs.get("axis", 0)]),
+        axes=along_axis(0),
+        rounding=Rounding.NEVER,
+        decides=True,
+    )
+
+
+OPERATORS = {
+    "ArgMax": _arg_extreme("ArgMax"),
+    "ArgMin": _arg_extreme("ArgMin"),
+    "CumSum": Operator(
+        Kind.SUM,
+        cumulative_sum,
+        Example("y = CumSum(x, axis)", axis=1),
+        lambda use: use.bound(0) * use.x.terms(given_axis(use) or range(use.x.rank)),
+        axes=given_axis,
+    ),
+    "TopK": Operator(
+        Kind.PICK,
+        top_k,
+        Example("y, places = TopK(x, k)", k=[5]),
+        lambda use: max(use.bound(0), use.x.terms([use.node.attrs.get("axis", -1)])),
+        axes=along_axis(-1),
+        rounding=Rounding.NEVER,
+        decides=True,
+    ),
 }

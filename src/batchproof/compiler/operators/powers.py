@@ -1,11 +1,21 @@
 """Powers, roots, logarithms and sines. Each refuses the rows for which it has no value."""
 
+from functools import partial
+from math import sqrt
+
 import numpy as np
 
 from batchproof.compiler.exact import functions
-from batchproof.compiler.exact.context import Context, NoExactFormError, Rule
+from batchproof.compiler.exact.context import Context, NoExactFormError
 from batchproof.compiler.ir.builder import Value
 from batchproof.compiler.ir.graph import Node
+from batchproof.compiler.operators.operator import (
+    Example,
+    Kind,
+    Operator,
+    Use,
+    at_most,
+)
 
 _LARGEST_WHOLE = 64
 
@@ -77,12 +87,26 @@ def _log(context: Context, node: Node, x: Value) -> Value:
     return functions.log(x)
 
 
-RULES: dict[str, Rule] = {
-    "Cos": sine,
-    "Exp": exp,
-    "Log": log,
-    "Pow": power,
-    "Reciprocal": reciprocal,
-    "Sin": sine,
-    "Sqrt": root,
+def _power_bound(use: Use) -> float:
+    exponents = use.constant(1)
+    if exponents is None or (exponents < 0).any():
+        return np.inf
+    return float(np.power(max(use.bound(0), 1.0), float(exponents.max())))
+
+
+_elementwise = partial(Operator, Kind.ELEMENTWISE)
+
+OPERATORS = {
+    # They decide, since they keep only the last digits of a large angle.
+    "Cos": _elementwise(sine, Example("y = Cos(x)"), at_most(1), decides=True),
+    "Sin": _elementwise(sine, Example("y = Sin(x)"), at_most(1), decides=True),
+    "Exp": _elementwise(exp, Example("y = Exp(x)"), lambda use: float(np.exp(use.bound(0)))),
+    "Log": _elementwise(log, Example("a = Abs(x); y = Log(a)"), partial=True),
+    "Pow": _elementwise(
+        power, Example("a = Abs(x); y = Pow(a, z)", z=(8,)), _power_bound, partial=True
+    ),
+    "Reciprocal": _elementwise(reciprocal, Example("y = Reciprocal(x)")),
+    "Sqrt": _elementwise(
+        root, Example("a = Abs(x); y = Sqrt(a)"), lambda use: sqrt(use.bound(0)), partial=True
+    ),
 }

@@ -1,16 +1,22 @@
 """RNN, GRU and LSTM, unrolled. Every step reads the same copy of the weights."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
-from batchproof.compiler.exact.context import Context, NoExactFormError, Rule
+from batchproof.compiler.exact.context import Context, NoExactFormError, Site
 from batchproof.compiler.exact.functions import sigmoid, tanh
 from batchproof.compiler.ir.builder import Value
 from batchproof.compiler.ir.graph import Node
 from batchproof.compiler.ir.row_checks import require
 from batchproof.compiler.operators.dense import times_weights
+from batchproof.compiler.operators.operator import (
+    Example,
+    Kind,
+    Operator,
+    Use,
+)
 from batchproof.tensors import Array
 
 Function = Callable[[Value], Value]
@@ -87,12 +93,8 @@ def _unroll(context: Context, node: Node, index: int, backwards: bool) -> list[V
     weights = context.constant(node.inputs[1])[index]
     bias = context.constant(node.inputs[3])[index] if node.input(3) else np.zeros(2 * len(weights))
     steps, cell = layout.shape[0], _cell(context, node, index, bias[len(weights) :])
-    site = replace(
-        context.site(node),
-        outputs=steps * len(weights),
-        bounded=node.inputs[0] in context.bounded,
-        ordinary=_ORDINARY,
-    )
+    bound = context.bounds[node.inputs[0]]
+    site = Site(node, steps * len(weights), (bound,), _ORDINARY, context.split)
     sums = times_weights(site, x, layout, weights.T) + bias[: len(weights)]
     by_step = [sums.op("Gather", np.array(step), axis=0) for step in range(steps)]
     zeros = builder.op("Expand", np.zeros((1, cell.width)), by_step[0].cut(1, 0, 1).op("Shape"))
@@ -116,13 +118,13 @@ def _unroll(context: Context, node: Node, index: int, backwards: bool) -> list[V
 
 def _cell(context: Context, node: Node, index: int, bias: Array) -> _Cell:
     weights, count = context.constant(node.inputs[2])[index], len(_DEFAULTS[node.op])
-    names = [name.lower() for name in node.attrs.get("activations", _DEFAULTS[node.op] * 2)]
+    names = _activations(node)
     if not _FUNCTIONS.keys() >= {*names}:
         raise NoExactFormError("its activations are not Relu, Sigmoid or Tanh")
     width, layout = weights.shape[1], context.layouts[node.inputs[0]]
     rows = layout.reshaped(lambda shape: (shape[1], width))
-    bounded = b"relu" not in names and context.bounded.issuperset(filter(None, node.inputs[5:6]))
-    site = replace(context.site(node), outputs=len(weights), bounded=bounded, ordinary=_ORDINARY)
+    hidden = context.bounds[next(name for name in node.outputs if name)]
+    site = Site(node, len(weights), (hidden,), _ORDINARY, context.split)
     functions = [_FUNCTIONS[name] for name in names[index * count :][:count]]
     return _Cell(
         node, width, functions, weights, bias, lambda h, w: times_weights(site, h, rows, w)
@@ -142,4 +144,40 @@ def _lengths(context: Context, node: Node, steps: int) -> Value | None:
     return lengths.unsqueeze(1)
 
 
-RULES: dict[str, Rule] = dict.fromkeys(_DEFAULTS, recurrent)
+def _activations(node: Node) -> list[bytes]:
+    return [name.lower() for name in node.attrs.get("activations", _DEFAULTS[node.op] * 2)]
+
+
+def _bound(use: Use) -> float:
+    """Hidden values stay within 1, or their start. An LSTM's cell grows by at most 1 a step."""
+    node = use.node
+    if not set(_activations(node)) <= {b"sigmoid", b"tanh"}:
+        return np.inf
+    if node.op == "GRU" and set(_activations(node)[::2]) != {b"sigmoid"}:
+        return np.inf  # Only a gate from 0 to 1 takes a mean of the old value and the new.
+    cell = use.bound(6) + use.x.terms([0]) if any(node.outputs[2:]) else 0.0
+    return max(1.0, use.bound(5), cell)
+
+
+def _layer(op: str, gates: int) -> Operator:
+    example = Example(
+        "t = Transpose<perm=[1,0,2]>(x); u = Add(x, start); m = ReduceMax(u, steps); "
+        f"h = Transpose<perm=[1,0,2]>(m); all, last = {op}<hidden_size=4>(t, w, r, , , h); "
+        "y = Transpose<perm=[1,0,2]>(last)",
+        x=(3, 4),
+        start=(3, 4),
+        steps=[1],
+        w=(1, 4 * gates, 4),
+        r=(1, 4 * gates, 4),
+    )
+    return Operator(
+        Kind.RECURRENT,
+        recurrent,
+        example,
+        _bound,
+        axes=lambda use: [use.node.attrs.get("layout", 0), 2],
+        float64_reference=False,
+    )
+
+
+OPERATORS = {"GRU": _layer("GRU", 3), "LSTM": _layer("LSTM", 4), "RNN": _layer("RNN", 1)}

@@ -1,23 +1,36 @@
 """Sums, means and softmax within a row."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
-from math import gcd
+from math import gcd, prod, sqrt
+from typing import Any
 
 import numpy as np
 
 from batchproof.compiler.exact import functions
-from batchproof.compiler.exact.context import Context, NoExactFormError, Rule
+from batchproof.compiler.exact.context import Context, NoExactFormError
 from batchproof.compiler.exact.grid import (
+    MOST_FLOAT32_TERMS,
     exact_sum,
     snap_fractions,
     sum_of_fractions,
     sum_of_integers,
 )
 from batchproof.compiler.ir.builder import Value
-from batchproof.compiler.ir.graph import Node
+from batchproof.compiler.ir.graph import Graph, Node
 from batchproof.compiler.ir.layout import Layout
-from batchproof.compiler.lowering.narrow import is_attention
+from batchproof.compiler.operators.operator import (
+    Example,
+    Kind,
+    Linear,
+    Operator,
+    Rounding,
+    Use,
+    along_axis,
+    at_most,
+    first_bound,
+    within_a_row,
+)
 from batchproof.compiler.operators.order import (
     LOWEST,
     as_int64,
@@ -130,8 +143,74 @@ def _reduce_integers(op: str, x: Value, axes: list[int], layout: Layout) -> Valu
     return sum_of_integers(summed[op], axes, layout.terms(axes))
 
 
-_KINDS = ["L1", "L2", "LogSumExp", "Max", "Mean", "Min", "Sum", "SumSquare"]
-RULES: dict[str, Rule] = {
-    **dict.fromkeys([*_POOLS, *(f"Reduce{kind}" for kind in _KINDS)], reduction),
-    **dict.fromkeys(["LogSoftmax", "Softmax"], softmax),
+def is_attention(graph: Graph, name: str) -> bool:
+    """Whether a tensor goes only into products, perhaps by way of a mask or another shape."""
+    readers = [node for node in graph.nodes if name in node.inputs]
+    return name not in graph.outputs and all(
+        node.op in ("IsNaN", "MatMul", "Shape")
+        or (node.op in ("Reshape", "Where") and is_attention(graph, node.output))
+        for node in readers
+    )
+
+
+def _softmax_in_float32(use: Use) -> bool:
+    last_axis = use.node.attrs.get("axis", -1) % use.x.rank == use.x.rank - 1
+    short = use.x.terms([-1]) <= MOST_FLOAT32_TERMS
+    return last_axis and short and is_attention(use.graph, use.node.output)
+
+
+def _reduced_axes(use: Use) -> Sequence[int]:
+    """None are given when it reduces them all, which the shape of its result shows."""
+    axes = use.constant(1)
+    return [] if axes is None else [int(axis) for axis in axes.ravel()]
+
+
+def _terms(use: Use) -> int:
+    """The values behind each result of a reduction."""
+    return prod(use.x.shapes[0]) // max(1, prod(use.y.shapes[0]))
+
+
+def _reduction(op: str, kind: Kind, bound: Callable[[Use], float], **facts: Any) -> Operator:
+    if op in _POOLS:
+        example, axes = Example(f"y = {op}(x)", x=(4, 3, 2)), within_a_row
+    else:
+        example, axes = Example(f"y = {op}<keepdims=0>(x, axes)", x=(5, 7), axes=[1]), _reduced_axes
+    rounding = Rounding.NEVER if kind is Kind.PICK else Rounding.VARIES
+    return Operator(kind, reduction, example, bound, axes=axes, rounding=rounding, **facts)
+
+
+def _sum_bound(use: Use) -> float:
+    return use.bound(0) * _terms(use)
+
+
+OPERATORS = {
+    "GlobalAveragePool": _reduction("GlobalAveragePool", Kind.SUM, first_bound),
+    "GlobalMaxPool": _reduction("GlobalMaxPool", Kind.PICK, first_bound),
+    "ReduceL1": _reduction("ReduceL1", Kind.SUM, _sum_bound),
+    "ReduceL2": _reduction("ReduceL2", Kind.SUM, lambda use: use.bound(0) * sqrt(_terms(use))),
+    "ReduceLogSumExp": _reduction(
+        "ReduceLogSumExp", Kind.SUM, lambda use: use.bound(0) + _terms(use).bit_length()
+    ),
+    "ReduceMax": _reduction("ReduceMax", Kind.PICK, first_bound),
+    "ReduceMean": _reduction("ReduceMean", Kind.SUM, first_bound, linear=Linear.FIRST),
+    "ReduceMin": _reduction("ReduceMin", Kind.PICK, first_bound),
+    "ReduceSum": _reduction("ReduceSum", Kind.SUM, _sum_bound, linear=Linear.FIRST),
+    "ReduceSumSquare": _reduction(
+        "ReduceSumSquare", Kind.SUM, lambda use: use.bound(0) * _sum_bound(use)
+    ),
+    "LogSoftmax": Operator(
+        Kind.SUM,
+        softmax,
+        Example("y = LogSoftmax(x)"),
+        lambda use: 2 * use.bound(0) + use.x.row_size.bit_length(),
+        axes=along_axis(-1),
+    ),
+    "Softmax": Operator(
+        Kind.SUM,
+        softmax,
+        Example("y = Softmax(x)"),
+        at_most(1),
+        axes=along_axis(-1),
+        in_float32=_softmax_in_float32,
+    ),
 }

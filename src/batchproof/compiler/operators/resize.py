@@ -10,6 +10,12 @@ from batchproof.compiler.exact.context import Context, NoExactFormError
 from batchproof.compiler.ir.builder import Value, integers
 from batchproof.compiler.ir.graph import Node
 from batchproof.compiler.ir.portable import total
+from batchproof.compiler.operators.operator import (
+    Example,
+    Kind,
+    Operator,
+    Use,
+)
 from batchproof.tensors import Array
 
 _ROUNDINGS: dict[bytes, Callable[[Array], Array]] = {
@@ -79,3 +85,22 @@ def _taps(node: Node, places: Array, old: int, scale: float) -> tuple[Array, Arr
     if node.attrs.get("exclude_outside"):
         weights = weights * ((picks >= 0) & (picks < old))
     return integers(picks.clip(0, old - 1)), weights / total(weights)
+
+
+def _bound(use: Use) -> float:
+    """A cubic's weights can overshoot, and a crop is filled with any value."""
+    attrs = use.node.attrs
+    crops = attrs.get("coordinate_transformation_mode") == b"tf_crop_and_resize"
+    return np.inf if attrs.get("mode") == b"cubic" or crops else use.bound(0)
+
+
+OPERATORS = {
+    "Resize": Operator(
+        Kind.OTHER,
+        resize,
+        Example('y = Resize<mode="linear">(x, , scales)', x=(2, 3, 4), scales=[1.0, 1, 2, 0.5]),
+        _bound,
+        takes_sizes=True,
+        float64_reference=False,
+    ),
+}

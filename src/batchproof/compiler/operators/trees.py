@@ -7,11 +7,16 @@ threads. It then narrows the sum to float32, which rounds one way.
 import numpy as np
 from onnx import numpy_helper
 
-from batchproof.compiler.exact.context import Context, Rule
+from batchproof.compiler.exact.context import Context
 from batchproof.compiler.exact.grid import snap_leaves
 from batchproof.compiler.ir.builder import Value
 from batchproof.compiler.ir.forest import ML, ML_OPSET, Forest
 from batchproof.compiler.ir.graph import Node
+from batchproof.compiler.operators.operator import (
+    Example,
+    Kind,
+    Operator,
+)
 
 
 def ensemble(context: Context, node: Node) -> Value:
@@ -25,4 +30,15 @@ def ensemble(context: Context, node: Node) -> Value:
     return Value(context.builder, total).cast(np.float32).cast(np.float64)
 
 
-RULES: dict[str, Rule] = {"TreeEnsembleRegressor": ensemble}
+_STUMP = (
+    'y = ai.onnx.ml.TreeEnsembleRegressor<n_targets=1, nodes_modes=["BRANCH_LEQ","LEAF","LEAF"], '
+    "nodes_treeids=[0,0,0], nodes_nodeids=[0,1,2], nodes_featureids=[1,0,0], "
+    "nodes_values=[0.1,0.0,0.0], nodes_truenodeids=[1,0,0], nodes_falsenodeids=[2,0,0], "
+    "target_treeids=[0,0], target_nodeids=[1,2], target_ids=[0,0], target_weights=[-0.3,0.7]>(x)"
+)
+
+OPERATORS = {
+    "TreeEnsembleRegressor": Operator(
+        Kind.TREES, ensemble, Example(_STUMP), decides=True, domain=ML
+    )
+}

@@ -8,12 +8,21 @@ from math import prod
 import numpy as np
 
 from batchproof.compiler.exact import quantize
-from batchproof.compiler.exact.accuracy import balance, require_accuracy, weighted_sums
-from batchproof.compiler.exact.context import Context, NoExactFormError, Rule
+from batchproof.compiler.exact.accuracy import balance, require_bytes_hold, weighted_sums
+from batchproof.compiler.exact.context import Context, NoExactFormError
 from batchproof.compiler.ir.builder import END, Value, integers
 from batchproof.compiler.ir.graph import Node
-from batchproof.compiler.operators.dense import add_constant
-from batchproof.compiler.operators.resize import resize
+from batchproof.compiler.operators.dense import add_constant, weights_bound
+from batchproof.compiler.operators.operator import (
+    Example,
+    Kind,
+    Operator,
+    Rounding,
+    Use,
+    always,
+    first_bound,
+    within_a_row,
+)
 from batchproof.tensors import Array
 
 
@@ -111,7 +120,8 @@ def _convolve(
         x = x.reshape(0, groups, width, *(window.length for window in windows))
     weights = weights.reshape(groups, outputs // groups, width, prod(kernel))
     site = context.site(node)
-    x, weights = _balanced(x, weights, (*lead, width, *[1] * len(kernel)), site.factors)
+    factors = site.byte_input.factors if site.byte_input else None
+    x, weights = _balanced(x, weights, (*lead, width, *[1] * len(kernel)), factors)
     matrix = weights.swapaxes(2, 3).reshape(*lead, outputs // groups, -1)
     channel_axis = -len(kernel) - 1
 
@@ -130,9 +140,10 @@ def _convolve(
     x, axes = (patches(x), [-2]) if apart else (x, list(range(channel_axis, 0)))
     rank = len(lead) + (3 if apart else 2 + len(kernel))
     rows = context.layouts[node.inputs[0]].reshaped(lambda shape: (shape[0], *[1] * (rank - 1)))
-    if site.bytes:
-        require_accuracy(site, x, axes, matrix, rows, windowed=not apart)
-        product = quantize.weights_times(matrix, x, axes, site.bytes, columns)
+    if site.byte_input:
+        require_bytes_hold(site, site.byte_input.limit, x, axes, rows)
+        places = None if apart else prod(steps)
+        product = quantize.weights_times(matrix, x, axes, site.bytes, columns, places)
     else:
         product = weighted_sums(site, x, axes, matrix, multiply, rows=rows, windowed=not apart)
     bias = context.constant(node.input(2), 0.0).reshape(-1, *[1] * len(kernel))
@@ -212,10 +223,49 @@ def _windows(context: Context, node: Node, kernel: Sequence[int]) -> list[Window
     return windows
 
 
-RULES: dict[str, Rule] = {
-    "AveragePool": average_pool,
-    "Conv": conv,
-    "ConvTranspose": conv_transpose,
-    "MaxPool": max_pool,
-    "Resize": resize,
+def _conv_bound(use: Use) -> float:
+    weights = use.constant(1)
+    if weights is None:
+        return np.inf
+    if use.node.op == "ConvTranspose":
+        weights = weights.swapaxes(0, 1)
+    return use.bound(0) * weights_bound(weights.reshape(len(weights), -1), 1) + use.bound(2)
+
+
+_IMAGE = (2, 4, 5)
+
+OPERATORS = {
+    "AveragePool": Operator(
+        Kind.SUM,
+        average_pool,
+        Example("y = AveragePool<kernel_shape=[3,2], pads=[1,0,1,1]>(x)", x=_IMAGE),
+        first_bound,
+        axes=within_a_row,
+        float64_reference=False,
+    ),
+    "Conv": Operator(
+        Kind.PRODUCT,
+        conv,
+        Example("y = Conv<pads=[1,1,1,1]>(x, w, c)", x=_IMAGE, w=(3, 2, 3, 3), c=(3,)),
+        _conv_bound,
+        axes=within_a_row,
+    ),
+    "ConvTranspose": Operator(
+        Kind.PRODUCT,
+        conv_transpose,
+        Example("y = ConvTranspose<strides=[2,2]>(x, w, c)", x=_IMAGE, w=(2, 3, 2, 2), c=(3,)),
+        _conv_bound,
+        axes=within_a_row,
+        float64_reference=False,
+    ),
+    "MaxPool": Operator(
+        Kind.PICK,
+        max_pool,
+        Example("y = MaxPool<kernel_shape=[2,2]>(x)", x=_IMAGE),
+        lambda use: np.inf if any(use.node.outputs[1:]) else use.bound(0),
+        axes=within_a_row,
+        rounding=Rounding.NEVER,
+        in_float32=always,
+        float64_reference=False,
+    ),
 }
