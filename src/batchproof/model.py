@@ -51,6 +51,7 @@ class Model:
         `rows` is a DataFrame, a list of dicts, a dict of columns, or an array or `torch.Tensor`
         whose columns are in the model's order. A model with a tokenizer also takes a list of texts,
         or of pairs, and puts the prompt named `prompt_name` before each.
+        A model of images takes paths, files' bytes or Pillow images.
         `top_k` keeps a classifier's best few classes, best first.
         """
         best = None if top_k is None else TopK(self._scorer.output, top_k)

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from batchproof.errors import BatchproofError, InputError
 from batchproof.explain.explainer import EXPLAINED, REASONS, Explainer
-from batchproof.schema import TableInput, TextInput
+from batchproof.schema import ImageInput, TableInput, TextInput
 from batchproof.schema.answers import TRUNCATED, Answer, Coded
 from batchproof.schema.names import match_names
 from batchproof.schema.text_input import Tokens
@@ -20,6 +20,7 @@ from batchproof.schema.top_k import TopK
 from batchproof.schema.values import Cells
 from batchproof.scorer import Scorer
 from batchproof.tables.arrow import ArrowCells
+from batchproof.tables.images import FILE
 from batchproof.tables.inputs import read_inputs
 from batchproof.tables.readers import check_encoding_is_used
 from batchproof.tables.writers import CellsByName, write_table
@@ -66,10 +67,13 @@ def score_file(
     """Write one answer for each row of `data`, in order."""
     if out is not None and out.exists() and data.exists() and out.samefile(data):
         raise BatchproofError(f"Writing to {out} would replace the data. Choose another --out.")
-    if out is not None and data.is_dir() and out.resolve().is_relative_to(data.resolve()):
+    images = isinstance(scorer.schema, ImageInput)
+    if images and (extras.keep or encoding):
+        raise BatchproofError("--keep and --encoding are for a table, and the model takes images.")
+    if out and not images and data.is_dir() and out.resolve().is_relative_to(data.resolve()):
         raise BatchproofError(f"Writing to {out} would add to the data. Choose another --out.")
     check_encoding_is_used(encoding, data)
-    tally, keep, bundle = FileCounts(), extras.keep, scorer.bundle
+    tally, keep, bundle = FileCounts(), [FILE] if images else extras.keep, scorer.bundle
     schema = scorer.schema.prompted(prompt_name)
     output = scorer.output if extras.top_k is None else TopK(scorer.output, extras.top_k)
     explainer = Explainer(scorer) if extras.reasons else None

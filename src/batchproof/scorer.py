@@ -11,10 +11,11 @@ from msgspec.structs import replace
 
 from batchproof.bundle.folder import TOKENIZER
 from batchproof.bundle.manifest import PASSED, TensorSpec, Text
-from batchproof.errors import InputError
+from batchproof.errors import BatchproofError, InputError
 from batchproof.runtime.engine import Engine
-from batchproof.schema import schema_for
+from batchproof.schema import ImageInput, schema_for
 from batchproof.schema.answers import Answer, output_for
+from batchproof.serving import MOST_PIXELS
 from batchproof.tensors import Array, Tensors, first_non_finite_row
 
 # An input's rows: their values in one list, their little-endian bytes, or the tensor itself.
@@ -22,7 +23,8 @@ Flat = list[Any] | memoryview | Array
 
 
 class Scorer:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, *, most_pixels: float = MOST_PIXELS) -> None:
+        """`most_pixels` is the limit for an image file."""
         self.engine = engine
         self.bundle = bundle = engine.bundle
         self.manifest = manifest = engine.manifest
@@ -32,8 +34,16 @@ class Scorer:
         if text.pairs is None and [spec.shape for spec in manifest.outputs] not in ([()], [(1,)]):
             text = replace(text, pairs=False)  # A reranker gives one score.
         self.schema = schema_for(
-            manifest.inputs, manifest.table, manifest.length, tokenizer, stats, text
+            manifest.inputs, manifest.table, manifest.length, tokenizer, stats, text, manifest.image
         )
+        if isinstance(self.schema, ImageInput):
+            if not self.schema.passes(manifest.probe):
+                raise BatchproofError(
+                    f"The images in the probe of {bundle.path} decode to other pixels than at its "
+                    "export, so it is not served. Install the version of Pillow that `batchproof "
+                    "inspect` names."
+                )
+            self.schema.most_pixels = most_pixels
         self.output = output_for(manifest)
 
     def encode(self, rows: Sequence[Any], prompt_name: str | None = None) -> Tensors:

@@ -27,6 +27,9 @@ DTYPES = {
 }
 DATATYPES = {dtype: datatype for datatype, dtype in DTYPES.items()}
 
+# In an image file. It is above a phone's 108 million.
+MOST_PIXELS = 120_000_000
+
 _START_SECONDS = 120
 
 
@@ -44,6 +47,7 @@ class Settings:
     max_body_bytes: int = _option(64 * 2**20, "the largest request, before and after decompression")
     max_answer_bytes: int = _option(256 * 2**20, "the largest answer")
     max_rows: int = _option(65_536, "the most rows in a request")
+    max_image_pixels: int = _option(MOST_PIXELS, "the most pixels in an image file")
     max_depth: int = _option(32, "the deepest nesting of JSON")
     max_queue_rows: int = _option(131_072, "the most rows that wait for one model")
     max_queue_seconds: float = _option(10.0, "the longest that a request waits for its first run")

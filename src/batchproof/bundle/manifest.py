@@ -23,7 +23,7 @@ PROMISES: dict[Arithmetic, str] = {
 }
 
 # A graph carries these fields of its manifest in its metadata, so that its hash covers them.
-CARRIED = {name: f"batchproof.{name}" for name in ("table", "prediction", "text")}
+CARRIED = {name: f"batchproof.{name}" for name in ("table", "prediction", "text", "image")}
 TABLE_KEY = CARRIED["table"]
 # It carries the SHA-256 of these files too, for the same reason.
 CARRIED_FILES = {"tokenizer.json": "batchproof.tokenizer", "reasons.msgpack": "batchproof.reasons"}
@@ -102,6 +102,26 @@ class Text(msgspec.Struct, frozen=True, omit_defaults=True):
     dimensions: tuple[int, ...] = ()  # the shorter sizes that its embeddings were trained for
 
 
+class ImageRecipe(msgspec.Struct, frozen=True):
+    """How an image file becomes a row. The last step, with `mean` and `std`, is in the graph."""
+
+    resize: int | tuple[int, int]  # the shorter side, or the height and width to stretch it to
+    crop: tuple[int, int]  # the height and width that are kept, from the middle
+    resample: Literal["nearest", "bilinear", "bicubic", "lanczos"]
+    # Where the crop starts if it leaves an odd margin: as in torchvision, or as in transformers.
+    margin: Literal["round", "floor"]
+    mean: tuple[float, ...]  # of each channel, on a scale from 0 to 1
+    std: tuple[float, ...]
+
+    @property
+    def channels(self) -> int:
+        return len(self.mean)
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return (*self.crop, self.channels)
+
+
 class TensorSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     """An input or output. `shape` is that of one row; `labels` is the text of an index output."""
 
@@ -168,6 +188,9 @@ class Probe(msgspec.Struct, frozen=True, omit_defaults=True):
     outputs: dict[str, bytes]
     # The shape of a row in each tensor that has an open size.
     shapes: dict[str, tuple[int, ...]] = {}
+    # For a model of images: some made-up files, and the SHA-256 of the pixels that they gave.
+    images: tuple[bytes, ...] = ()
+    pixels: str = ""
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
@@ -189,6 +212,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     prediction: Prediction | None = None
     text: Text | None = None
     precision: Precision = "full"
+    image: ImageRecipe | None = None
 
     @property
     def positive(self) -> int | None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from batchproof.bundle.folder import survey, version_hashes
 from batchproof.bundle.history import History, Written
-from batchproof.bundle.manifest import PROMISES, Column, Manifest, Text, text_inputs
+from batchproof.bundle.manifest import PROMISES, Column, ImageRecipe, Manifest, Text, text_inputs
 from batchproof.bundle.stats import ColumnStats, Input, Origin, Parity, Stats
 from batchproof.errors import counted
 from batchproof.terminal import aligned
@@ -21,6 +21,7 @@ METRICS = {
     "log_loss": "log loss",
 }
 
+_MOST_CLASSES = 20
 _MOST_COLUMNS = 40
 _NO_ORIGINAL = (
     "Not compared with the model that this was converted from. To check that, export with "
@@ -135,13 +136,27 @@ def meaning_lines(manifest: Manifest) -> list[str]:
     """What an imported model's classes and prompts are."""
     lines, given, text = [], manifest.prediction, manifest.text or Text()
     if given and given.classes:
-        lines.append(f"Classes: {', '.join(map(str, given.classes))}")
+        names, more = given.classes[:_MOST_CLASSES], len(given.classes) - _MOST_CLASSES
+        rest = f", and {more:,} more" if more > 0 else ""
+        lines.append(f"Classes: {', '.join(map(str, names))}{rest}")
     if given and given.positive is not None:
         cutoff = f", predicted from a probability of {given.threshold}" if given.threshold else ""
         lines.append(f"Positive class: {given.classes[given.positive]}{cutoff}")
+    if image := manifest.image:
+        lines.append(_recipe_line(image))
     for name, prompt in text.prompts.items():
         lines.append(f"Prompt {name}{' (the default)' * (name == text.default_prompt)}: {prompt!r}")
     return lines + ["It takes pairs of texts."] * bool(text.pairs)
+
+
+def _recipe_line(image: ImageRecipe) -> str:
+    if isinstance(image.resize, int):
+        resized = f"the shorter side resized to {image.resize}"
+    else:
+        resized = f"stretched to {image.resize[0]} by {image.resize[1]}"
+    mean, std = (",".join(f"{x:.4g}" for x in values) for values in (image.mean, image.std))
+    cropped = f"cropped to {image.crop[0]} by {image.crop[1]}"
+    return f"Images: {resized} ({image.resample}), {cropped}; mean {mean}, deviation {std}"
 
 
 def length_lines(manifest: Manifest) -> list[str]:

@@ -17,7 +17,7 @@ HELP = "Score every row of a file, in order."
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", type=Path, metavar="models/NAME")
-    add("data", type=Path, metavar="DATA")
+    add("data", type=Path, metavar="DATA", help="a table, texts, an image or a folder of images")
     add(
         "--out",
         type=Path,

@@ -21,6 +21,7 @@ from batchproof.runtime.engine import Engine
 from batchproof.runtime.padding import run_ragged
 from batchproof.runtime.runners import open_runner
 from batchproof.runtime.session import open_session
+from batchproof.schema import ImageInput
 from batchproof.schema.scores import FEWEST_ROWS, with_scores
 from batchproof.scorer import Scorer
 from batchproof.tensors import Tensors, count_rows, join, split
@@ -64,6 +65,7 @@ def pack(
         prediction=compiled.prediction,
         text=compiled.text,
         precision=lowered.precision,
+        image=compiled.image,
     )
     carried = {key: getattr(manifest, name) for name, key in CARRIED.items()}
     metadata = {key: msgspec.json.encode(value).decode() for key, value in carried.items() if value}
@@ -83,6 +85,8 @@ def publish(
 ) -> folder.Bundle:
     """Load the bundle, try it, and write it. `compare` may raise, or give figures to record."""
     probe = _probe(packed.files[folder.MODEL], packed.manifest, packed.probe_rows)
+    if packed.manifest.image:
+        probe = ImageInput(packed.manifest.image).with_probe(probe)
     manifest, stats = msgspec.structs.replace(packed.manifest, probe=probe), packed.stats
     files = packed.files | {folder.STATS: folder.pretty_json(stats)}
     engine = _verified(folder.Bundle(out / "new", folder.with_hashes(manifest, files), files))

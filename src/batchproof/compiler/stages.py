@@ -8,6 +8,7 @@ import onnx
 
 from batchproof.bundle.manifest import (
     Arithmetic,
+    ImageRecipe,
     Length,
     Precision,
     Prediction,
@@ -94,6 +95,7 @@ class Compiled:
     answers: Tensors  # the source's outputs for the sample, in float64
     prediction: Prediction | None = None
     text: Text | None = None
+    image: ImageRecipe | None = None
 
     @property
     def notes(self) -> list[str]:

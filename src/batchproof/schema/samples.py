@@ -12,11 +12,13 @@ from batchproof.tensors import Array, Tensors, cut
 
 
 def tensor_rows(specs: Sequence[TensorSpec], count: int, seed: int = 0) -> Tensors:
-    """Normal floats. Integers are 0 or 1, the values most likely to be a valid index or mask."""
+    """Normal floats, and any pixels. Other integers are 0 or 1, so as to be an index or a mask."""
     rng = np.random.default_rng(seed)
 
     def draw(spec: TensorSpec) -> Array:
         shape = (count, *spec.shape)
+        if spec.dtype == "uint8" and len(spec.shape) == 3:
+            return rng.integers(0, 256, shape)
         floating = np.dtype(spec.dtype).kind == "f"
         return rng.standard_normal(shape) if floating else rng.integers(0, 2, shape)
 

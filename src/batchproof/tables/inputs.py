@@ -7,6 +7,7 @@ from pathlib import Path
 from batchproof.bundle.manifest import Table
 from batchproof.errors import BatchproofError, InputError
 from batchproof.schema import (
+    ImageInput,
     ImportedTableInput,
     Schema,
     SequenceInput,
@@ -17,6 +18,7 @@ from batchproof.schema.names import BY_POSITION, match_names
 from batchproof.schema.text_input import Tokens
 from batchproof.schema.values import name_key
 from batchproof.tables.chunk import Chunk
+from batchproof.tables.images import read_images
 from batchproof.tables.readers import ARRAYS, read_arrays, read_table
 from batchproof.tensors import Tensors, count_rows, join, take
 
@@ -28,6 +30,9 @@ def read_inputs(
     path: Path, schema: Schema, keep: Collection[str] = (), *, encoding: str | None = None
 ) -> Iterator[tuple[Chunk, Tensors]]:
     """Each chunk of a file with its tensors. A model with no names does not read `keep`."""
+    if isinstance(schema, ImageInput):
+        yield from read_images(path, schema)
+        return
     if isinstance(schema, SequenceInput):
         yield from _read_open(path, schema, keep, encoding)
         return
