@@ -11,6 +11,7 @@ import logging
 import secrets
 import time
 from collections.abc import Callable, Coroutine
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -22,6 +23,7 @@ from batchproof_service.http.body import MODEST, SMALL, Budget, Lanes, inflate, 
 from batchproof_service.http.head import Head
 from batchproof_service.http.protocol.call import JSON, Call, Header
 from batchproof_service.http.protocol.decoding import addressee
+from batchproof_service.http.protocol.images import decode_images
 from batchproof_service.http.protocol.reasons import Explain
 from batchproof_service.http.routes.predictions import Target
 from batchproof_service.logs import log, log_failure
@@ -132,6 +134,8 @@ class Exchange:
             call = self._decode(target, model, version, body)
         else:
             call = await lanes.run("body", len(body), self._decode, target, model, version, body)
+        if call.has_files:
+            await self._decode_files(call, len(body))
         if isinstance(call, Explain):
             self._hold_answer(call)
             await lanes.run("reasons", self._answer_bytes, self._explain, call)
@@ -146,14 +150,25 @@ class Exchange:
         if pin is not None:
             current = self._service.state.repository.serving(model.name, None)
             call.asked.in_service = current is not None and current.version == model.version
-        if len(body) > _PLAIN_BYTES or model.manifest.length:
+        if (len(body) > _PLAIN_BYTES or model.manifest.length) and not call.has_files:
             call.tensors()
         return call
 
+    async def _decode_files(self, call: Call, body_bytes: int) -> None:
+        """Their pixels count as part of the body, from before they exist."""
+        size = body_bytes + call.asked.rows * call.model.manifest.inputs[0].row_bytes
+        self._holds = True
+        self._service.bodies.hold(self, size, of=size)
+        in_lane = partial(self._service.lanes.run, "images", body_bytes // call.asked.rows)
+        await decode_images(call, in_lane, self._check_wait)
+
     def _explain(self, call: Explain) -> None:
+        self._check_wait()
+        call.explain()
+
+    def _check_wait(self) -> None:
         if time.monotonic() - self._began > self._service.settings.max_queue_seconds:
             raise UnavailableError("The request waited too long in the queue.")
-        call.explain()
 
     def _submit(self, call: Call) -> None:
         if self._holds or call.asked.rows * call.model.most_row_bytes > self._service.small_answer:
@@ -260,4 +275,4 @@ class Exchange:
 def _is_quick(target: Target, model: ServedModel, body: bytes) -> bool:
     """Whether the event loop may decode this body itself."""
     most = _TEXT_BYTES if model.manifest.tokenizer else MODEST
-    return len(body) < most and not target.route.slow
+    return len(body) < most and not (target.route.slow or model.manifest.image)

@@ -8,10 +8,12 @@ import numpy as np
 from prometheus_client import Counter
 
 from batchproof.bundle.folder import open_bundle
+from batchproof.bundle.manifest import TensorSpec
 from batchproof.runtime.cores import usable_cores
 from batchproof.runtime.engine import Engine
 from batchproof.schema import TableInput
 from batchproof.schema.answers import class_output
+from batchproof.schema.image_input import IMAGE
 from batchproof.scorer import Scorer
 from batchproof.serving import DATATYPES, TEXT, Settings
 from batchproof.tensors import count_rows, take
@@ -28,7 +30,8 @@ class ServedModel:
     def __init__(self, path: Path, settings: Settings, metrics: Metrics) -> None:
         bundle = open_bundle(path)
         threads = settings.threads_for(bundle.manifest.arithmetic, usable_cores())
-        self.scorer = Scorer(Engine(bundle, device=settings.device, threads=threads))
+        engine = Engine(bundle, device=settings.device, threads=threads)
+        self.scorer = Scorer(engine, most_pixels=settings.max_image_pixels)
         self.manifest = bundle.manifest
         self.name, self.version, self.model_hash = bundle.name, bundle.version, bundle.model_hash
         self.device = self.scorer.engine.device
@@ -38,6 +41,10 @@ class ServedModel:
             name: TEXT if name in self.scorer.schema.text_inputs else DATATYPES[spec.dtype]
             for name, spec in self.inputs.items()
         }
+        # What metadata lists, with each datatype. A model of images takes its graph's input too.
+        self.listed_inputs = [(spec, self.input_datatypes[n]) for n, spec in self.inputs.items()]
+        if self.manifest.image:
+            self.listed_inputs = [(TensorSpec(IMAGE, "object", ()), TEXT)]
         longest = self.manifest.length.longest if self.manifest.length else 1
         self.output_size = sum(spec.at(longest).size for spec in self.manifest.outputs)
         # No wire format takes more than this for a row's answer, reasons and documents aside.

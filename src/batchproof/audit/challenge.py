@@ -1,5 +1,6 @@
 """What another version of a model makes of the rows that were recorded for it."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -65,7 +66,7 @@ def find_challengers(against: str, models: Models) -> dict[str, Bundle]:
 
 class Challenger:
     def __init__(self, bundle: Bundle, device: str) -> None:
-        self._scorer = Scorer(Engine(bundle, device=device))
+        self._scorer = Scorer(Engine(bundle, device=device), most_pixels=math.inf)
         self.found = Challenge(bundle.name, bundle.version)
 
     def answer(self, batch: Recorded) -> list[Answer | str]:

@@ -56,7 +56,9 @@ def _changes(old: Manifest, new: Manifest) -> Iterator[str]:
         yield f"has no column names, so it refuses {_listed([c.name for c in old.table.columns])}"
     elif old.tokenizer and not new.tokenizer:
         yield "takes no text"
-    elif old.inputs != new.inputs and not old.tokenizer:
+    elif old.image and not new.image:
+        yield "takes no images"
+    elif old.inputs != new.inputs and not (old.tokenizer or old.image):
         yield f"takes {', '.join(f'{s.name!r} as {s.dtype} {list(s.shape)}' for s in new.inputs)}"
     elif old.length and new.length and not old.tokenizer:
         shortest, longest = new.length.shortest, new.length.longest

@@ -1,5 +1,6 @@
 """Records as tensors again, with what the version that answered them gives now."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -59,7 +60,8 @@ class Models:
 
     def _try_to_load(self, path: Path) -> Scorer | str:
         try:
-            return Scorer(Engine(open_bundle(path), device=self.device))
+            # A server may have taken images beyond the usual limit.
+            return Scorer(Engine(open_bundle(path), device=self.device), most_pixels=math.inf)
         except BatchproofError as error:
             return str(error)
 

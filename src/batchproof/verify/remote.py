@@ -10,11 +10,12 @@ import httpx
 import msgspec
 import numpy as np
 
-from batchproof.bundle.manifest import Length, Table, TensorSpec, open_axes
+from batchproof.bundle.manifest import ImageRecipe, Length, Table, TensorSpec, open_axes
 from batchproof.bundle.stats import ColumnStats
 from batchproof.compiler.onnx_file import Shapes
 from batchproof.errors import BatchproofError, first_line
 from batchproof.schema import (
+    ImageInput,
     schema_for,
 )
 from batchproof.serving import DATATYPES, DTYPES, TEXT
@@ -49,6 +50,7 @@ class _Metadata(msgspec.Struct):
     inputs: list[_Tensor] = []
     table: Table | None = None  # only from batchproof
     arithmetic: str | None = None  # likewise
+    image: ImageRecipe | None = None  # likewise
 
 
 class _Config(msgspec.Struct):
@@ -88,7 +90,9 @@ def verify_server(
         stats = _Stats([])
         if metadata.table and not data:
             stats = _call(client, url.replace("/v2/", "/v1/", 1) + "/stats", None, _Stats)
-        schema = schema_for(specs, metadata.table, bounds, stats=stats.columns)
+        schema = schema_for(
+            specs, metadata.table, bounds, stats=stats.columns, image=metadata.image
+        )
         mixed = schema.with_text(trial_rows(data, schema, count))
         inputs = rectangular(mixed, axes)
         if count_rows(inputs) < (fixed_batch or 0):
@@ -119,6 +123,8 @@ def verify_server(
 def _specs(
     metadata: _Metadata, shapes: Shapes, *, open_length: bool
 ) -> tuple[list[TensorSpec], int | None]:
+    if metadata.image and not shapes:  # It takes pixels too, and the trials regroup those.
+        return list(ImageInput(metadata.image).inputs), None
     if not metadata.inputs:
         raise BatchproofError("The server's metadata for this model lists no inputs.")
     if unknown := shapes.keys() - {tensor.name for tensor in metadata.inputs}:

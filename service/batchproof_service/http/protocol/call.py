@@ -30,6 +30,7 @@ to_json = msgspec.json.Encoder().encode
 
 class Call(Job, kw_only=True):
     model: ServedModel
+    has_files: bool = False  # whether its `values` are images that are still to be decoded
 
     def reply(self, run: Run, rows: slice) -> Reply:
         raise NotImplementedError

@@ -15,12 +15,14 @@ from msgspec import Meta
 
 from batchproof.bundle.manifest import Length, TensorSpec
 from batchproof.errors import InputError, brief
+from batchproof.schema.image_input import B64, IMAGE
 from batchproof.schema.nested import flatten
 from batchproof.scorer import Flat
 from batchproof.serving import TEXT, Settings
 from batchproof.tensors import Array, Tensors, by_row, is_ragged, ragged
 from batchproof_service.errors import HttpError
 from batchproof_service.http.body import as_length
+from batchproof_service.http.protocol import images
 from batchproof_service.http.protocol.binary import numbers_from_bytes, texts_from_bytes
 from batchproof_service.http.protocol.call import (
     JSON,
@@ -169,6 +171,8 @@ def parse(body: bytes, headers: Headers, model: ServedModel, settings: Settings)
             request.inputs = _large_inputs(text, model)
     else:
         request, body = _raw_request(body, model)
+    if model.manifest.image and [tensor.name for tensor in request.inputs] == [IMAGE]:
+        return _with_files(request, memoryview(body)[length:], model, settings)
     # A text that the model does not know leaves no trace in its tensor, so the log needs the text.
     sent: Tensors | None = {} if settings.decision_log and model.scorer.schema.text_inputs else None
     rows, values = _values(request.inputs, memoryview(body)[length:], model, settings, sent)
@@ -178,10 +182,35 @@ def parse(body: bytes, headers: Headers, model: ServedModel, settings: Settings)
     )
 
 
+def _with_files(
+    request: Request, binary: memoryview, model: ServedModel, settings: Settings
+) -> Call:
+    (tensor,) = request.inputs
+    count = images.check_image_count(
+        images.count_images(tensor.datatype, tensor.shape), model, settings
+    )
+    size = (tensor.parameters or _NONE).binary_data_size
+    if tensor.data is not None and size is None and not binary:
+        sent = files = images.files_from_json(tensor.data, count)
+    elif tensor.data is None and size is not None:
+        files = images.files_from_bytes(binary, size, count)
+        sent = [{B64: file} for file in files]  # The log writes bytes in base64.
+    else:
+        raise InputError(f"Input {IMAGE!r} needs either data or a binary_data_size.")
+    return Infer(
+        Asked("", count, sent),
+        files,
+        model.scorer.encode,
+        model=model,
+        has_files=True,
+        id=request.id,
+        wanted=_wanted(request, model),
+    )
+
+
 def _raw_request(body: bytes, model: ServedModel) -> tuple[Request, bytes]:
     """Triton's raw request has no header. Its body is the only input, and it gets bytes back."""
-    spec, *others = model.inputs.values()
-    datatype = model.input_datatypes[spec.name]
+    (spec, datatype), *others = model.listed_inputs
     if others or spec.shape.count(-1) > 1 or (datatype == TEXT and spec.size > 1):
         raise InputError(
             "With an Inference-Header-Content-Length of 0, the body is the model's only input, "
@@ -266,7 +295,8 @@ def _values(
 
 
 def _wrong_inputs(model: ServedModel) -> InputError:
-    return InputError(f"The model takes the inputs {list(model.inputs)}, each once.")
+    names = [spec.name for spec, _ in model.listed_inputs]
+    return InputError(f"The model takes the inputs {names}, each once.")
 
 
 def _header_length(text: bytes, body: bytes) -> int:

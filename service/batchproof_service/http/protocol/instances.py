@@ -10,6 +10,7 @@ from msgspec import Meta
 from batchproof.bundle.manifest import TensorSpec
 from batchproof.errors import counted
 from batchproof.schema.answers import Answer, class_output
+from batchproof.schema.top_k import TopK
 from batchproof.serving import Settings
 from batchproof.tensors import join, split
 from batchproof_service.errors import HttpError
@@ -24,6 +25,7 @@ from batchproof_service.http.protocol.call import (
     to_json,
 )
 from batchproof_service.http.protocol.decoding import Closed, decode
+from batchproof_service.http.protocol.images import check_image_count
 from batchproof_service.http.protocol.rows import (
     Rows,
     as_sent,
@@ -46,7 +48,8 @@ class Request(Closed):
         list[Any],
         Meta(
             description="Each row as an object by column or input name, or as a list. "
-            "With a tokenizer: a text, or a list of two.",
+            "With a tokenizer: a text, or a list of two. "
+            'An image: {"b64": "..."}.',
             extra_json_schema={"minItems": 1},
         ),
     ]
@@ -54,6 +57,10 @@ class Request(Closed):
     row_ids: Annotated[
         list[Annotated[str, Meta(min_length=1, max_length=256)] | int] | None,
         Meta(description="Your own key for each row, which the decision log records."),
+    ] = None
+    top_k: Annotated[
+        Annotated[int, Meta(ge=1)] | None,
+        Meta(description="Keep only a classifier's best classes, best first."),
     ] = None
 
 
@@ -76,13 +83,18 @@ class Response(msgspec.Struct, gc=False):
 
 
 class Predict(Call):
+    top_k: TopK | None = None
+
     def reply(self, run: Run, rows: slice) -> Reply:
         model = self.model
         if self.asked.rows * model.output_size > VALUES_AT_ONCE:  # Such a run is not shared.
             return self.written(long_list(self._in_parts(run)))
         if run.answers is None:
             run.answers = model.scorer.answers(run.inputs, run.outputs)
-        return self.written(run.answers[rows])
+        return self.written(self.shortened(run.answers[rows]))
+
+    def shortened(self, answers: list[Answer]) -> list[Answer]:
+        return self.top_k.answers(answers) if self.top_k else answers
 
     def written(self, answers: list[Answer]) -> Reply:
         model = self.model
@@ -99,7 +111,8 @@ class Predict(Call):
         scorer.schema.mark_doubts(run.inputs, doubts)
         each = iter(doubts)
         for outputs in split(run.outputs, VALUES_AT_ONCE // self.model.output_size or 1):
-            yield [answer | next(each) for answer in scorer.output.answers(outputs)]
+            answers = self.shortened(scorer.output.answers(outputs))
+            yield [answer | next(each) for answer in answers]
 
 
 P = TypeVar("P", bound=Predict)
@@ -117,11 +130,17 @@ def read(
     if ids is not None and len(ids) != count:
         sizes = f"{counted(count, 'row')} and {counted(len(ids), 'row id')}"
         raise HttpError(400, f"The request has {sizes}. Give one for each row.")
+    if model.manifest.image:
+        check_image_count(count, model, settings)
+    top_k = None if request.top_k is None else TopK(model.scorer.output, request.top_k)
     asked = Asked("", count, as_sent(rows, settings), ids, prompt_name=prompt)
     encode = model.scorer.encode
     if prompt is not None:
         encode = partial(encode, prompt_name=prompt)
+    if model.manifest.image:
+        files = [row for batch in row_batches(rows, model, list[Any]) for row in batch]
+        return kind(asked, files, encode, model=model, top_k=top_k, has_files=True)
     if isinstance(rows, list):
-        return kind(asked, rows, encode, model=model)
+        return kind(asked, rows, encode, model=model, top_k=top_k)
     inputs = encode_batches(row_batches(rows, model, list[Any]), count, encode)
-    return kind(asked, [inputs], join, model=model)
+    return kind(asked, [inputs], join, model=model, top_k=top_k)

@@ -58,7 +58,8 @@ class Explain(instances.Predict):
             explainer.summarize(inputs, asked.explained, asked.explain_class)
 
     def reply(self, run: Run, rows: slice) -> Reply:
-        return self.written(long_list([answer] for answer in self.asked.explained or ()))
+        answers = self.asked.explained or ()
+        return self.written(long_list(self.shortened([answer]) for answer in answers))
 
     def row_bytes(self, outputs: list[TensorSpec]) -> int:
         names = self.model.scorer.schema.names

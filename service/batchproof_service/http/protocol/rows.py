@@ -60,7 +60,8 @@ def decode_row(text: memoryview, model: ServedModel, index: int, kind: Any) -> A
     most_values, most_bytes = values + _SPARE_VALUES, values * _BYTES_A_VALUE + _SPARE_BYTES
 
     def fits(row: memoryview) -> bool:
-        return len(row) <= most_bytes and count_values(row) <= most_values
+        is_short = bool(model.manifest.image) or len(row) <= most_bytes  # A file has any size.
+        return is_short and count_values(row) <= most_values
 
     if fits(text):
         return decode_as(text, kind)

@@ -95,7 +95,7 @@ def _add_model_routes(
             "platform": _PLATFORM,
             "backend": "onnxruntime",
             "max_batch_size": state.settings.max_rows,
-            "input": [_configured(s, model.input_datatypes[s.name]) for s in model.manifest.inputs],
+            "input": [_configured(spec, datatype) for spec, datatype in model.listed_inputs],
             "output": [_configured(s, model.datatypes[s.name]) for s in model.manifest.outputs],
             "dynamic_batching": {},
             "tokenizer": model.manifest.tokenizer,
@@ -128,7 +128,7 @@ def _metadata(model: ServedModel, state: State) -> ModelMetadata:
         name=model.name,
         versions=[number for number, v in entry.versions.items() if not v.problem] if entry else [],
         platform=_PLATFORM,
-        inputs=[_tensor(spec, model.input_datatypes[spec.name]) for spec in manifest.inputs],
+        inputs=[_tensor(spec, datatype) for spec, datatype in model.listed_inputs],
         outputs=[_tensor(spec, model.datatypes[spec.name]) for spec in manifest.outputs],
         model_version=model.version,
         model_hash=model.model_hash,
@@ -140,6 +140,7 @@ def _metadata(model: ServedModel, state: State) -> ModelMetadata:
         table=msgspec.to_builtins(manifest.table),
         prediction=msgspec.to_builtins(manifest.prediction),
         text=msgspec.to_builtins(manifest.text),
+        image=msgspec.to_builtins(manifest.image),
     )
 
 

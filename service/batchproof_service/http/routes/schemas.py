@@ -53,6 +53,7 @@ class ModelMetadata(Body):
     table: dict[str, Any] | None = Field(description="The columns, and a trained model's classes.")
     prediction: dict[str, Any] | None = Field(description="An imported model's classes.")
     text: dict[str, Any] | None = Field(description="A text model's prompts and dimensions.")
+    image: dict[str, Any] | None = Field(description="How a model of images prepares a file.")
 
 
 class ListedModel(Body):
