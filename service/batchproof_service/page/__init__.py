@@ -14,7 +14,10 @@ def _source(text: str) -> str:
 
 
 # They become one script, in which each part uses only those before it.
-_PARTS = ("words", "server", "rows", "form", "reasons", "answer", "proof", "drift", "panel", "page")
+_PARTS = (
+    "words", "server", "image", "rows", "form", "reasons", "answer", "proof", "drift", "panel",
+    "page",
+)  # fmt: skip
 _SCRIPT = "\n".join(['"use strict";', *(_read(f"{part}.js") for part in _PARTS)])
 _STYLE = _read("page.css")
 _POLICY = (

@@ -3,8 +3,10 @@
 const MOST_FIELDS = 200;
 
 // Returns the form's `note` and `fields`, and `read`, which gives the row as JSON. A text model's
-// may have `prompt`, which gives the name of the prompt that was chosen.
+// may have `prompt`, which gives the name of the prompt that was chosen. An image's has `beside`,
+// which puts it next to a drawn answer.
 function makeForm(model, typed) {
+  if (model.image) return imageForm(typed);
   const start = makeRow(model, TYPICAL);
   if (model.tokenizer) return textForm(model, start, typed);
   const note = model.columnStats.length

@@ -70,8 +70,10 @@ class Panel {
     const model = this.#model;
     for (const { control } of this.#form.fields) control.ariaInvalid = null;
     const options = { prompt_name: this.#form.prompt?.(), summarize: verb === "explain" };
-    await this.#fill(".answer", async () =>
-      drawAnswer(model, await post(`v1/${modelPath(model.name)}:${verb}`, [this.#form.read()], options)));
+    await this.#fill(".answer", async () => {
+      const drawn = drawAnswer(model, await post(`v1/${modelPath(model.name)}:${verb}`, [this.#form.read()], options));
+      return this.#form.beside?.(drawn) ?? drawn;
+    });
     if (this.#part(".answer").hasChildNodes()) this.#part(".answer").scrollIntoView({ block: "nearest" });
   }
 

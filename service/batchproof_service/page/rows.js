@@ -30,6 +30,7 @@ const RANDOM = {
 };
 
 function makeRow(model, choose) {
+  if (model.image) return randomImage();
   if (model.table) return tableRow(model, choose);
   const { shortest = 1, longest = 1, masks = [] } = model.length ?? {};
   const length = Math.min(longest, choose.length(shortest));
