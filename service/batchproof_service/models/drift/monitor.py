@@ -25,6 +25,8 @@ _LATEST_STEP = LATEST_ROWS // 4
 # What one digest takes on, so that the cost stays the same however heavy the traffic.
 _VALUES_A_DIGEST = 2**18
 _NORM_SECONDS = 0.008
+# Time that quiet seconds did not use is saved up to this, so that one burst of rows is judged.
+_MOST_NORM_SECONDS = 0.1
 
 
 class Monitor:
@@ -45,6 +47,7 @@ class Monitor:
         # Padding would count as traffic, so rows with an open length go through one at a time.
         self._norm_rows = 1 if manifest.length else max(1, min(64, 2**16 // row_size))
         self._room = self._quota if self._kept or self.stats.outputs or self.stats.norms else 0
+        self._norm_seconds = _MOST_NORM_SECONDS
         self._pending: deque[tuple[Tensors, Array]] = deque()
         self._window = Window(WINDOW_ROWS, WINDOW_ROWS // 8)
         self._latest = Window(LATEST_ROWS, _LATEST_STEP)
@@ -69,6 +72,7 @@ class Monitor:
     def digest(self) -> None:
         """Turn the rows set aside into sums, and forget them."""
         with self._lock:
+            self._norm_seconds = min(self._norm_seconds + _NORM_SECONDS, _MOST_NORM_SECONDS)
             parts = [self._pending.popleft() for _ in range(len(self._pending))]
             if not parts:
                 return
@@ -94,7 +98,7 @@ class Monitor:
     def _in_steps(self, inputs: Tensors, scores: Array) -> list[Sums]:
         """The sums of the last rows in small steps, and before them, those of the rest in one."""
         ends = range(len(scores), max(0, len(scores) - LATEST_ROWS - 1), -_LATEST_STEP)
-        deadline, steps = time.thread_time() + _NORM_SECONDS, list[Sums]()
+        deadline, steps = time.thread_time() + self._norm_seconds, list[Sums]()
         for end, start in zip(ends, [*ends[1:], 0], strict=True):  # The newest first.
             rows, parts = take(inputs, slice(start, end)), [{"rows": np.array(end - start)}]
             if self._table and self._columns:
@@ -108,6 +112,7 @@ class Monitor:
             if self._norms and (not steps or time.thread_time() < deadline):
                 parts += self._norm_sums(self._norms, rows, deadline)
             steps.append(add(parts))
+        self._norm_seconds = max(0.0, deadline - time.thread_time())
         return steps[::-1]
 
     def _norm_sums(self, norms: Session, inputs: Tensors, deadline: float) -> list[Sums]:
