@@ -84,7 +84,7 @@ def cli(capsys):
 def models(tmp_path_factory, ready):
     """A repository that tests read and never change."""
     models = tmp_path_factory.mktemp("models")
-    shutil.copytree(ready.parent, models / "breast-cancer")
+    shutil.copytree(ready, models / "breast-cancer/1")
     for norm in ("batch", "layer", "none"):
         for arithmetic in ("exact", "float32"):
             out = models / f"{norm}-{arithmetic}"
@@ -111,7 +111,7 @@ def text_models(tmp_path_factory, ready):
     export_model(
         source, folder / "models/bert", tokenizer=tokenizer, max_length=POSITIONS, **options
     )
-    shutil.copytree(ready.parent, folder / "models/breast-cancer")
+    shutil.copytree(ready, folder / "models/breast-cancer/1")
     return folder / "models"
 
 

@@ -8,6 +8,7 @@ import onnx
 import pandas as pd
 import pytest
 from playwright.sync_api import expect, sync_playwright
+from sklearn.datasets import load_breast_cancer
 from sklearn.preprocessing import OneHotEncoder
 
 import batchproof
@@ -210,15 +211,34 @@ def test_reasons_that_are_estimates_say_so_with_their_errors(page, live):
     assert tuple(map(float, figure.groups())) == pytest.approx(expected, rel=0.05)
 
 
-def test_an_older_bundles_reasons_name_their_class_and_claim_no_error(page, live, ready):
+def test_an_older_bundles_reasons_name_their_class_and_claim_no_error(page, server, ready):
     assert open_bundle(ready).manifest.format < 3
-    folder, url, _ = live
-    shutil.copytree(ready, folder / "first-format/1")
-    show(page, url, "first-format")
+    show(page, server.url, "breast-cancer")
     page.get_by_label("worst_area").fill("2000")
     answer = press(page, "Give reasons")
     expect(answer.locator(".sentence")).to_contain_text(re.compile("^By an estimate, .* being “"))
     expect(answer).to_contain_text("The error of these estimates is not known")
+
+
+def test_everything_works_on_the_shipped_example(page, live, ready):
+    folder, url, client = live
+    shutil.copytree(ready.parent, folder / "shipped")
+    show(page, url, "shipped")
+    expect(page.locator(".version")).to_have_text("Version 2.")
+    expect(press(page, "Give reasons")).to_contain_text("Change a value to see what it does.")
+    page.get_by_label("worst_area").fill("900")
+    expect(press(page, "Give reasons").locator(".sentence")).to_contain_text(
+        "the answer is not “malignant”, but what counts most towards it is that worst_area is 900"
+    )
+    page.get_by_label("worst_area").fill("2000")
+    expect(press(page, "Give reasons").locator(".sentence")).to_contain_text(
+        "the main reason for diagnosis being “malignant” is that worst_area is 2000"
+    )
+    rows = load_breast_cancer().data
+    predict(client, "shipped", rows.tolist())
+    poll(page, ".verdict .good", "No drift found in 569 recent rows.")
+    predict(client, "shipped", (rows * 1.2).tolist())
+    poll(page, ".verdict .bad", "drifted")
 
 
 def test_control_the_proof_fails_when_answers_depend_on_their_batch(page, server):
