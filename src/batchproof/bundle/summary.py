@@ -103,18 +103,17 @@ def _lacks_original(stats: Stats) -> bool:
 def _parity_line(parity: Parity) -> str:
     kept = parity.neighbours_kept
     neighbours = "" if kept is None else f"; {kept:.1%} of the ten nearest neighbours are kept"
+    labels = ""
+    if parity.labels_changed or parity.has_labels:
+        labels = f"; {counted(parity.labels_changed, 'label')} changed"
     if parity.largest is not None:
-        return (
-            f"Against {parity.against}: the largest difference in {parity.rows:,} rows is "
-            f"{parity.largest:.1e}{neighbours or f', and {parity.labels_changed:,} labels changed'}"
+        size = f"the largest difference in {parity.rows:,} rows is {parity.largest:.1e}"
+    else:
+        size = (
+            f"{parity.mean:.1e} on average and {parity.worst:.1e} in the worst of "
+            f"{parity.rows:,} rows"
         )
-    labels = f"; {parity.labels_changed:,} labels changed" * bool(
-        parity.labels_changed or parity.has_labels
-    )
-    return (
-        f"Against {parity.against}: {parity.mean:.1e} on average and {parity.worst:.1e} in the "
-        f"worst of {parity.rows:,} rows{labels}{neighbours}"
-    )
+    return f"Against {parity.against}: {size}{labels}{neighbours}"
 
 
 def column_lines(manifest: Manifest) -> list[str]:
