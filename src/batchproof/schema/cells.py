@@ -21,6 +21,7 @@ from batchproof.schema.values import (
     convert_each,
     is_missing,
     is_number,
+    parse_number,
     to_bit,
     to_category,
     to_integer,
@@ -43,7 +44,9 @@ def reader(column: Column, dtype: str, *, imported: bool, trimmed: bool = False)
         return _exact_category_reader(column, trimmed) if imported else Categories(column).index
     if column.kind == "text":
         return _text_reader(column, trimmed)
-    return partial(_typed_number, np.dtype(dtype)) if imported else _number_reader(column)
+    if imported:
+        return partial(_typed_number, np.dtype(dtype), Markers.of(column.markers))
+    return _number_reader(column)
 
 
 def read_column(
@@ -80,21 +83,36 @@ def _exact_category_reader(column: Column, trimmed: bool) -> Reader:
     indices = {text: index for index, text in enumerate(column.categories)}
     if trimmed:
         indices = {text.lstrip(" "): index for text, index in indices.items()} | indices
-    numeric = all(map(is_number, indices))
-    by_value = {to_category(text): index for text, index in indices.items() if numeric}
+    by_value = _by_value(indices) if all(map(is_number, indices)) else {}
+    markers = Markers.of(column.markers)
 
     def read(value: object, notation: Notation = PLAIN) -> float:
         check_length(value)
-        name = to_category(value, notation)  # It refuses what is not a single value.
+        name = to_category(value, notation, markers)  # It refuses what is not a single value.
         if name is None and not isinstance(value, str):
             return math.nan
-        return indices.get(str(value), math.nan if name is None else by_value.get(name, UNSEEN))
+        index = indices.get(str(value), math.nan if name is None else by_value.get(name, UNSEEN))
+        if column.closed and index == UNSEEN:
+            raise InputError(unknown_category(value, column))
+        return index
 
     return read
 
 
+def _by_value(indices: dict[str, int]) -> dict[str | None, int]:
+    """A category that was a float32 has two spellings: 0.1, and widened, 0.10000000149011612."""
+    own = {to_category(text): index for text, index in indices.items()}
+    short = {}
+    for name, index in own.items():
+        number = parse_number(name or "")
+        if number and not number.is_integer() and float(np.float32(number)) == number:
+            short[to_category(np.float32(number))] = index
+    return short | own
+
+
 def _text_reader(column: Column, trimmed: bool) -> Reader:
     indices = {text: index for index, text in enumerate(column.categories)}
+    markers = Markers.of(column.markers)
     blank = next((indices[text] for text in _BLANKS if text in indices), UNSEEN)
     if trimmed:
         indices = {text.lstrip(" "): index for text, index in indices.items()} | indices
@@ -108,7 +126,7 @@ def _text_reader(column: Column, trimmed: bool) -> Reader:
         if text in indices:
             return indices[text]
         check_length(text)
-        missing = value is None or is_missing(text)
+        missing = is_missing(text if isinstance(value, bytes) else value, markers)
         if column.closed and not (missing and blank != UNSEEN):
             raise InputError(NO_VALUE if missing else unknown_category(text, column))
         return blank if missing else UNSEEN
@@ -116,13 +134,15 @@ def _text_reader(column: Column, trimmed: bool) -> Reader:
     return read
 
 
-def _typed_number(dtype: np.dtype[Any], value: object, notation: Notation = PLAIN) -> float:
+def _typed_number(
+    dtype: np.dtype[Any], markers: Markers, value: object, notation: Notation = PLAIN
+) -> float:
     """pandas' dummy columns are True and False, and their models were fitted on 1 and 0."""
     check_length(value)
     value = to_bit(value)
     if dtype.kind == "f":
-        return to_number(value, notation, dtype.name)
-    if is_missing(value):
+        return to_number(value, notation, dtype.name, markers)
+    if is_missing(value, markers):
         raise InputError(NO_VALUE)
     number = to_integer(value, notation)
     low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)

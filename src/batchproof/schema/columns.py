@@ -28,7 +28,7 @@ class Columns:
 
         columns = list(enumerate(table.columns))
         self._categorical = [i for i, column in columns if column.categorical]
-        self._limited = [i for i, c in columns if c.index_into or (c.closed and c.kind == "code")]
+        self._limited = [i for i, c in columns if c.index_into or (c.closed and c.kind != "text")]
         self._codes = {i: _codes(c, self.positions[i][0]) for i, c in columns if c.kind == "code"}
         self._whole = [i for i, column in columns if _holds_codes(column, self.positions[i][0])]
         self._bounds = [
@@ -37,7 +37,7 @@ class Columns:
             if spec.size
         ]
         self._markers = Markers.of(table.missing)
-        self._quantities = np.array([column.kind == "number" for column in table.columns])
+        self._numbers = np.array([column.kind in ("number", "code") for column in table.columns])
 
     def span(self, spec: TensorSpec) -> slice:
         """Which columns an input holds."""
@@ -53,6 +53,7 @@ class Columns:
 
     def check(self, inputs: Tensors) -> Tensors:
         """Refuse values that the graph has no meaning for. NaN is a missing value."""
+        inputs = self._without_markers(inputs)
         for spec in self.inputs:
             finite = np.isfinite(inputs[spec.name])
             if np.count_nonzero(finite) < finite.size:
@@ -68,19 +69,23 @@ class Columns:
                     f"{size} entries."
                 )
                 raise InputError(problem, int(bad.argmax()), column.name)
-            if column.closed and (bad := self._feature(inputs, index) == UNSEEN).any():
+            places = self._feature(inputs, index) if index in self._codes else values
+            if column.closed and (bad := places == UNSEEN).any():
                 problem = unknown_category(values[bad][0].item(), column)
                 raise InputError(problem, int(bad.argmax()), column.name)
-        return self._without_markers(inputs)
+        return inputs
 
     def _without_markers(self, inputs: Tensors) -> Tensors:
-        """NaN for each number that a trained model was told means "missing", such as -999."""
+        """NaN for each number that the model was told means "missing", such as -999."""
         if not self._markers.numbers:
             return inputs
-        return {
-            name: np.where(self._markers.among(rows) & self._quantities, np.nan, rows)
-            for name, rows in inputs.items()
-        }
+        marked = dict(inputs)
+        for spec in self.inputs:
+            if np.dtype(spec.dtype).kind == "f":
+                rows = inputs[spec.name]
+                numbers = self._numbers[self.span(spec)].reshape(spec.shape)
+                marked[spec.name] = np.where(self._markers.among(rows) & numbers, np.nan, rows)
+        return marked
 
     def unseen(self, inputs: Tensors) -> list[tuple[int, str]]:
         """The row and column of every category that the model does not know."""
@@ -145,8 +150,11 @@ def _holds_codes(column: Column, spec: TensorSpec) -> bool:
 
 def _codes(column: Column, spec: TensorSpec) -> tuple[Array, Array]:
     """A column's codes in ascending order, and the index of each among its categories."""
-    # ONNX's encoders hold their float keys in float32.
-    codes = np.array(column.categories).astype("f4" if np.dtype(spec.dtype).kind == "f" else "i8")
+    dtype = "f4" if np.dtype(spec.dtype).kind == "f" else "i8"
+    # ONNX's encoders hold fractions in float32, which cannot tell large whole numbers apart.
+    if spec.dtype == "float64" and all(x.lstrip("-").isdigit() for x in column.categories):
+        dtype = "f8"
+    codes = np.array(column.categories).astype(dtype)
     order = np.argsort(codes)
     return codes[order], order
 

@@ -63,7 +63,7 @@ def _draw(
         return np.array(column.categories)[rng.integers(0, len(column.categories), count)]
     if column.kind != "number":
         # An imported model may refuse an unseen text, also in a step after the one that reads it.
-        known = column.kind == "text" and column.categories
+        known = (column.kind == "text" or column.closed) and column.categories
         return rng.integers(0 if known else UNSEEN, len(column.categories), count)
     if column.index_into:
         return rng.integers(0, column.index_into, count)
