@@ -14,6 +14,7 @@ from onnx import numpy_helper
 
 from batchproof.compiler.ir.builder import Builder, Value, integers
 from batchproof.compiler.ir.graph import Graph, Node, Types
+from batchproof.compiler.operators import operator_for
 from batchproof.errors import BatchproofError
 from batchproof.schema import (
     Schema,
@@ -23,11 +24,6 @@ from batchproof.schema.cells import UNSEEN
 from batchproof.tensors import Array
 
 ENCODERS = {"CategoryMapper", "LabelEncoder", "OneHotEncoder"}
-# Operators that only move the values of their first input. Concat moves those of all.
-MOVES = {
-    "ArrayFeatureExtractor", "Concat", "Flatten", "Gather", "Identity", "Reshape", "Slice",
-    "Split", "Squeeze", "Transpose", "Unsqueeze",
-}  # fmt: skip
 
 _TYPES = {"strings": object, "int64s": np.int64, "floats": np.float32}
 _DEFAULTS = {"O": ("string", "_Unused"), "i": ("int64", -1), "f": ("float", -0.0)}
@@ -136,7 +132,7 @@ def _number_node(graph: Graph, node: Node, vocabulary: _Vocabulary, texts: set[s
     """Make a node that moves or compares texts do so to their numbers."""
     if node.op == "Cast" and node.attrs["to"] == _STRING:
         node.op, node.attrs = "Identity", {}
-    if node.op in MOVES or node.op == "Where":
+    if operator_for(node).moves or node.op == "Where":
         texts.update(node.outputs)
     elif node.op not in ("Equal", "Shape", "Size"):
         raise BatchproofError(
