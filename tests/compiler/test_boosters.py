@@ -12,6 +12,7 @@ import xgboost
 import batchproof
 from batchproof import BatchproofError, InputError, load
 from batchproof.bundle.folder import open_bundle
+from batchproof.compiler.frontend.boosters import read_lightgbm
 
 
 def applicants(count, seed=0):
@@ -79,15 +80,66 @@ def test_a_file_gives_its_librarys_answers_for_the_users_frame(name, tmp_path):
         assert [answer["prediction"] for answer in answers] == model.predict(UNSEEN).tolist()
 
 
-@pytest.mark.parametrize("ending", [".json", ".ubj"])
-def test_xgboost_stops_at_its_best_iteration(ending, tmp_path):
+def test_xgboost_keeps_the_trees_that_the_class_which_saved_it_predicts_with(cli, tmp_path):
     options = BOOST | {"n_estimators": 40, "learning_rate": 1.5, "early_stopping_rounds": 6}
     model = xgboost.XGBClassifier(**options).fit(
         X, TWO, eval_set=[(X[:99], TWO[99:198])], verbose=0
     )
-    assert model.best_iteration + 3 < model.get_booster().num_boosted_rounds()
-    ours = load(batchproof.export(saved(model, tmp_path, ending), out=tmp_path / "out"))
-    np.testing.assert_allclose(scores(ours.predict(UNSEEN)), own_scores(model, UNSEEN), atol=1e-6)
+    best = model.predict_proba(UNSEEN)[:, 1]
+    every = model.get_booster().predict(xgboost.DMatrix(UNSEEN, enable_categorical=True))
+    assert np.abs(best - every).max() > 0.01
+    for saver, ending, expected, note in (
+        (model, ".ubj", best, "up to the best round, number"),
+        (model.get_booster(), ".json", every, "All the trees are kept"),
+    ):
+        assert note in cli("export", saved(saver, tmp_path, ending), "--out", tmp_path / "o").out
+        ours = scores(load(tmp_path / "o").predict(UNSEEN))[:, 1]
+        np.testing.assert_allclose(ours, expected, atol=1e-6)
+
+
+def test_a_marker_that_xgboosts_file_forgets_is_asked_for_and_then_read(cli, tmp_path):
+    marked = X.fillna({"late": -999})
+    model = xgboost.XGBRegressor(**BOOST, missing=-999).fit(marked, RISK)
+    marked.to_csv(tmp_path / "rows.csv", index=False)
+    given = saved(model, tmp_path), "--out", tmp_path / "o", "--calibrate", tmp_path / "rows.csv"
+    asked = cli("export", *given)
+    assert (asked.status, "pass --missing=-999" in asked.err) == (2, True)
+    assert cli("export", *given, "--missing", "-999").status == 0
+    ours = load(tmp_path / "o")
+    for rows in (marked, marked.astype(object).to_dict("records")):
+        np.testing.assert_allclose(scores(ours.predict(rows)), own_scores(model, marked), atol=2e-6)
+    assert cli("export", *given, "--missing", "").status == 0
+
+
+@pytest.mark.parametrize(
+    ("objective", "target"), [("poisson", RISK.abs()), ("binary", np.arange(len(X)) % 2)]
+)
+def test_a_model_that_needs_an_offset_is_refused(objective, target):
+    """Balanced classes start from zero too, and need none."""
+    model = lightgbm.LGBMRegressor(**LIGHT, objective=objective)
+    read_lightgbm(model.fit(X, target).booster_.model_to_string())
+    with pytest.raises(BatchproofError, match="fitted with an init_score"):
+        read_lightgbm(model.fit(X, target, init_score=RISK / 4).booster_.model_to_string())
+
+
+def test_names_from_a_header_in_another_order_are_refused(tmp_path):
+    frame = X[["opened at", "late"]]
+    model = lightgbm.LGBMRegressor(**LIGHT).fit(frame.to_numpy(), RISK)
+    swapped = frame[["late", "opened at"]]
+    with pytest.raises(BatchproofError, match="seem to be in another order"):
+        batchproof.export(model, out=tmp_path, calibrate=swapped)
+    ours = load(batchproof.export(model, out=tmp_path, calibrate=swapped, columns=list(frame)))
+    expected = model.booster_.predict(frame.to_numpy())
+    np.testing.assert_allclose(scores(ours.predict(swapped))[:, 0], expected, atol=1e-6)
+
+
+def test_a_float32_category_is_known_however_it_is_written(tmp_path):
+    rates = np.array([0.1, 0.2, 0.7], np.float32)[np.arange(90) % 3]
+    frame = pd.DataFrame({"rate": pd.Categorical(rates)})
+    model = lightgbm.LGBMRegressor(**LIGHT).fit(frame, rates)
+    ours = load(batchproof.export(model, out=tmp_path))
+    for rows in (frame[:3], [[0.1], [0.2], [0.7]], [[float(rate)] for rate in rates[:3]]):
+        np.testing.assert_allclose(scores(ours.predict(rows))[:, 0], model.predict(frame[:3]), 1e-6)
 
 
 def test_an_object_keeps_its_classes_and_its_marker_for_missing(tmp_path):

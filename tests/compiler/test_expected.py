@@ -10,6 +10,7 @@ from sklearn.linear_model import LogisticRegression
 
 import batchproof
 from batchproof import BatchproofError, ParityError, load
+from batchproof.compiler import parity
 from tests.graphs import simple
 
 ROWS = pd.DataFrame(np.random.default_rng(0).normal(size=(80, 8)).round(2), columns=[*"abcdefgh"])
@@ -111,6 +112,27 @@ def test_the_prediction_follows_the_threshold_and_no_label_contradicts_it(tmp_pa
     assert "label" not in answers[0]
 
 
+def test_the_models_own_class_names_keep_their_meaning_in_any_order(tmp_path):
+    path = batchproof.export(MODEL, out=tmp_path, classes=["Repaid", "Default"])
+    ours = [answer["probabilities"]["Default"] for answer in load(path).predict(ROWS.to_numpy())]
+    np.testing.assert_allclose(ours, RISK, atol=1e-7)
+
+
+def test_no_labels_are_claimed_for_logits_that_have_no_classes(cli, tmp_path):
+    onnx.save(simple(2, "y = Neg(x)"), tmp_path / "m.onnx")
+    ROWS[["a", "b"]].assign(c=-ROWS.a, d=-ROWS.b).to_csv(tmp_path / "rows.csv", index=False)
+    given = "--calibrate", tmp_path / "rows.csv", "--expected", "c", "--expected", "d"
+    printed = cli("export", tmp_path / "m.onnx", "--out", tmp_path / "o", *given).out
+    (line,) = (line for line in printed.splitlines() if line.startswith("Against the column"))
+    assert "label" not in line
+
+
+def test_export_warns_if_it_could_compare_no_row(monkeypatch, tmp_path):
+    monkeypatch.setattr(parity, "judge", lambda *_, **__: None)
+    with pytest.warns(UserWarning, match="no rows were compared"):
+        batchproof.export(converted(MODEL, tmp_path), out=tmp_path / "out")
+
+
 def test_logits_keep_their_values_under_their_names(tmp_path):
     onnx.save(simple(2, "y = Neg(x)"), tmp_path / "m.onnx")
     path = batchproof.export(tmp_path / "m.onnx", out=tmp_path / "o", classes=["cat", "dog"])
@@ -122,13 +144,17 @@ def test_logits_keep_their_values_under_their_names(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"classes": ["a", "b", "c"]}, "No output has a score for each of 3 classes"),
+        ({"classes": ["a", "b", "c"]}, "has 3 names for the classes"),
         ({"classes": ["a", "a"]}, "named once"),
         ({"positive": "late"}, "There is no class 'late'"),
         ({"threshold": 0.2}, "--positive default or repaid"),
         ({"threshold": 2, "positive": "default"}, "between 0 and 1"),
         ({"expected": "old"}, "--expected names a column"),
         ({"prompts": {"query": "q: "}}, "for a model with a --tokenizer"),
+        ({"classes": ["repaid", "late"]}, "gives the name 'repaid' to the model's class 'default'"),
+        ({"max_length": 8}, "--max-length does not apply"),
+        ({"missing": -999}, "--missing is for columns"),
+        ({"calibrate": ROWS, "columns": list(ROWS), "ignore": "id"}, "Cannot ignore 'id'"),
     ],
 )
 def test_an_option_that_cannot_be_honoured_is_refused(options, message, tmp_path):

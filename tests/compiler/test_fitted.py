@@ -3,19 +3,16 @@
 import pickle
 
 import joblib
-import lightgbm
 import numpy as np
 import pytest
-import xgboost
 from sklearn import ensemble, linear_model, neural_network, svm, tree
-from sklearn.compose import make_column_transformer
-from sklearn.impute import SimpleImputer
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import KBinsDiscretizer, OneHotEncoder, OrdinalEncoder, StandardScaler
+from sklearn.preprocessing import StandardScaler
 
 import batchproof
 from batchproof import BatchproofError, load
-from tests.compiler.test_boosters import LIGHT, SMALL, own_scores, scores
+from tests.compiler.test_boosters import own_scores, scores
+from tests.estimators import assert_same_answers, exported
 from tests.pipelines import people
 
 
@@ -59,42 +56,6 @@ def test_an_estimator_gives_its_own_answers(name, tmp_path):
     )
 
 
-LAST_STEPS = {
-    "logistic": (linear_model.LogisticRegression(), {}),
-    "LightGBM": (lightgbm.LGBMClassifier(**LIGHT), {}),
-    "XGBoost on a sparse matrix": (xgboost.XGBClassifier(**SMALL), {"sparse_threshold": 1}),
-    "forest": (ensemble.RandomForestClassifier(**FEW), {}),
-}
-
-
-@pytest.mark.filterwarnings("ignore:X does not have valid feature names")
-@pytest.mark.parametrize("name", LAST_STEPS)
-def test_a_pipeline_takes_the_frame_that_it_was_fitted_on(name, tmp_path):
-    last, options = LAST_STEPS[name]
-    frame, unseen = (people(300, seed).astype({"age": float, "net-pay": float}) for seed in (0, 1))
-    columns = make_column_transformer(
-        (
-            make_pipeline(SimpleImputer(strategy="most_frequent"), StandardScaler()),
-            ["age", "net-pay"],
-        ),
-        (OneHotEncoder(handle_unknown="ignore"), ["job"]),
-        (OrdinalEncoder(), ["town"]),
-        **options,
-    )
-    late = (frame["net-pay"] + 5 * (frame.job == "cook") > 32) ^ (frame.town == "7")
-    model = make_pipeline(columns, last).fit(frame, np.where(late, 1, 0))
-    ours = load(batchproof.export(model, out=tmp_path, calibrate=frame.assign(y=1), ignore="y"))
-    np.testing.assert_allclose(scores(ours.predict(unseen)), model.predict_proba(unseen), atol=2e-6)
-
-
-def test_a_step_whose_converter_has_no_float64_is_converted_in_float32(tmp_path):
-    bins = KBinsDiscretizer(4, encode="onehot-dense", strategy="uniform")
-    x, unseen = np.random.default_rng(0).normal(size=(2, 300, 3))
-    model = make_pipeline(bins, linear_model.LogisticRegression()).fit(x, x[:, 0] > x[:, 1])
-    ours = load(batchproof.export(model, out=tmp_path, calibrate=x))
-    np.testing.assert_allclose(scores(ours.predict(unseen)), model.predict_proba(unseen), atol=2e-6)
-
-
 def test_scores_that_are_not_probabilities_are_not_called_so(tmp_path):
     model = svm.LinearSVC().fit(X[:, 1:], LABELS)
     (answer,) = load(batchproof.export(model, out=tmp_path)).predict(X[:1, 1:])
@@ -116,6 +77,21 @@ def test_catboost_gives_its_own_answers_and_its_categories_are_refused(target, t
     with pytest.raises(BatchproofError, match="hashes the categories or texts of 'job'"):
         batchproof.export(
             kind(**options).fit(people(300)[["job"]], target, cat_features=["job"]), out=tmp_path
+        )
+
+
+@pytest.mark.slow
+def test_catboost_keeps_its_link_and_its_threshold_and_needs_no_baseline(tmp_path):
+    catboost = pytest.importorskip("catboost")
+    options = {"iterations": 8, "verbose": 0, "allow_writing_files": False}
+    counts = catboost.CatBoostRegressor(loss_function="Poisson", **options).fit(X, np.abs(Y))
+    decides = catboost.CatBoostClassifier(**options).fit(X, (Y > 0) * 1)
+    decides.set_probability_threshold(0.45)
+    for name, model in (("counts", counts), ("decides", decides)):
+        assert_same_answers(exported(model, tmp_path / name, X), model, numbers(1)[0])
+    with pytest.raises(BatchproofError, match="fitted with a baseline"):
+        batchproof.export(
+            catboost.CatBoostRegressor(**options).fit(X, Y, baseline=Y / 2), out=tmp_path
         )
 
 

@@ -2,7 +2,7 @@ import argparse
 import csv
 from pathlib import Path
 
-from batchproof.cli.arguments import add_shape, positive, sizes
+from batchproof.cli.arguments import ByName, add_shape, positive, sizes
 from batchproof.errors import BatchproofError
 from batchproof.terminal import say
 
@@ -49,7 +49,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a column of DATA with the original's answers: its value, or the probability of "
         "--positive or else of the last class",
     )
-    add("--classes", type=_names, default=[], metavar="a,b", help="in the model's order")
+    add(
+        "--missing",
+        action="append",
+        metavar="TEXT",
+        help='what marks a missing value, instead of NA and the like; "" says that nothing does',
+    )
+    add(
+        "--classes",
+        type=_names,
+        default=[],
+        metavar="a,b",
+        help="new names in the model's order, or its own in any",
+    )
     add("--positive", metavar="CLASS", help="the class that is decided on, such as a default")
     add(
         "--threshold",
@@ -76,14 +88,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--prompt",
         type=_prompt,
-        action="append",
-        default=[],
+        action=ByName,
+        default={},
         metavar="NAME=TEXT",
         help="what a request's prompt_name puts before each text",
     )
     add(
         "--dimensions",
         type=sizes,
+        action="extend",
         default=[],
         metavar="N,N",
         help="the shorter sizes that the embeddings were trained for",

@@ -1,9 +1,9 @@
 """Comparing a finished bundle with the original model: its own library, or answers that it gave."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import combinations
+from itertools import combinations, compress
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from batchproof.compiler.frontend.classes import are_shares
 from batchproof.compiler.frontend.imported import Library, RawColumns
 from batchproof.compiler.ir.evaluate import open_graph, runtime_errors
 from batchproof.compiler.stages import Compiled
-from batchproof.errors import BatchproofError, InputError, ParityError, brief, first_line
+from batchproof.errors import BatchproofError, InputError, ParityError, brief, counted, first_line
 from batchproof.schema import (
     Schema,
     TableInput,
@@ -28,7 +28,8 @@ from batchproof.scorer import Scorer
 from batchproof.tensors import Array, Tensors, count_rows, cut, take
 from batchproof.terminal import aligned
 
-_COMPARED_ROWS, _WORST_SHOWN = 10_000, 5
+COMPARED_ROWS = 10_000
+_WORST_SHOWN = 5
 _MOST_SWAPPED, _SWAPPED_ROWS = 24, 16
 _NEIGHBOURS, _SEARCHED_ROWS, _SHORTEST_EMBEDDING = 10, 2000, 16
 
@@ -43,6 +44,19 @@ class Expected:
     rounding: float = 0.0  # how far the digits that a file kept may be from the answer
     original: bool = True  # whether they come from the model that the source was converted from
     of_positive: bool = False  # whether a lone score is the positive class's, and not the last's
+    labels: Array | None = None  # the classes that the original predicts, beside its scores
+    about: Sequence[str] = ()  # what to call each row, if not by its number
+    scale: float | None = None  # the RMS of usual answers, if these rows are not usual
+
+    def only(self, kept: Array) -> "Expected":
+        """The rows for which `kept` is true."""
+        return replace(
+            self,
+            inputs=take(self.inputs, kept),
+            values=self.values[kept],
+            labels=None if self.labels is None else self.labels[kept],
+            about=list(compress(self.about, kept)),
+        )
 
 
 def from_columns(names: Sequence[str], columns: Sequence[Array], inputs: Tensors) -> Expected:
@@ -78,18 +92,19 @@ def from_source(compiled: Compiled, real: Calibration | None) -> list[Expected]:
 
 def compare(scorer: Scorer, expected: Expected) -> Parity:
     """Raises `ParityError` if any row is further off than the model's arithmetic allows."""
-    manifest = scorer.manifest
-    kind = manifest.precision if manifest.arithmetic == "exact" else manifest.arithmetic
+    kind = _kind(scorer)
     if not expected.original:
         expected = _answered(scorer, expected)
-    ours, theirs = _paired(scorer, expected, _scores(scorer, expected.inputs))
-    labels, as_text = _labels_changed(scorer, ours, theirs), ours.dtype.kind == "O"
-    off, limit = _distances(ours, theirs, expected.rounding), SOURCE_LIMITS[kind]
+    found = _differences(scorer, expected)
+    ours, theirs, off, limit = found.ours, found.theirs, found.distances, SOURCE_LIMITS[kind]
+    labels, as_text = int(found.changed.sum()), ours.dtype.kind == "O"
+    has_labels = bool(as_text or class_output(scorer.output) or are_shares(theirs))
+    wrong = found.wrong
     if kind in NARROW and off.mean() > LIMITS[kind]:
         limit = LIMITS[kind]
-    elif (off <= limit).all() or (kind in NARROW and as_text):
+        wrong = off > limit
+    elif not wrong.any() or (kind in NARROW and as_text):
         largest = 0.0 if as_text else float(np.abs(ours - theirs).max())
-        has_labels = bool(as_text or class_output(scorer.output) or are_shares(theirs))
         return Parity(
             expected.origin,
             len(off),
@@ -101,14 +116,65 @@ def compare(scorer: Scorer, expected: Expected) -> Parity:
             has_labels,
         )
 
-    worst = np.argsort(-off, kind="stable")[: min(_WORST_SHOWN, int((off > limit).sum()))]
-    shown = [(str(row + 1), _shown(theirs[row]), _shown(ours[row])) for row in worst]
+    table = [("Row", "Expected", "Exported")]
+    for row in sorted(np.flatnonzero(wrong).tolist(), key=lambda row: -off[row])[:_WORST_SHOWN]:
+        sides = [_shown(theirs[row]), _shown(ours[row])]
+        if expected.labels is not None and found.changed[row]:
+            sides = [f"{sides[0]} ({expected.labels[row]})", f"{sides[1]} (another class)"]
+        table.append((expected.about[row] if expected.about else str(row + 1), sides[0], sides[1]))
+    changes = f", and changes {counted(labels, 'label')}" if has_labels else ""
     raise ParityError(
-        f"The model differs from {expected.origin} on {(off > limit).sum():,} of {len(off):,} "
-        f"rows, and changes {labels:,} labels. Nothing was written.",
-        *aligned([("Row", "Expected", "Exported"), *shown]),
-        *[*_likely_causes(scorer, expected, limit, off > limit), ""][:1],
+        f"The model differs from {expected.origin} on {wrong.sum():,} of {len(off):,} "
+        f"rows{changes}. Nothing was written.",
+        *aligned(table),
+        next(_likely_causes(scorer, expected, limit, wrong)),
     )
+
+
+def differing_rows(scorer: Scorer, expected: Expected) -> Array:
+    return _differences(scorer, expected).wrong
+
+
+def _kind(scorer: Scorer) -> str:
+    manifest = scorer.manifest
+    return manifest.precision if manifest.arithmetic == "exact" else manifest.arithmetic
+
+
+@dataclass(frozen=True)
+class _Differences:
+    """Each has a row for each row that was compared."""
+
+    ours: Array
+    theirs: Array
+    distances: Array
+    changed: Array  # whether its label differs
+    wrong: Array  # whether it is over the limit, or its label differs without a near tie
+
+
+def _differences(scorer: Scorer, expected: Expected) -> _Differences:
+    outputs, kind = _run(scorer, expected.inputs), _kind(scorer)
+    ours, theirs = _paired(scorer, expected, _scores(scorer, outputs))
+    distances = _distances(ours, theirs, expected)
+    wrong = distances > SOURCE_LIMITS[kind]
+    if expected.labels is None:
+        return _Differences(ours, theirs, distances, _labels_changed(scorer, ours, theirs), wrong)
+    predicted = [str(answer["prediction"]) for answer in scorer.output.answers(outputs)]
+    changed = np.array(predicted, object) != expected.labels
+    if kind not in NARROW and changed.any():
+        wrong |= changed & (_margin(scorer, theirs) > SOURCE_LIMITS[kind])
+    return _Differences(ours, theirs, distances, changed, wrong)
+
+
+def _margin(scorer: Scorer, scores: Array) -> Array:
+    """How far each row's scores are from giving another label."""
+    classes = class_output(scorer.output)
+    if scores.shape[1] == 1:
+        return np.asarray(np.abs(scores[:, 0]))
+    if classes and classes.threshold:
+        positive, cutoff = classes.threshold
+        return np.asarray(np.abs(scores[:, positive] - cutoff))
+    ranked = np.sort(scores, axis=1)
+    return np.asarray(ranked[:, -1] - ranked[:, -2])
 
 
 def _answered(scorer: Scorer, expected: Expected) -> Expected:
@@ -116,14 +182,17 @@ def _answered(scorer: Scorer, expected: Expected) -> Expected:
     kept = np.asarray(np.isfinite(expected.values.reshape(len(expected.values), -1)).all(axis=1))
     if checks := scorer.manifest.checks:
         kept &= scorer.engine.run(expected.inputs)[PASSED] == len(checks)
-    return replace(expected, inputs=take(expected.inputs, kept), values=expected.values[kept])
+    return expected.only(kept)
 
 
-def _scores(scorer: Scorer, inputs: Tensors) -> Array:
+def _run(scorer: Scorer, inputs: Tensors) -> Tensors:
     try:
-        outputs = scorer.run(inputs)
+        return scorer.run(inputs)
     except InputError as error:
         raise BatchproofError(f"The exported model refuses a row to compare on. {error}") from None
+
+
+def _scores(scorer: Scorer, outputs: Tensors) -> Array:
     prediction, specs = scorer.manifest.prediction, scorer.manifest.outputs
     floats = [spec for spec in specs if np.dtype(spec.dtype).kind == "f"] or specs
     if floats[0].is_open:
@@ -138,11 +207,8 @@ def _paired(scorer: Scorer, expected: Expected, scores: Array) -> tuple[Array, A
     as_text = np.array(
         [[f"{x:g}" if isinstance(x, float) else x] for x in theirs[:, 0].tolist()], object
     )
-    if (
-        classes
-        and theirs.shape[1] == 1
-        and (theirs.dtype.kind == "O" or set(as_text.flat) <= set(names))
-    ):
+    are_labels = theirs.dtype.kind == "O" or set(as_text.flat) <= set(names)
+    if classes and theirs.shape[1] == 1 and are_labels and expected.labels is None:
         return np.array(names, object)[predicted_classes(scores, classes.threshold)][
             :, None
         ], as_text
@@ -159,26 +225,28 @@ def _paired(scorer: Scorer, expected: Expected, scores: Array) -> tuple[Array, A
     )
 
 
-def _distances(ours: Array, theirs: Array, rounding: float) -> Array:
+def _distances(ours: Array, theirs: Array, expected: Expected) -> Array:
     """Each row's RMS difference, relative to the answers' RMS or, if it is larger, to its own."""
     if ours.dtype.kind == "O":
         return np.asarray(ours != theirs, float)[:, 0]
-    excess = np.maximum(np.abs(ours - theirs) - rounding, 0)
-    scale = np.sqrt(np.maximum(np.mean(theirs**2, axis=1), np.mean(theirs**2) or 1.0))
+    excess = np.maximum(np.abs(ours - theirs) - expected.rounding, 0)
+    usual = expected.scale or np.sqrt(np.mean(theirs**2)) or 1.0
+    scale = np.maximum(np.sqrt(np.mean(theirs**2, axis=1)), usual)
     return np.asarray(np.sqrt(np.mean(excess**2, axis=1)) / scale)
 
 
-def _labels_changed(scorer: Scorer, ours: Array, theirs: Array) -> int:
+def _labels_changed(scorer: Scorer, ours: Array, theirs: Array) -> Array:
+    """None is taken to have changed if it is not known that the scores are those of classes."""
     if (classes := class_output(scorer.output)) is None:
-        return int((ours.argmax(1) != theirs.argmax(1)).sum()) if are_shares(theirs) else 0
+        return np.asarray((ours.argmax(1) != theirs.argmax(1)) & are_shares(theirs))
     if ours.dtype.kind == "O":
-        return int((ours != theirs).sum())
+        return np.asarray(ours != theirs)[:, 0]
     if ours.shape[1] > 1:
         a, b = (predicted_classes(x, classes.threshold) for x in (ours, theirs))
     else:
         cutoff = classes.threshold[1] if classes.threshold else 0.5 * (classes.prefix != "score")
-        a, b = ours >= cutoff, theirs >= cutoff
-    return int((a != b).sum())
+        a, b = ours[:, 0] >= cutoff, theirs[:, 0] >= cutoff
+    return np.asarray(a != b)
 
 
 def _neighbours_kept(ours: Array, theirs: Array) -> float | None:
@@ -198,14 +266,17 @@ def _neighbours_kept(ours: Array, theirs: Array) -> float | None:
 def _likely_causes(scorer: Scorer, expected: Expected, limit: float, wrong: Array) -> Iterator[str]:
     def matches(ours: Array, rows: Array | slice = slice(None)) -> bool:
         theirs = expected.values[rows].reshape(len(ours), -1)
-        return bool(
-            (_distances(ours.reshape(len(ours), -1), theirs, expected.rounding) <= limit).all()
-        )
+        return bool((_distances(ours.reshape(len(ours), -1), theirs, expected) <= limit).all())
 
+    if expected.about:
+        yield "Export has misread one of the model's steps or settings. Fit it without that one."
+        return
     inputs, schema, classes = expected.inputs, scorer.schema, class_output(scorer.output)
     numeric = expected.values.dtype.kind != "O"
     if classes and numeric and expected.values[0].size == 1:
-        for label, scores in zip(classes.classes, _scores(scorer, inputs).T, strict=True):
+        for label, scores in zip(
+            classes.classes, _scores(scorer, _run(scorer, inputs)).T, strict=True
+        ):
             if matches(scores):
                 yield f"Those are the scores of the class {label!r}. Pass --positive {label}."
     if not isinstance(schema, TableInput):
@@ -237,7 +308,7 @@ def _swapped(scorer: Scorer, inputs: Tensors, a: int, b: int) -> Array | None:
     flat = values.reshape(len(values), -1).copy()
     flat[:, [a, b]] = flat[:, [b, a]]
     try:
-        return _scores(scorer, {name: flat.reshape(values.shape)})
+        return _scores(scorer, _run(scorer, {name: flat.reshape(values.shape)}))
     except BatchproofError:
         return None
 
@@ -252,21 +323,29 @@ def expectations(
 ) -> Iterator[Expected]:
     if real and real.expected:
         yield from_columns(list(real.expected), list(real.expected.values()), real.inputs)
-    if library and library.rows:
+    if library is None or library.takes_table:  # The judge asks a model of tables.
+        return
+    if library.rows:
         rows = dict(zip(schema.names or library.rows, library.rows.values(), strict=True))
         with warnings.catch_warnings(action="ignore"):
             inputs = schema.encode(rows)
-        yield Expected(f"{library.name} on made-up rows", inputs, _ask(library, rows))
-    if library and real:
-        rows = {name: cells[:_COMPARED_ROWS] for name, cells in real.raw.items()}
-        yield Expected(library.name, take(real.inputs, slice(_COMPARED_ROWS)), _ask(library, rows))
+        yield Expected(
+            f"{library.name} on made-up rows", inputs, ask(library.name, library.scores, rows)
+        )
+    if real:
+        rows = {name: cells[:COMPARED_ROWS] for name, cells in real.raw.items()}
+        yield Expected(
+            library.name,
+            take(real.inputs, slice(COMPARED_ROWS)),
+            ask(library.name, library.scores, rows),
+        )
 
 
-def _ask(library: Library, rows: RawColumns) -> Array:
+def ask(name: str, method: Callable[[RawColumns], Array], rows: RawColumns) -> Array:
     try:
         with warnings.catch_warnings(action="ignore"):
-            return library.scores(rows)
+            return method(rows)
     except Exception as error:  # It is the user's library, and may raise anything.
         raise BatchproofError(
-            f"{library.name} fails on the rows to compare on: {first_line(error)}."
+            f"{name} fails on the rows to compare on: {first_line(error)}."
         ) from error

@@ -10,14 +10,16 @@ from typing import Any
 import msgspec
 
 from batchproof.bundle import folder
-from batchproof.bundle.decision import NO_CUTOFF, Decision, check_successor
+from batchproof.bundle.decision import NO_CUTOFF, check_successor
 from batchproof.bundle.stats import Parity
 from batchproof.bundle.summary import column_lines, export_lines, length_lines, meaning_lines
 from batchproof.compiler.comparison import compare, expectations, from_source
+from batchproof.compiler.frontend.calibration import without_columns
 from batchproof.compiler.frontend.classes import find_prediction, with_both_classes
 from batchproof.compiler.frontend.imported import Imported
 from batchproof.compiler.frontend.sources import import_source
 from batchproof.compiler.intake import Intake, take_in
+from batchproof.compiler.judge import judge
 from batchproof.compiler.options import ExportOptions
 from batchproof.compiler.origin import record_origin
 from batchproof.compiler.pipeline import compile_model
@@ -68,13 +70,14 @@ def export_model(
     options = ExportOptions(**given)
     folder.check_destination(out)
     progress("reading")
-    imported = import_source(source, options.calibrate, options.max_length)
+    rows = without_columns(options.calibrate, [*options.ignore, *options.expected])
+    imported = import_source(source, rows, options.max_length)
     if options.decides:
         imported = with_both_classes(imported)
     intake = take_in(imported, options)
     check_successor(
         out,
-        _decision(intake, options),
+        intake.decision,
         drops_cutoff=options.threshold == NO_CUTOFF,
         renames_classes=bool(options.classes),
     )
@@ -92,7 +95,9 @@ def export_model(
         files = files | {folder.REASONS: basis.to_bytes()}
 
     progress("checking the result")
-    library = imported.library
+    library, landmarks = imported.library, imported.landmarks
+    if library and options.threshold is not None:
+        library = replace(library, labels=None)  # It was asked to decide otherwise.
     if options.tokenizer or any(imported.options.get(k) != x for k, x in options.head().items()):
         library = None  # It was asked to be another model.
     del imported
@@ -108,16 +113,20 @@ def export_model(
     def check(scorer: Scorer) -> list[Parity]:
         if basis:
             notes.append(describe_reasons(scorer, asked=bool(intake.reference)))
-        return [compare(scorer, x) for x in (*own, *expectations(scorer.schema, library, real))]
+        figures = [compare(scorer, x) for x in (*own, *expectations(scorer.schema, library, real))]
+        if library and library.takes_table:
+            more, remarks = judge(scorer, library, real, landmarks)
+            figures += more
+            notes.extend(remarks)
+        return figures
 
-    return publish(packed, out, check), notes
-
-
-def _decision(intake: Intake, options: ExportOptions) -> Decision:
-    schema = intake.schema
-    if isinstance(schema, TableInput) and not schema.table.imported:
-        return Decision.of_trained(schema.table)
-    return Decision(options.classes or intake.classes, options.positive, options.cutoff)
+    bundle = publish(packed, out, check)
+    if not bundle.stats().parity:
+        notes.append(
+            "Warning: no rows were compared with the original, since onnxruntime could not run it "
+            "on any. Check the answers with --calibrate DATA --expected COLUMN."
+        )
+    return bundle, notes
 
 
 def _described(
@@ -134,11 +143,9 @@ def _described(
     prediction = find_prediction(
         outputs,
         compiled.answers,
-        intake.classes,
+        intake.decision,
         alone=imported.answers_alone,
-        classes=options.classes,
-        positive=options.positive,
-        threshold=options.cutoff,
+        asked=options.decides,
     )
     text = intake.schema.text if isinstance(intake.schema, TextInput) else None
     if options.dimensions and not all(0 < n <= outputs[0].size for n in options.dimensions):

@@ -9,10 +9,12 @@ import msgspec
 import onnx
 
 from batchproof.bundle import folder
-from batchproof.bundle.manifest import Label, Length, Text
+from batchproof.bundle.decision import Decision
+from batchproof.bundle.manifest import Length, Table, TensorSpec, Text
 from batchproof.bundle.stats import Input, Origin
 from batchproof.compiler.frontend.calibration import Calibration, name_columns, read_calibration
-from batchproof.compiler.frontend.classes import classes_in
+from batchproof.compiler.frontend.classes import classes_in, decide
+from batchproof.compiler.frontend.column_checks import check_markers, check_order, landmarks_in
 from batchproof.compiler.frontend.imported import Imported
 from batchproof.compiler.onnx_file import input_specs, read_onnx
 from batchproof.compiler.options import ExportOptions
@@ -22,6 +24,7 @@ from batchproof.compiler.reasons import Reference, read_reference
 from batchproof.errors import BatchproofError, InputError
 from batchproof.schema import (
     Schema,
+    TableInput,
     schema_for,
 )
 from batchproof.schema.text_input import TextInput
@@ -29,6 +32,15 @@ from batchproof.tensors import count_rows
 
 # The positions that BERT and most of its descendants have.
 _TEXT_LENGTH = 512
+_FOR_TENSORS = (
+    "shapes",
+    "max_length",
+    "tokenizer",
+    "pooling",
+    "normalize",
+    "prompts",
+    "dimensions",
+)
 
 
 @dataclass(frozen=True)
@@ -39,7 +51,7 @@ class Intake:
     schema: Schema
     calibration: Calibration | None
     reference: Reference | None
-    classes: Sequence[Label]
+    decision: Decision
     files: dict[str, bytes]  # that go into the bundle as they are
     inputs: list[Input]
     earlier: Origin | None
@@ -51,12 +63,10 @@ def take_in(imported: Imported, options: ExportOptions) -> Intake:
     model = read_onnx(file) if isinstance(file, Path) else file
     inputs = [*imported.inputs] or source_inputs(Path(str(file)))
     trained, before = carried(model)
-    changes_cutoff = trained and trained.threshold and options.threshold is not None
-    if trained and (options.columns or options.ignore or options.decides or changes_cutoff):
-        raise BatchproofError(
-            "A model that was trained here already has its columns and classes."
-            + " Its cutoff is set by `train --threshold`." * (options.threshold is not None)
-        )
+    if trained:
+        _refuse_for_trained(trained, options)
+    elif imported.table:
+        _refuse_for_table(imported, options)
     files = {folder.SOURCE: model.SerializeToString()} if trained else {}
     if options.tokenizer:
         files[folder.TOKENIZER] = _read(Path(options.tokenizer))
@@ -71,30 +81,24 @@ def take_in(imported: Imported, options: ExportOptions) -> Intake:
     asked |= {**imported.options, **options.head()}
     longest = options.max_length or asked.get("max_length") or (tokenizer and _TEXT_LENGTH) or None
     specs, fixed_batch = input_specs(model, options.shapes or {}, open_length=bool(longest))
-    specs, notes = [spec for spec in specs if spec.size], []
+    specs = [spec for spec in specs if spec.size]
     if longest and (tokenizer or any(spec.is_open for spec in specs)):
-        if options.columns:
-            raise BatchproofError("A model with an open length has no columns for --columns.")
+        options.refuse(["columns", "missing"], "a model with an open length has no columns")
         length = Length(1, longest, False, (), longest)  # All that is known before the trials.
         schema = schema_for(specs, None, length, tokenizer, text=_text(imported, options))
         if isinstance(schema, TextInput):
             _check_tokenizer(schema, model, longest)
     else:
-        notes += ["Warning: no input has an open size, so --max-length does nothing."] * bool(
-            longest
-        )
-        names, aside = options.columns or imported.names, [*options.ignore, *options.expected]
-        if options.columns and imported.table and imported.table.named:
-            raise BatchproofError("The model's file already has its columns' names.")
-        table = trained or name_columns(
-            model, specs, fixed_batch, names, data, aside, imported.table
-        )
+        options.refuse(["max_length"], "no input has an open size")
+        table = trained or _table(model, specs, fixed_batch, imported, options)
         schema = schema_for(specs, table)
 
     real = (
         None if data is None else read_calibration(data, schema, options.ignore, options.expected)
     )
     if real:
+        if isinstance(schema, TableInput) and not trained:
+            _check_rows(schema, real, model, imported, options)
         count = count_rows(real.inputs)
         digest = folder.sha256(b"".join(x.tobytes() for x in real.rectangular(specs).values()))
         in_memory = Input("calibration", None, digest, count)
@@ -102,11 +106,64 @@ def take_in(imported: Imported, options: ExportOptions) -> Intake:
             file_input("calibration", data, count) if isinstance(data, Path) else in_memory
         )
     reference = None if options.reference is None else read_reference(options.reference, schema)
+    notes = reference.notes if reference else []
     if reference:
-        inputs, notes = [*inputs, reference.source], notes + reference.notes
-    classes = imported.classes or classes_in(model)
+        inputs.append(reference.source)
+    if trained:
+        decision = Decision.of_trained(trained)
+    else:
+        decision = decide(imported.classes or classes_in(model), imported.cutoff, options)
     asked["max_length"] = longest
-    return Intake(asked, schema, real, reference, classes, files, inputs, before.origin, notes)
+    return Intake(asked, schema, real, reference, decision, files, inputs, before.origin, notes)
+
+
+def _refuse_for_trained(table: Table, options: ExportOptions) -> None:
+    if options.cutoff is not None or (table.threshold and options.threshold):
+        options.refuse(["threshold"], "a trained model's cutoff is set by `train --threshold`")
+    options.refuse(
+        ["columns", "ignore", "missing", "classes", "positive", *_FOR_TENSORS],
+        "a model that was trained here already has its columns and classes",
+    )
+
+
+def _refuse_for_table(imported: Imported, options: ExportOptions) -> None:
+    assert imported.table
+    options.refuse(_FOR_TENSORS, "the model takes a table")
+    if imported.table.named and options.columns != [c.name for c in imported.table.columns]:
+        options.refuse(["columns"], "the model already has its columns' names")
+
+
+def _table(
+    model: onnx.ModelProto,
+    specs: Sequence[TensorSpec],
+    fixed_batch: int | None,
+    imported: Imported,
+    options: ExportOptions,
+) -> Table | None:
+    names, aside = options.columns, [*options.ignore, *options.expected]
+    table = name_columns(model, specs, fixed_batch, names, options.calibrate, aside, imported.table)
+    if options.missing is None:
+        return table
+    if table is None:
+        raise BatchproofError("--missing is for columns. Name them with --columns or --calibrate.")
+    markers = tuple(options.missing)
+    columns = tuple(msgspec.structs.replace(c, markers=markers) for c in table.columns)
+    return msgspec.structs.replace(table, columns=columns, missing=markers)
+
+
+def _check_rows(
+    schema: TableInput,
+    real: Calibration,
+    model: onnx.ModelProto,
+    imported: Imported,
+    options: ExportOptions,
+) -> None:
+    table, features = schema.table, schema.columns.features(real.inputs)
+    if imported.forgets_missing and options.missing is None:
+        check_markers(table, features)
+    has_own_names = imported.table.named if imported.table else len(schema.inputs) > 1
+    if table.named and not (has_own_names or options.columns):
+        check_order(table, features, imported.landmarks or landmarks_in(model, schema.width))
 
 
 def _text(imported: Imported, options: ExportOptions) -> Text:

@@ -82,6 +82,7 @@ class ExportOptions:
     columns: Sequence[str] = ()
     ignore: Sequence[str] = ()
     expected: Sequence[str] = ()
+    missing: Sequence[str] | None = None
     classes: Sequence[Label] = ()
     positive: Label | None = None
     threshold: Threshold = None
@@ -97,6 +98,9 @@ class ExportOptions:
         for name in ("columns", "ignore", "expected", "classes", "dimensions"):
             given = getattr(self, name)
             setattr(self, name, [given] if isinstance(given, str | int) else list(given))
+        if self.missing is not None:
+            several = isinstance(self.missing, list | tuple | set)
+            self.missing = [str(x) for x in (self.missing if several else [self.missing])] or [""]
         for name in ("calibrate", "reference"):
             if isinstance(getattr(self, name), str | os.PathLike):
                 setattr(self, name, Path(getattr(self, name)))
@@ -112,6 +116,13 @@ class ExportOptions:
     def decides(self) -> bool:
         """Whether the prediction is to be a class."""
         return bool(self.classes) or (self.positive, self.cutoff) != (None, None)
+
+    def refuse(self, names: Sequence[str], reason: str) -> None:
+        """Raise if one of these options was given."""
+        for name in names:
+            if getattr(self, name) not in (None, [], {}) and getattr(self, name) is not False:
+                flag = {"shapes": "shape", "prompts": "prompt"}.get(name, name.replace("_", "-"))
+                raise BatchproofError(f"--{flag} does not apply, since {reason}.")
 
     def head(self) -> dict[str, Any]:
         """The steps that were asked for after a text model's last layer."""

@@ -96,7 +96,7 @@ def test_trees_behind_an_encoder_fork_on_the_column_and_not_on_its_parts(tmp_pat
     frame = people()[["job", "town"]]
     fitted = make_pipeline(OneHotEncoder(sparse_output=False), DecisionTreeRegressor())
     model = imported(tmp_path, fitted.fit(frame, VALUE), calibrate=frame, reference=frame[-9:])
-    assert_exact(model, "variable", fitted.predict, frame[:9], frame[-9:])
+    assert_exact(model, "value", fitted.predict, frame[:9], frame[-9:])
 
 
 def test_a_sum_of_trees_and_coefficients_is_exact(tmp_path):

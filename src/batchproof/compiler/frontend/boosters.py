@@ -1,4 +1,4 @@
-"""The files of LightGBM and XGBoost, with neither library installed.
+"""The files of LightGBM and XGBoost, with neither library installed, and their objects.
 
 Treelite reads the trees. What it leaves out is read here: the columns' names, the real values of
 their categories, what counts as missing, and the best iteration.
@@ -9,6 +9,8 @@ import re
 import struct
 import tempfile
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from io import BytesIO
@@ -19,6 +21,8 @@ from typing import Any
 import numpy as np
 import treelite
 
+from batchproof.compiler.frontend.imported import plain_labels
+from batchproof.compiler.frontend.original import own_scores
 from batchproof.compiler.frontend.treelite_model import Trees
 from batchproof.errors import BatchproofError, first_line
 from batchproof.tensors import Array
@@ -29,6 +33,34 @@ _ZERO = float(np.float32(1e-35))
 _IS_CATEGORICAL, _MISSING, _ZERO_IS_MISSING, _NAN_IS_MISSING = 1, 12, 4, 8
 _UBJSON = dict(zip("iUIlLdD", "bBhiqfd", strict=True))
 _DAMAGED = (KeyError, IndexError, TypeError, ValueError, RecursionError, struct.error)
+
+
+def read_booster(model: Any, rows: Any) -> Trees:
+    """A Booster, or its scikit-learn wrapper. `rows` are any that the user gave for it."""
+    types = dict(rows.dtypes) if hasattr(rows, "iloc") else {}
+    categorical = {name: kind for name, kind in types.items() if str(kind) == "category"}
+    is_wrapper = hasattr(model, "fit")
+    if any(kind.__module__.startswith("lightgbm.") for kind in type(model).__mro__):
+        booster = model.booster_ if is_wrapper else model
+        names = {str(name).replace(" ", "_") for name in categorical}
+        known = [i for i, name in enumerate(booster.feature_name()) if name in names]
+        complete = len(known) == len(booster.pandas_categorical or ())
+        trees = read_lightgbm(booster.model_to_string(), known if complete else ())
+    else:
+        booster = model.get_booster() if is_wrapper else model
+        missing = getattr(model, "missing", None)
+        if hasattr(rows, "nnz"):  # What a sparse matrix leaves out is missing, and not zero.
+            missing = 0.0
+        values = [kind.categories.tolist() for kind in categorical.values()]
+        trees = read_xgboost(bytes(booster.save_raw("json")), missing, values, is_wrapper)
+    if not is_wrapper or trees.library is None or trees.classifies != hasattr(model, "classes_"):
+        return trees
+    return replace(
+        trees,
+        classes=plain_labels(getattr(model, "classes_", ())),
+        library=(trees.library[0], partial(own_scores, model)),
+        labels=model.predict if trees.classifies else None,
+    )
 
 
 def read_lightgbm(text: str, category_columns: Sequence[int] = ()) -> Trees:
@@ -45,11 +77,20 @@ def read_lightgbm(text: str, category_columns: Sequence[int] = ()) -> Trees:
             (file := Path(folder, "model.txt")).write_text(plain, encoding="utf-8")
             model = treelite.frontend.load_lightgbm_model(file)
         categories = _lightgbm_categories(text, names, category_columns)
+        ranges = [[*map(float, x[1:-1].split(":"))] if x[0] == "[" else [] for x in _ranges(text)]
+        has_offset = _had_init_score(text)
     except (*_DAMAGED, treelite.TreeliteError) as error:
         raise BatchproofError(f"Cannot read the LightGBM model: {_gist(error)}.") from error
+    if has_offset:
+        raise BatchproofError(
+            "Cannot export: the LightGBM model was fitted with an init_score, so each answer needs "
+            "an offset that is not in the model. Fit it without one. For an exposure, fit the "
+            "rate, with the exposure as its weight."
+        )
     return Trees(
         model=model,
         dtype="float64",
+        ranges=ranges,
         names=() if names[0] == "Column_0" else names,
         categories=categories,
         missing=dict.fromkeys(zeros, (-_ZERO, _ZERO)),
@@ -57,8 +98,17 @@ def read_lightgbm(text: str, category_columns: Sequence[int] = ()) -> Trees:
     )
 
 
-def read_xgboost(content: bytes, missing: float = np.nan, known: Sequence[list[Any]] = ()) -> Trees:
-    """From JSON or UBJSON. `known` has the categories of the user's frame, if there is one."""
+def read_xgboost(
+    content: bytes,
+    missing: float | None = None,
+    known: Sequence[list[Any]] = (),
+    is_wrapper: bool | None = None,
+) -> Trees:
+    """From JSON or UBJSON. `known` has the categories of the user's frame, if there is one.
+
+    Only the scikit-learn wrapper knows what was `missing`, and only it stops at the best iteration.
+    A file says whether the wrapper saved it.
+    """
     try:
         is_json = re.match(rb'\s*{\s*"', content)
         document = json.loads(content) if is_json else _ubjson(BytesIO(content))
@@ -68,7 +118,10 @@ def read_xgboost(content: bytes, missing: float = np.nan, known: Sequence[list[A
             raise BatchproofError("Cannot export an XGBoost model whose booster is gblinear.")
         forest = booster.get("gbtree", booster)["model"]
         encodings = forest.pop("cats", {}).get("enc", [])
-        rounds = int(learner["attributes"].get("best_iteration", -1)) + 1
+        best = int(learner["attributes"].get("best_iteration", -1)) + 1
+        if is_wrapper is None:
+            is_wrapper = "scikit_learn" in learner["attributes"]
+        rounds = best if is_wrapper else 0
         if rounds:
             _keep_rounds(learner, forest, rounds)
         model = treelite.frontend.from_xgboost_json(json.dumps(document), allow_unknown_field=True)
@@ -81,13 +134,23 @@ def read_xgboost(content: bytes, missing: float = np.nan, known: Sequence[list[A
         ) from error
 
     def predict(xgboost: Any, rows: Any) -> Any:
-        matrix = xgboost.DMatrix(rows, missing=missing, enable_categorical=True)
+        matrix = xgboost.DMatrix(rows, missing=marker, enable_categorical=True)
         whole = xgboost.Booster(model_file=bytearray(content))
         votes = learner["objective"]["name"] == "multi:softmax"  # It would give only the class.
         scores = whole.predict(matrix, iteration_range=(0, rounds), output_margin=votes)
         return import_module("scipy.special").softmax(scores, axis=1) if votes else scores
 
-    marker = float(np.float32(missing))
+    marker, notes = np.nan if missing is None else float(np.float32(missing)), []
+    if rounds:
+        notes.append(
+            f"Training stopped early. The trees up to the best round, number {best}, are kept, as "
+            "XGBoost's scikit-learn classes predict with those."
+        )
+    elif best:
+        notes.append(
+            "Training stopped early. All the trees are kept, as Booster.predict uses all. To keep "
+            f"those up to the best round, export booster[:{best}]."
+        )
     return Trees(
         model=model,
         dtype="float32",
@@ -96,7 +159,9 @@ def read_xgboost(content: bytes, missing: float = np.nan, known: Sequence[list[A
         missing={}
         if np.isnan(marker)
         else dict.fromkeys(range(model.num_feature), (marker, marker)),
+        forgets_missing=missing is None,
         library=_installed("xgboost", predict),
+        notes=notes,
     )
 
 
@@ -107,6 +172,33 @@ def _installed(
         return None
     module = import_module(name)
     return f"{name} {module.__version__}", lambda rows: np.asarray(predict(module, rows))
+
+
+def _ranges(text: str) -> list[str]:
+    """For each column: [least:greatest], its categories' codes, or none."""
+    return list(re.findall(r"^feature_infos=(.*)$", text, re.MULTILINE)[0].split(" "))
+
+
+def _had_init_score(text: str) -> bool:
+    """LightGBM starts from the labels' average unless it is given an init_score.
+
+    It adds that average to the first tree, and then records a shrinkage of 1 for it. An average of
+    exactly zero is left out too, as with two balanced classes, but then the first root is zero.
+    """
+    settings = dict(re.findall(r"^\[(\w+): (.*)\]$", text, re.MULTILINE))
+    first = dict(re.findall(r"^(\w+)=(.*)$", text.partition("\nTree=1\n")[0], re.MULTILINE))
+    usual = settings.get("boost_from_average") == "1" and settings.get("boosting") == "gbdt"
+    if not usual or float(first.get("shrinkage", 1)) == 1:
+        return False
+    if settings["objective"] in ("gamma", "multiclass", "poisson", "tweedie"):
+        return True
+    # Any of these moves the root by itself.
+    plain = ("scale_pos_weight", "bagging_fraction", "pos_bagging_fraction", "neg_bagging_fraction")
+    if settings["objective"] not in ("binary", "cross_entropy", "regression") or any(
+        settings.get(name, "1") != "1" for name in plain
+    ):
+        return False
+    return abs(float(first["internal_value"].partition(" ")[0] or 0)) > 1e-6
 
 
 def _for_treelite(text: str) -> tuple[str, set[int]]:
@@ -137,10 +229,9 @@ def _lightgbm_categories(
     *_, found, listed = text.rpartition("\npandas_categorical:")
     if not (values := json.loads(listed) if found else None):
         return {}
-    ranges = re.findall(r"^feature_infos=(.*)$", text, re.MULTILINE)[0].split(" ")
     declared = "".join(re.findall(r"^\[categorical_feature: ([\d,]*)\]$", text, re.MULTILINE))
     columns = known or sorted(
-        {i for i, x in enumerate(ranges) if x != "none" and x[0] != "["}
+        {i for i, x in enumerate(_ranges(text)) if x != "none" and x[0] != "["}
         | set(map(int, filter(None, declared.split(","))))
     )
     if len(columns) != len(values):

@@ -42,6 +42,13 @@ _CALIBRATION_PLACES = 2**14
 _MOST_UNNAMED = 1024
 
 
+def without_columns(data: Any, names: Sequence[str]) -> Any:
+    """A DataFrame without those that the user set aside. Any other data is left as it is."""
+    if not (names and hasattr(data, "columns")):
+        return data
+    return data[_without(list(data.columns), names)]
+
+
 def name_columns(
     model: onnx.ModelProto,
     specs: Sequence[TensorSpec],
@@ -57,8 +64,9 @@ def name_columns(
     measured = data is not None and flat and any(np.dtype(spec.dtype).kind == "f" for spec in specs)
     table = known or find_table(model, specs, fixed_batch, always=measured)
     header = _header(data, schema_for(specs, table), names, ignore) if data is not None else []
+    kept = header and _without(header, ignore)
     if not names and header and not (table and table.named):
-        names = _without(header, ignore)
+        names = kept
         if len(names) != width:
             raise BatchproofError(_wrong_width(data, names, width))
     if not names:
@@ -178,7 +186,8 @@ def _raw(schema: Schema, inputs: Tensors, own: Mapping[Any, Any]) -> RawColumns:
         return own
     if not isinstance(schema, TableInput):
         return inputs
-    if schema.names and own and not schema.has_every_input(own):
+    marked = schema.table.missing is not None  # The library may not know the user's markers.
+    if schema.names and own and not (marked or schema.has_every_input(own)):
         return dict(
             zip(schema.names, (own[key] for key in match_names(schema.names, own)), strict=True)
         )

@@ -9,14 +9,17 @@ import onnx
 from msgspec.structs import replace
 from onnx import helper, numpy_helper
 
+from batchproof.bundle.decision import NO_CUTOFF, Decision
 from batchproof.bundle.manifest import Label, Prediction, TensorSpec
 from batchproof.compiler.frontend.classic import classes_of
 from batchproof.compiler.frontend.imported import Imported, plain_labels
 from batchproof.compiler.ir.graph import OPSET, Node
 from batchproof.compiler.onnx_file import read_onnx
+from batchproof.compiler.options import ExportOptions
 from batchproof.compiler.origin import source_inputs
-from batchproof.errors import BatchproofError
+from batchproof.errors import BatchproofError, brief
 from batchproof.schema.answers import PROBABILITIES, class_index
+from batchproof.schema.values import name_key
 from batchproof.tensors import Array, Tensors
 
 _BOTH = "class_probabilities"
@@ -36,6 +39,52 @@ def classes_in(model: onnx.ModelProto) -> tuple[Label, ...]:
     return plain_labels(
         classes_of(Node("", [], [], {a.name: [*a.ints, *a.strings] for a in labels}))
     )
+
+
+def decide(
+    known: Sequence[Label], own: tuple[int, float] | None, options: ExportOptions
+) -> Decision:
+    """The classes, the positive one and its cutoff: as the user says, or else as the model does."""
+    classes, positive, cutoff = _named(known, options.classes), options.positive, options.cutoff
+    if positive is not None and classes:
+        class_index(classes, positive)  # It raises, before the slow work.
+    if own and options.threshold != NO_CUTOFF:
+        own_class = classes[own[0]]
+        if cutoff is None and positive is not None and class_index(classes, positive) != own[0]:
+            raise BatchproofError(
+                f"The model has a threshold of its own, {own[1]}, for the class {own_class!r}. To "
+                f"decide on {positive!r}, give a --threshold for it, or --threshold none."
+            )
+        positive = own_class if positive is None else positive
+        cutoff = own[1] if cutoff is None else cutoff
+    if cutoff is not None and not 0 < cutoff < 1:
+        raise BatchproofError(f"A threshold is between 0 and 1. This is {cutoff}.")
+    return Decision(classes, positive, cutoff)
+
+
+def _named(known: Sequence[Label], given: Sequence[Label]) -> Sequence[Label]:
+    """Names that the model has itself keep their meaning, in whatever order they are given."""
+    if len(set(map(str, given))) < len(given) or "" in given:
+        raise BatchproofError("Each class must be named once, and no name may be empty.")
+    if not (known and given):
+        return given or known
+    if len(given) != len(known):
+        raise BatchproofError(
+            f"--classes has {len(given)} names for the classes {brief([*known], 200)}."
+        )
+    for key in (str, name_key):
+        by_key = {key(name): name for name in given}
+        if len(by_key) == len(given) and by_key.keys() == set(map(key, known)):
+            return [by_key[key(name)] for name in known]
+    own = list(map(name_key, known))
+    # Codes may be shifted, as from 0, 1, 2 to 1, 2, 3.
+    for name, old in zip(given, known, strict=True):
+        if isinstance(old, str) and name_key(name) != name_key(old) and name_key(name) in own:
+            raise BatchproofError(
+                f"--classes gives the name {name!r} to the model's class {old!r}, and another "
+                f"class has that name. The order is {brief([*known], 200)}."
+            )
+    return given
 
 
 def with_both_classes(imported: Imported) -> Imported:
@@ -70,17 +119,14 @@ def are_shares(x: Array) -> bool:
 def find_prediction(
     specs: Sequence[TensorSpec],
     answers: Tensors,
-    known: Sequence[Label],
+    decision: Decision,
     *,
     alone: bool,
-    classes: Sequence[Label],
-    positive: Label | None,
-    threshold: float | None,
+    asked: bool,
 ) -> Prediction | None:
-    """`answers` are the outputs for some rows, and `known` is what the model calls its classes."""
-    asked = bool(classes) or positive is not None or threshold is not None
+    """`answers` are the outputs for some rows. `asked` is whether an option calls for a class."""
     floats = [spec for spec in specs if np.dtype(spec.dtype).kind == "f"]
-    names = tuple(classes or known)
+    names, positive, threshold = tuple(decision.classes), decision.positive, decision.cutoff
     if asked and not names and (widths := [s.size for s in floats if len(s.shape) == 1 < s.size]):
         names = tuple(range(widths[0]))
     if len(set(map(str, names))) < len(names) or "" in names:
@@ -104,11 +150,11 @@ def find_prediction(
         )
     index = None if positive is None else class_index(names, positive)
     if threshold is not None:
-        if not (len(names) == 2 and shares and 0 < threshold < 1):
+        if not (len(names) == 2 and shares):
             raise BatchproofError(
-                "A threshold is between 0 and 1, for a model that gives the probabilities of two "
-                f"classes. This is {threshold}, and {scores.name!r} has "
-                f"{len(names)} {'probabilities' if shares else 'scores of another kind'}."
+                "A threshold is for a model that gives the probabilities of two classes, and "
+                f"{scores.name!r} has {len(names)} "
+                f"{'probabilities' if shares else 'scores of another kind'}."
             )
         if index is None:
             raise BatchproofError(

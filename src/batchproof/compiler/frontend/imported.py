@@ -21,6 +21,10 @@ class Library:
     name: str
     scores: Callable[[RawColumns], Array]
     rows: RawColumns | None = None  # made-up ones to compare on, beside any that the user gives
+    takes_table: bool = False  # whether it is a model of tables, for which the judge makes up rows
+    classes: Sequence[Label] = ()  # those of its scores, in order
+    labels: Callable[[RawColumns], Array] | None = None  # the class that it predicts
+    only_labels: bool = False  # whether its scores are no more than the predicted class's index
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,8 +32,11 @@ class Imported:
     file: Path | onnx.ModelProto
     inputs: Sequence[Input]  # what it was read from
     table: Table | None = None
-    names: Sequence[str] = ()  # of its columns, where there is no `table`
     classes: Sequence[Label] = ()
+    cutoff: tuple[int, float] | None = None  # a class, and the probability that predicts it
+    # For each column, some values within its range in training, such as its thresholds.
+    landmarks: Sequence[Sequence[float]] = ()
+    forgets_missing: bool = False  # whether it may have had a marker for missing values
     answers_alone: bool = False  # as a trained model does, and not with each output by name
     options: Mapping[str, Any] = field(default_factory=dict)  # for the compiler
     tokenizer: bytes | None = None

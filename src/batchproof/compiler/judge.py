@@ -1,0 +1,212 @@
+"""A model of tables against its original, from end to end.
+
+Both get the same raw rows: the bundle as `Model.predict` takes them, and the original as its own
+library does. Where the original raises, the bundle must refuse the row or list it under `unseen`.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from batchproof.bundle.manifest import Label
+from batchproof.bundle.stats import Parity
+from batchproof.compiler import made_up
+from batchproof.compiler.comparison import COMPARED_ROWS, Expected, ask, compare, differing_rows
+from batchproof.compiler.frontend.calibration import Calibration
+from batchproof.compiler.frontend.imported import Library, plain_labels
+from batchproof.compiler.made_up import Rows
+from batchproof.errors import BatchproofError, InputError, ParityError, counted
+from batchproof.schema import TableInput
+from batchproof.schema.answers import class_output
+from batchproof.schema.values import name_key
+from batchproof.scorer import Scorer
+from batchproof.tensors import Array, count_rows, join, take
+
+# A value with no more digits than this is one that people type, so it must fall on the right side.
+_TYPED_DIGITS = {"float32": 5, "float64": 11}
+# Any other may fall on the wrong side within this share of its column's range from a threshold.
+_HAIR = {"exact": 1e-6, "float32": 1e-4}
+
+
+def judge(
+    scorer: Scorer, library: Library, real: Calibration | None, landmarks: Sequence[Any]
+) -> tuple[list[Parity], list[str]]:
+    """The figures to record, and notes for the user. Raises `ParityError` at any difference."""
+    assert isinstance(scorer.schema, TableInput)
+    columns, figures, given, scale = scorer.schema.table.columns, [], None, None
+    notes = []
+    if real:
+        raw = {name: np.asarray(cells[:COMPARED_ROWS]) for name, cells in real.raw.items()}
+        expected, _ = _expected(scorer, library, raw, [str(n + 1) for n in range(count_rows(raw))])
+        figures.append(compare(scorer, replace(expected, origin=library.name)))
+        if (ties := figures[0].labels_changed) and scorer.manifest.precision == "full":
+            notes.append(
+                f"Warning: on {counted(ties, 'row')} to calibrate with, the scores tie within a "
+                "rounding error, and the predicted class is not the original's."
+            )
+        given = made_up.as_arrays(raw, columns)
+        if not library.only_labels:
+            scale = float(np.sqrt(np.mean(np.square(expected.values, dtype=np.float64))))
+
+    mixed = made_up.mixed_rows(given, columns, landmarks)
+    mixed = take(mixed, _answered(scorer, mixed))
+    base = given or mixed
+    if not count_rows(base):
+        raise BatchproofError("The model refuses all the made-up rows. Pass some as `calibrate`.")
+    jumps = made_up.find_jumps(base, columns, lambda rows: _scores_or_nan(library, rows))
+    changed, changes = made_up.changed_rows(base, columns)
+    rows = join([jumps.rows, changed, mixed])
+    about = [f"{name!r} is {rows[name][row]}" for row, name in enumerate(jumps.columns)]
+    about += [*changes, *["mixed from others"] * count_rows(mixed)]
+    expected, kept = _on_made_up(scorer, library, rows, about, scale)
+
+    # The rows at a jump come first.
+    suspects = kept[differing_rows(scorer, expected) & (kept < len(jumps.columns))]
+    excused = _within_a_hair(scorer, library, jumps, suspects, base, scale)
+    figures.append(compare(scorer, expected.only(~np.isin(kept, excused))))
+    if len(excused):
+        names = ", ".join(dict.fromkeys(repr(jumps.columns[row]) for row in excused))
+        notes.append(
+            f"A value of {names} within a rounding error of one of the model's thresholds may take "
+            "the other branch than in the original, since a sum comes before that threshold."
+        )
+    return figures, notes
+
+
+def _on_made_up(
+    scorer: Scorer, library: Library, rows: Rows, about: Sequence[str], scale: float | None
+) -> tuple[Expected, Array]:
+    """As `_expected`, but the bundle may refuse some, such as the logarithm of a far value."""
+    answered = np.flatnonzero(_answered(scorer, rows))
+    about = [about[row] for row in answered.tolist()]
+    expected, kept = _expected(scorer, library, take(rows, answered), about)
+    return replace(expected, scale=scale), answered[kept]
+
+
+def _answered(scorer: Scorer, rows: Rows) -> Array:
+    """Which rows the bundle answers."""
+    count = count_rows(rows)
+    try:
+        if count:
+            scorer.run(scorer.schema.encode(rows))
+    except InputError:
+        if count == 1:
+            return np.zeros(1, bool)
+        halves = slice(count // 2), slice(count // 2, None)
+        return np.concatenate([_answered(scorer, take(rows, half)) for half in halves])
+    return np.ones(count, bool)
+
+
+def _expected(
+    scorer: Scorer, library: Library, rows: Rows, about: Sequence[str]
+) -> tuple[Expected, Array]:
+    """The original's answers, and which rows they are for: it may raise at an unseen category."""
+    assert isinstance(scorer.schema, TableInput)
+    inputs = scorer.schema.encode(rows)
+    first_unseen = dict(reversed(scorer.schema.columns.unseen(inputs)))
+    groups: dict[str | None, list[int]] = defaultdict(list)
+    for row in range(count_rows(rows)):
+        groups[first_unseen.get(row)].append(row)
+    kept, scores, labels = [], [], []
+    for unseen, group in groups.items():
+        try:
+            answers = _answers(library, take(rows, group))
+        except BatchproofError as error:
+            if unseen is not None:
+                continue
+            row = group[_first_failing(library, take(rows, group))]
+            raise ParityError(
+                f"{error} The exported model answers that row ({about[row]}). Nothing was written."
+            ) from error
+        kept += group
+        scores.append(answers[0])
+        labels += answers[1]
+    if not kept:
+        raise BatchproofError(f"{library.name} fails on all the rows, at an unseen category.")
+    values, names = np.concatenate(scores), None
+    if library.classes and (ours := class_output(scorer.output)):
+        places = _places(library.classes, ours.classes)
+        if values.shape[1:] == (len(places),):
+            values = values[:, np.argsort(places)]
+        if labels:
+            renamed = dict(zip(library.classes, places, strict=True))
+            names = np.array([str(ours.classes[renamed[label]]) for label in labels], object)
+        if library.only_labels and names is not None:
+            values, names = names, None
+    origin, about = f"{library.name} on made-up rows", [about[row] for row in kept]
+    return Expected(origin, take(inputs, kept), values, labels=names, about=about), np.array(kept)
+
+
+def _answers(library: Library, rows: Rows) -> tuple[Array, list[Label]]:
+    scores = ask(library.name, library.scores, rows)
+    if not np.isfinite(scores).all():
+        raise BatchproofError(f"{library.name} gives an answer that is not a finite number.")
+    if library.labels is None:
+        return scores, []
+    labels = plain_labels([*ask(library.name, library.labels, rows)])
+    by_text = {str(label): label for label in library.classes}
+    return scores, [by_text.get(str(label), label) for label in labels]
+
+
+def _first_failing(library: Library, rows: Rows) -> int:
+    low, high = 0, count_rows(rows)
+    while high - low > 1:
+        middle = (low + high) // 2
+        try:
+            _answers(library, take(rows, slice(low, middle)))
+        except BatchproofError:
+            high = middle
+        else:
+            low = middle
+    return low
+
+
+def _places(theirs: Sequence[Label], ours: Sequence[Label]) -> list[int]:
+    """Where each of the original's classes is among ours: by name, unless they were renamed."""
+    for key in (str, name_key):
+        keys = list(map(key, ours))
+        if len(set(keys)) == len(keys) and set(keys) == set(map(key, theirs)):
+            return [keys.index(key(label)) for label in theirs]
+    return list(range(len(theirs)))
+
+
+def _scores_or_nan(library: Library, rows: Rows) -> Array:
+    try:
+        return ask(library.name, library.scores, rows)
+    except BatchproofError:  # The search ends. The comparison says which rows it fails on.
+        return np.full(count_rows(rows), np.nan)
+
+
+def _within_a_hair(
+    scorer: Scorer,
+    library: Library,
+    jumps: made_up.Jumps,
+    suspects: Array,
+    base: Rows,
+    scale: float | None,
+) -> Array:
+    """Those of the rows at a jump that agree when all their numbers move by a hair, either way.
+
+    A sum, as in PCA, has no one value to the last bit, even in its own library.
+    """
+    assert isinstance(scorer.schema, TableInput)
+    typed = [_is_typed(jumps.rows[jumps.columns[row]][row]) for row in suspects]
+    excused, hair = suspects[~np.array(typed, bool)], _HAIR[scorer.manifest.arithmetic]
+    for direction in (-1, 1):
+        if not len(excused):
+            break
+        rows = take(jumps.rows, excused)
+        for name, values in made_up.spans(base, scorer.schema.table.columns).items():
+            step = np.maximum(hair * (values[-1] - values[0]), 4 * np.abs(np.spacing(rows[name])))
+            rows[name] = rows[name] + direction * step
+        about = ["beside a threshold"] * len(excused)
+        expected, kept = _on_made_up(scorer, library, rows, about, scale)
+        excused = excused[kept[~differing_rows(scorer, expected)]]
+    return np.asarray(excused)
+
+
+def _is_typed(value: Any) -> bool:
+    return float(f"{value:.{_TYPED_DIGITS.get(value.dtype.name, 3)}g}") == float(str(value))
