@@ -5,7 +5,6 @@ from typing import Any, TypeAlias
 
 import onnxruntime as ort
 
-from batchproof.runtime.cores import usable_cores as usable_cores
 from batchproof.tensors import Tensors
 
 Session: TypeAlias = ort.InferenceSession
