@@ -142,6 +142,16 @@ def test_control_without_a_limit_outlying_pixels_take_the_bits_of_the_rest(monke
     assert max(errors_beside_outlying_pixels(bundle)) > arithmetic.SOURCE_LIMITS["int8"]
 
 
+def test_values_that_the_model_itself_makes_large_are_not_refused(tmp_path):
+    """As a vision network's last layers are quiet on noise, and not on a photograph."""
+    body = "a = Gemm(x, w, c); r = Relu(a); y = MatMul(r, v)"
+    weights = np.random.default_rng(0).normal(0, 0.1, (128, 256))
+    model = simple(128, body, w=weights, c=np.full(256, -2.0), v=(256, 128))
+    rows = {"x": 2 * np.sign(weights.T[:8]).astype(np.float32)}
+    ours = load(export(model, tmp_path, precision="int8").path).run(rows)["y"]
+    assert error(ours, plain(model)(rows)["y"]) < ERRORS["int8"]
+
+
 def test_a_convolution_along_an_open_length_is_padded_at_any_length(tmp_path):
     model = simple("15,T", "y = Conv(x, w)", w=(101, 15, 3))
     bundle = export(model, tmp_path, precision="int16", max_length=40)

@@ -16,7 +16,7 @@ from batchproof.compiler.exact import grid, quantize
 from batchproof.compiler.exact.context import LARGEST_FLOAT32, LARGEST_OPERAND, ByteInput, Narrowing
 from batchproof.compiler.ir import portable
 from batchproof.compiler.ir.evaluate import run_rows_apart
-from batchproof.compiler.ir.graph import Graph, Node
+from batchproof.compiler.ir.graph import Graph, Node, computed_from
 from batchproof.compiler.ir.layout import Layouts
 from batchproof.compiler.lowering.ranges import Measuring, find_bounds
 from batchproof.compiler.operators import operator_for
@@ -32,9 +32,9 @@ _MEASURED_ROWS = 8
 # A product's error grows with the largest value that it reads. That may be this many times an
 # ordinary row's largest, which keeps the error within what the precision promises.
 _HEADROOM = {"int16": 32.0, "int8": 8.0}
-# A norm keeps a row's outliers from the products behind it. There it is the model that makes a few
-# tokens large, such as separators, and generated rows do not hold those.
-_MORE_IF_BOUNDED = 16.0
+# That limit is for the first product on a row's way. Behind it, and behind token ids, the model
+# itself makes some values large: a ResNet's last ones are 40 times larger on photos than on noise.
+_MORE_INSIDE = 64.0
 
 
 def plan(
@@ -58,7 +58,7 @@ def plan(
     work = (layouts[n.output].row_size * _by_channel(graph, n)[0].size for n in products)
     if max(work, default=0) < _LEAST_WORK:
         return Narrowing()
-    byte_inputs = _byte_inputs(graph, products, bounds, _HEADROOM[precision], rows, exactly)
+    byte_inputs = _byte_inputs(graph, products, _HEADROOM[precision], rows, exactly)
     limited = {n.output: _result_bound(graph, n, byte_inputs[n.output], bounds) for n in products}
     bounds = find_bounds(graph, layouts, limited)
     narrow: set[str] = set()
@@ -128,7 +128,6 @@ def _result_bound(graph: Graph, node: Node, fit: ByteInput, bounds: Mapping[str,
 def _byte_inputs(
     graph: Graph,
     products: list[Node],
-    bounds: Mapping[str, float],
     headroom: float,
     rows: Tensors,
     exactly: Measuring,
@@ -143,14 +142,16 @@ def _byte_inputs(
         for (name, axis), tap in zip(readers, measuring.outputs, strict=True):
             squares[name, axis].append(_mean_square(values[tap], axis))
             peaks[name, axis].append(np.abs(_channels_last(values[tap], axis)).max(axis=0))
+    floats = [spec.name for spec in graph.inputs if np.dtype(spec.dtype).kind == "f"]
+    exposed = computed_from(floats, (node for node in graph.nodes if node not in products))
     found: dict[str, ByteInput] = {}
     for (name, axis), nodes in readers.items():
         weights = [_mean_square(_by_channel(graph, node), 1) for node in nodes]
         factors = _factors(np.array(weights), np.array(squares[name, axis]))
         largest = np.sort((np.array(peaks[name, axis]) * factors).max(axis=1))
         limit = float(largest[len(largest) // 2]) * headroom
-        if bounds[name] <= LARGEST_OPERAND:
-            limit *= _MORE_IF_BOUNDED
+        if name not in exposed:
+            limit *= _MORE_INSIDE
         limit = min(max(limit, grid.TINY_FLOAT32), LARGEST_OPERAND)
         found |= {node.output: ByteInput(factors, limit) for node in nodes}
     return found
