@@ -96,6 +96,7 @@ def test_a_value_too_large_to_add_up_gives_no_mean():
         (AGES, [90] * 50, "drifted", "is now 90 "),
         ([30, 50] + [np.nan] * 18, [90] * 6 + [np.nan] * 54, "not judged", "from 6 values"),
         ([30, 50] * 5, [90] * 500, "not judged", "The reference has 10 values"),
+        (AGES[:34], [*AGES[:140], *[-900] * 34], "not judged", "34 values lay far outside"),
         (AGES, AGES + 1, "ok", "is now 41 "),
         (
             AGES,

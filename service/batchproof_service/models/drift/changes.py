@@ -14,7 +14,7 @@ import numpy as np
 
 from batchproof.bundle.stats import ColumnStats
 from batchproof.tensors import Array
-from batchproof_service.models.drift.sums import Moments
+from batchproof_service.models.drift.sums import NEAR, Moments
 
 MEAN_MARGIN = 0.2  # standard deviations
 SPREAD_MARGIN = 0.25  # of the spread
@@ -107,8 +107,9 @@ def of_far_values(share: float, unit: float, margin: float) -> Change:
     return Change("far values", share, unit * math.sqrt(variance), margin)
 
 
-def of_values(seen: ColumnStats, moments: Moments, unit: float) -> list[Change]:
+def of_values(seen: ColumnStats, moments: Moments, reference_rows: float) -> list[Change]:
     """The mean and the spread of a column that varied. Each error grows with the wider side."""
+    unit = unit_error(moments.present, reference_rows)
     shift, ratio = moments.capped.mean_and_std(moments.present)
     near_shift, near_ratio = moments.near.mean_and_std(moments.present)
     if seen.kurtosis > _HEAVY_TAILS and seen.mean_deviation:
@@ -119,6 +120,8 @@ def of_values(seen: ColumnStats, moments: Moments, unit: float) -> list[Change]:
     else:
         size = abs(near_ratio - 1)
         error = unit * max(1.0, near_ratio) * math.sqrt(max(0.0, seen.kurtosis - 1)) / 2
+        if near_ratio > 1:  # A small reference may have missed a tail. This is one value of it.
+            error = math.hypot(error, NEAR**2 / 2 / reference_rows)
     return [
         Change("mean", abs(shift), unit * max(1.0, ratio), MEAN_MARGIN),
         # A few far values widen the error above, and must not hide what all the others do.

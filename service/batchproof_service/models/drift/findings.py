@@ -188,7 +188,7 @@ def _number(seen: ColumnStats, moments: Moments, far: int, rows: int, reference:
             margin = changes.FAR_MARGIN if seen.std else changes.SHARE_MARGIN
             measured.append(changes.of_far_values(far / values, unit, margin))
             if seen.std:
-                measured += changes.of_values(seen, moments, unit)
+                measured += changes.of_values(seen, moments, reference_values)
         noun = "row" if values == rows else "value"
         judgement = _judgement(measured, values, reference_values, noun)
 

@@ -19,7 +19,7 @@ Sums = dict[str, Array]
 FARTHEST = 100.0  # standard deviations
 # A spread must not turn on one or two values, so for it they count as at most this far out, or as
 # far as the reference went.
-_NEAR = 5.0
+NEAR = 5.0
 # Past this a sum of squares could overflow, so the uncapped sums are NaN: not known.
 _SQUARABLE = 1e140
 
@@ -40,7 +40,7 @@ class Moments(NamedTuple):
     beyond_cap: float  # how many lay over `FARTHEST` out
     whole: Powers
     capped: Powers  # with each value at most `FARTHEST` out
-    near: Powers  # with each at most `_NEAR` out, or within the reference's range
+    near: Powers  # with each at most `NEAR` out, or within the reference's range
     near_distance: float  # the sum of those values' sizes
 
     @staticmethod
@@ -72,7 +72,7 @@ def column_sums(features: Array, table: Table, stats: Sequence[ColumnStats], kin
     with np.errstate(over="ignore"):
         # In float32, since the same number may have been read in either precision.
         single, (least, most) = features.astype(np.float32), np.array(ranges, np.float32).T
-        near = np.minimum((low - mean) / std, -_NEAR), np.maximum((high - mean) / std, _NEAR)
+        near = np.minimum((low - mean) / std, -NEAR), np.maximum((high - mean) / std, NEAR)
         sums = {
             kind: _moments((features - mean) / std, *near),
             f"{kind} far": ((single < least) | (single > most)).sum(axis=0),
@@ -100,7 +100,7 @@ def norm_sums(values: Sequence[Array], norms: Sequence[NormStats]) -> Sums:
     return sums
 
 
-def _moments(standard: Array, low: Array | float = -_NEAR, high: Array | float = _NEAR) -> Array:
+def _moments(standard: Array, low: Array | float = -NEAR, high: Array | float = NEAR) -> Array:
     """[sums, columns], in the order of `Moments`. `low` and `high` bound the near values."""
     missing = np.isnan(standard)
     standard[missing] = 0
