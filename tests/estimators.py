@@ -13,7 +13,7 @@ NUMBERS, TEXTS, CODES = ["weight", "visits", "dose"], ["ward", "insurer"], ["flo
 def patients(count, seed, blanks=0.0):
     """`visits` has many ties, `insurer` has rare values, and `floor` is a category in numbers."""
     rng = np.random.default_rng(seed)
-    insurers = ["state", "NA", "private", "none", "abroad"]
+    insurers = ["state", "NA", "private", "None", "abroad"]
     frame = pd.DataFrame({
         "weight": rng.lognormal(4.3, 0.3, count).round(1),
         "visits": 1.0 + rng.poisson(3, count),

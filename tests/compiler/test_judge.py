@@ -52,7 +52,7 @@ def moves_the_edges(patch):
 
 
 def swaps_two_rare_categories(patch):
-    look_up, swap = categories.look_up, {"none": "abroad", "abroad": "none"}
+    look_up, swap = categories.look_up, {"None": "abroad", "abroad": "None"}
     patch.setattr(
         categories,
         "look_up",

@@ -136,10 +136,14 @@ def test_the_columns_take_what_the_pipeline_takes(tmp_path):
     assert_same_answers(ours, model, rows)
     row = {"weight": None, "dose": 1, "ward": "north", "insurer": "NA"}
     assert ours.predict(row)[0]["unseen"] == ["ward"]
+    texts = {"ward": [[""]], "insurer": [["NA"]]}
+    (value,) = ours.run({"weight": [[np.nan]], "dose": [[1.0]], **texts})["value"]
+    assert value == ours.predict(row | {"ward": None})[0]["prediction"]
     with pytest.raises(InputError, match="'other' is not a category"):
         ours.predict(row | {"insurer": "other"})
-    with pytest.raises(InputError, match="column 'dose': The value is missing"):
-        ours.predict(row | {"dose": None})
+    for name in ("dose", "insurer"):  # The second has a category that is called None.
+        with pytest.raises(InputError, match=f"column '{name}': The value is missing"):
+            ours.predict(row | {name: None})
 
 
 class Doubled(pre.StandardScaler):

@@ -19,6 +19,7 @@ from batchproof.tensors import Array
 
 Rows = dict[str, Array]
 
+_TEXTS = ("category", "text")
 _MIXED_ROWS = 200
 # Each change of one value is made to this many rows, or to fewer if there are very many changes.
 _ROWS_A_CHANGE, _CHANGED_ROWS = 8, 2000
@@ -39,7 +40,7 @@ def as_arrays(rows: RawColumns, columns: Sequence[Column]) -> Rows:
     """Numbers as floats, and categories as objects, so that any cell can be replaced."""
     arrays = {}
     for column, cells in zip(columns, map(np.asarray, rows.values()), strict=True):
-        if column.kind == "category":
+        if column.kind in _TEXTS:
             arrays[column.name] = np.array([np.nan if is_blank(x) else x for x in cells], object)
         elif cells.dtype.kind == "f":
             arrays[column.name] = cells
@@ -113,17 +114,18 @@ def _changes(base: Rows, columns: Sequence[Column]) -> Iterator[tuple[str, Any, 
 
 
 def _categories(column: Column) -> Array:
+    if column.kind == "text":  # Its empty category is how it holds a missing value.
+        return np.array([text for text in column.categories if text], object)
     return np.array(column.categories, object if column.kind == "category" else float)
 
 
 def _unseen(column: Column) -> Any:
-    if not all(
-        category.lstrip("-").replace(".", "", 1).isdigit() for category in column.categories
-    ):
+    try:
+        number = int(max(map(float, _categories(column)))) + 4096
+    except (ValueError, OverflowError):
         # It sorts last. XGBoost 3.2 takes any other unseen name for the next one that it knows.
         return "~unseen"
-    number = int(max(map(float, column.categories))) + 4096
-    return str(number) if column.kind == "category" else number
+    return str(number) if column.kind in _TEXTS else number
 
 
 def spans(rows: Rows, columns: Sequence[Column]) -> Rows:

@@ -114,6 +114,8 @@ def _text_reader(column: Column, trimmed: bool) -> Reader:
     indices = {text: index for index, text in enumerate(column.categories)}
     markers = Markers.of(column.markers)
     blank = next((indices[text] for text in _BLANKS if text in indices), UNSEEN)
+    # Otherwise "None" is a category like any other, and no name for Python's None.
+    spells_blanks = column.missing and "" not in indices
     if trimmed:
         indices = {text.lstrip(" "): index for text, index in indices.items()} | indices
 
@@ -123,10 +125,14 @@ def _text_reader(column: Column, trimmed: bool) -> Reader:
         text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
         if isinstance(value, float) and text not in indices:  # A spreadsheet has no integers.
             text = text.removesuffix(".0")
-        if text in indices:
+        if text in indices and (
+            spells_blanks or isinstance(value, str | bytes) or not is_missing(value)
+        ):
             return indices[text]
         check_length(text)
         missing = is_missing(text if isinstance(value, bytes) else value, markers)
+        if missing and not column.missing:
+            raise InputError(NO_VALUE)
         if column.closed and not (missing and blank != UNSEEN):
             raise InputError(NO_VALUE if missing else unknown_category(text, column))
         return blank if missing else UNSEEN

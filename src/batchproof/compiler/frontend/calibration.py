@@ -187,15 +187,19 @@ def _raw(schema: Schema, inputs: Tensors, own: Mapping[Any, Any]) -> RawColumns:
     if not isinstance(schema, TableInput):
         return inputs
     marked = schema.table.missing is not None  # The library may not know the user's markers.
-    if schema.names and own and not (marked or schema.has_every_input(own)):
+    whole_inputs = schema.has_every_input(own) and len(schema.inputs) < schema.width
+    if schema.names and own and not (marked or whole_inputs):
         return dict(
             zip(schema.names, (own[key] for key in match_names(schema.names, own)), strict=True)
         )
     values = (schema.columns.values(inputs, index) for index in range(schema.width))
-    return {
-        column.name: cells_of(column, x) if column.kind in ("category", "text") else x
-        for column, x in zip(schema.table.columns, values, strict=True)
-    }
+    raw: dict[str, Any] = {}
+    for column, x in zip(schema.table.columns, values, strict=True):
+        if column.kind == "text":
+            raw[column.name] = [text or None for text in cells_of(column, x)]
+        else:
+            raw[column.name] = cells_of(column, x) if column.kind == "category" else x
+    return raw
 
 
 def _numbers_or_labels(cells: Cells) -> Array:

@@ -8,25 +8,24 @@ from typing import Any
 import numpy as np
 import onnx
 
-from batchproof.bundle.manifest import Column, Table, TensorSpec
+from batchproof.bundle.manifest import Column, Table
 from batchproof.compiler.frontend.classic import both_margins
 from batchproof.compiler.frontend.estimators import formulas
 from batchproof.compiler.frontend.estimators.categories import is_large, unseen_category, with_cells
 from batchproof.compiler.frontend.estimators.composite import label_of
 from batchproof.compiler.frontend.estimators.features import Feature, Features, InputColumn
+from batchproof.compiler.frontend.estimators.inputs import ALL_COLUMNS, add_inputs
 from batchproof.compiler.frontend.estimators.rules import Scores, predict, transform
 from batchproof.compiler.frontend.imported import Imported, plain_labels
 from batchproof.compiler.frontend.original import is_blank
 from batchproof.compiler.ir.builder import Builder, Value, integers
 from batchproof.compiler.ir.forest import ML, ML_OPSET
-from batchproof.compiler.ir.graph import OPSET, Graph, Node
+from batchproof.compiler.ir.graph import OPSET, Graph
 from batchproof.schema.answers import PROBABILITIES, VALUE
 from batchproof.schema.table_input import FEATURES
 from batchproof.tensors import Array
 
 _SAMPLE_ROWS = 8
-# The matrix of all the columns that the model was fitted on. The input has only those that it uses.
-_ALL_COLUMNS = "all_columns"
 
 
 def read_estimator(model: Any, names: Sequence[str], rows: Any, blanks: Sequence[Any]) -> Imported:
@@ -45,13 +44,18 @@ def read_estimator(model: Any, names: Sequence[str], rows: Any, blanks: Sequence
             for column, accepted in zip(inputs, listed, strict=True):
                 column.categories = {category: i for i, category in enumerate(accepted)}
             graph, scores = _build(model, inputs, cells, rows)
-        used = [index for index, column in enumerate(inputs) if column.used or not names]
-        columns = tuple(_describe(model, rows, i, inputs[i], listed[i]) for i in used)
+        used = {
+            index: _describe(model, rows, index, column, listed[index])
+            for index, column in enumerate(inputs)
+            if column.used or not names
+        }
 
-    _add_input(graph, used, len(inputs))
     is_classifier = bool(scores.probabilities or scores.margins or scores.label)
     classes = plain_labels(model.classes_) if is_classifier else ()
     _name_outputs(scores, classes)
+    first = model.steps[0][1] if hasattr(model, "steps") else model
+    by_column = hasattr(first, "transformers_") or any(inputs[index].is_text for index in used)
+    columns = add_inputs(graph, used, len(inputs), by_column=by_column and bool(names))
     return Imported(
         file=onnx.shape_inference.infer_shapes(graph.pruned().to_model()),
         inputs=[],
@@ -61,17 +65,6 @@ def read_estimator(model: Any, names: Sequence[str], rows: Any, blanks: Sequence
         answers_alone=len(graph.outputs) == 1,
         landmarks=[inputs[index].landmarks for index in used],
     )
-
-
-def _add_input(graph: Graph, used: list[int], count: int) -> None:
-    graph.inputs = [TensorSpec(FEATURES, "float64", (len(used),))]
-    node = Node("Identity", [FEATURES], [_ALL_COLUMNS])
-    if len(used) < count:
-        places = np.zeros(count, np.int64)
-        places[used] = range(len(used))
-        inputs = [FEATURES, graph.add_constant(places, "places")]
-        node = Node("Gather", inputs, [_ALL_COLUMNS], {"axis": 1})
-    graph.nodes.insert(0, node)
 
 
 def _cells(rows: Any, index: int) -> Array:
@@ -90,7 +83,7 @@ def _build(
     model: Any, inputs: Sequence[InputColumn], cells: Sequence[Array], rows: Any
 ) -> tuple[Graph, Scores]:
     graph = Graph([], [], opsets={"": OPSET, ML: ML_OPSET})
-    given = Value(Builder(graph, np.float64), _ALL_COLUMNS)
+    given = Value(Builder(graph, np.float64), ALL_COLUMNS)
     narrowed = formulas.rounded(given, np.float32)
     columns = [
         Feature(narrowed if own.dtype == np.float32 else given, len(inputs), index, source)
