@@ -63,10 +63,10 @@ class Metrics:
         )
         self._counter = cache(self._requests.labels)
 
-    def count(self, model: str, status: int) -> None:
-        self._counter(model, status).inc()
+    def count(self, model: str, status: int, requests: int = 1) -> None:
+        self._counter(model, status).inc(requests)
         if status >= 400:
-            self._errors.labels(model, status).inc()
+            self._errors.labels(model, status).inc(requests)
 
     def collect(self) -> Iterable[Metric]:
         """The counts of every worker."""

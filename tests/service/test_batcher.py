@@ -9,7 +9,7 @@ from batchproof.bundle.folder import open_bundle
 from batchproof.runtime.engine import Engine
 from batchproof.scorer import Scorer
 from batchproof.serving import Settings
-from batchproof.tensors import join, take
+from batchproof.tensors import take
 from batchproof_service.errors import QueueFullError, UnavailableError
 from batchproof_service.models.batcher import Batcher, Pace
 from batchproof_service.models.decisions import Asked
@@ -20,7 +20,7 @@ class Bench:
     """A batcher, and the event loop that it is given."""
 
     def __init__(self, path, hooks=(), **options):
-        self.now, self.runs, self.encodings, self.outcomes = 0.0, [], [], {}
+        self.now, self.runs, self.outcomes = 0.0, [], {}
         self._calls, self._woken = [], threading.Semaphore(0)
         self.scorer = Scorer(Engine(open_bundle(path), device="cpu"))
         own = {"on_run": lambda *_: None, "on_depth": lambda _: None, "clock": lambda: self.now}
@@ -34,19 +34,19 @@ class Bench:
 
     call_soon_threadsafe = call_soon
 
-    def encode(self, rows):
-        self.encodings.append(len(rows))
-        return self.scorer.encode(rows)
-
     def submit(self, name, rows):
         def done(outcome):
-            failed = isinstance(outcome, Exception)
-            self.outcomes[name] = outcome if failed else take(outcome[0].outputs, outcome[1])
+            if not isinstance(outcome, Exception):
+                run, first = outcome
+                outcome = take(run.outputs, slice(first, first + len(rows)))
+            self.outcomes[name] = outcome
 
-        self.batcher.submit(job := Job(Asked("id", len(rows)), rows, self.encode, self, done))
+        job = Job([Asked("id", len(rows))], self.scorer.encode(rows), len(rows), self, done)
+        self.batcher.submit(job)
         return job
 
     def turn_until(self, count):
+        self.batcher.flush(self)
         while len(self.outcomes) < count:
             assert self._woken.acquire(timeout=60)
             self._calls.pop(0)()
@@ -57,20 +57,19 @@ def bench(models):
     return Bench(models / "sums", max_queue_rows=20, max_queue_seconds=5)
 
 
-def test_the_requests_of_one_turn_share_a_run_and_each_gets_its_own_rows(bench):
+def test_the_jobs_of_one_turn_share_a_run_and_each_gets_its_own_rows(bench):
     for n in range(1, 5):
         bench.submit(n, [[n, 0, 0]] * n)
     bench.turn_until(4)
-    assert bench.encodings == bench.runs == [10]
+    assert bench.runs == [10]
     assert {n: o["y"].tolist() for n, o in bench.outcomes.items()} == {
         n: [[4 * n, n]] * n for n in range(1, 5)
     }
 
 
-@pytest.mark.parametrize("bad", [[3e38, 3e38, 3e38], [1, "a", 0], [1, 2]])
-def test_a_bad_row_fails_only_its_own_request(bench, bad):
+def test_a_row_that_overflows_fails_only_its_own_job(bench):
     for n in range(8):
-        bench.submit(n, [[1, 0, 0], bad] if n == 5 else [[n, 0, 0]])
+        bench.submit(n, [[1, 0, 0], [3e38] * 3] if n == 5 else [[n, 0, 0]])
     bench.turn_until(8)
     error = bench.outcomes.pop(5)
     assert (type(error), error.row) == (InputError, 1)
@@ -110,7 +109,7 @@ def test_with_no_thread_to_be_had_the_loop_makes_the_run(bench):
 def test_what_has_expired_or_been_withdrawn_is_never_run(bench):
     bench.submit("old", [[1, 0, 0]] * 7)
     bench.now = 4
-    bench.submit("withdrawn", [[1, 0, 0]] * 3).open = False
+    bench.submit("withdrawn", [[1, 0, 0]] * 3).withdraw_one()
     bench.submit("new", [[1, 0, 0]])
     bench.now = 6
     bench.turn_until(2)
@@ -127,9 +126,20 @@ def test_a_full_queue_refuses(bench):
 def test_a_large_request_takes_turns_with_a_small_one(models):
     queue = Queue(open_bundle(models / "sums").manifest, Settings())
     for name, rows in ((b"large", 10), (b"small", 1)):
-        queue.put(Job(Asked(name, rows), [], join), 0)
-    turns = [[(job.asked.request_id, a, b) for job, a, b in queue.take(4, 0)[0]] for _ in range(3)]
+        queue.put(Job([Asked(name, rows)], {}, rows), 0)
+    runs = [queue.take(4, 0)[0] for _ in range(3)]
+    turns = [[(job.requests[0].request_id, a, b) for job, a, b in parts] for parts in runs]
     assert turns == [[(b"large", 0, 4)], [(b"small", 0, 1), (b"large", 4, 7)], [(b"large", 7, 10)]]
+
+
+def test_a_job_of_several_requests_is_run_whole_while_one_of_them_waits(models):
+    queue = Queue(open_bundle(models / "sums").manifest, Settings())
+    jobs = [Job([Asked("a", 3), Asked("b", 3)], {}, 6) for _ in range(2)]
+    for job in jobs:
+        queue.put(job, 0)
+        job.withdraw_one()
+    jobs[0].withdraw_one()
+    assert queue.take(4, 0) == ([(jobs[1], 0, 6)], [])
 
 
 def test_runs_grow_while_they_are_quick_and_shrink_when_they_are_slow():

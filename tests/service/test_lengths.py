@@ -10,7 +10,7 @@ from batchproof.bundle.manifest import Length
 from batchproof.runtime.engine import Engine
 from batchproof.scorer import Scorer
 from batchproof.serving import Settings
-from batchproof.tensors import join, split
+from batchproof.tensors import split
 from batchproof_service.errors import QueueFullError
 from batchproof_service.models.decisions import Asked
 from batchproof_service.models.queue import Job, Queue
@@ -122,9 +122,8 @@ def test_widths_take_turns_so_long_rows_hold_a_short_one_up_once():
 
 def test_the_queue_is_bounded_in_values_and_frees_them(scorer):
     def put(lengths):
-        queue.put(
-            Job(Asked("id", len(lengths)), [rows_of(scorer.manifest.inputs, lengths)], join), 0
-        )
+        inputs = rows_of(scorer.manifest.inputs, lengths)
+        queue.put(Job([Asked("id", len(lengths))], inputs, len(lengths)), 0)
 
     # 28 bytes a place, so there is room for 100 places.
     queue = Queue(scorer.manifest, Settings(max_body_bytes=700))

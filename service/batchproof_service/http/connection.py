@@ -21,6 +21,7 @@ import msgspec
 
 from batchproof_service.errors import HttpError
 from batchproof_service.http.body import SILENCE_SECONDS, SMALL, STALLED
+from batchproof_service.http.dispatch import Dispatcher
 from batchproof_service.http.exchange import Exchange, Service
 from batchproof_service.http.head import Head
 from batchproof_service.http.protocol.call import JSON, Header
@@ -43,7 +44,7 @@ class Front:
     """All the connections of one process. They are timed in one sweep, not by a timer each."""
 
     def __init__(self, service: Service) -> None:
-        self.service = service
+        self.service, self.dispatcher = service, Dispatcher(service)
         self.connections: set[Connection] = set()
         self.heads: dict[object, Head] = {}  # by their text, or the text around their id
         self.sweep()
@@ -191,7 +192,7 @@ class Connection(asyncio.Protocol):
             return
         if self._exchanges and not (first := self._exchanges[0]).started and self._writing:
             if first.complete or first.refusal:
-                first.start()
+                self._front.dispatcher.start(first)
             elif first.head.headers.pop(b"expect", None) and first.head.version > "1.0":
                 self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         reading = self._writing and len(self._exchanges) < 2
@@ -257,11 +258,10 @@ class Connection(asyncio.Protocol):
             key, own_id = (text[: found.start()], text[found.end() :]), found[1]
             head = self._front.heads.get(key)
         if head and head.length == len(body):
-            exchange = Exchange(self._service, head, own_id, self._loop, self._respond)
+            exchange = Exchange(self._service, head, own_id, self._loop, self._respond, [body])
+            exchange.size, exchange.complete = len(body), True
             self._exchanges.append(exchange)
-            exchange.add(body)
-            exchange.complete = True
-            return exchange.start()
+            return self._front.dispatcher.start(exchange)
         self._feed(data)
         if len(self._exchanges) == 1 and not (self._midway or self._discarding):
             head = self._exchanges[0].head
@@ -331,7 +331,7 @@ class Connection(asyncio.Protocol):
             "headers": list(headers.items()),
         }
         head = Head(scope, service.settings, service.key)
-        self._arriving = Exchange(service, head, head.request_id, self._loop, self._respond)
+        self._arriving = Exchange(service, head, head.request_id or b"", self._loop, self._respond)
         self._exchanges.append(self._arriving)
         if not (parser.should_keep_alive() and scope["http_version"] == "1.1"):
             self._last = self._arriving

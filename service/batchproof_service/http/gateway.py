@@ -7,6 +7,7 @@ from typing import Any
 from starlette.types import Receive, Scope, Send
 
 from batchproof_service.http.body import SILENCE_SECONDS, SMALL, STALLED
+from batchproof_service.http.dispatch import Dispatcher
 from batchproof_service.http.exchange import Exchange, Service
 from batchproof_service.http.head import Head
 from batchproof_service.http.protocol.call import Header
@@ -15,6 +16,7 @@ from batchproof_service.http.protocol.call import Header
 class Gateway:
     def __init__(self, service: Service) -> None:
         self.service, self.state = service, service.state
+        self._dispatcher = Dispatcher(service)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         service, loop = self.service, asyncio.get_running_loop()
@@ -23,8 +25,9 @@ class Gateway:
         self.state.start()  # A host that mounts this app gives it no lifespan.
         answer = asyncio.Future[tuple[int, bytes, list[Header], bytes]]()
         head = Head(scope, service.settings, service.key)
-        exchange = Exchange(service, head, head.request_id, loop, lambda *x: answer.set_result(x))
-        watcher = loop.create_task(_feed(exchange, receive))
+        given_id = head.request_id or b""
+        exchange = Exchange(service, head, given_id, loop, lambda *x: answer.set_result(x))
+        watcher = loop.create_task(_feed(exchange, receive, self._dispatcher))
         try:
             either: list[asyncio.Future[Any]] = [answer, watcher]
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
@@ -37,7 +40,7 @@ class Gateway:
             exchange.close()
 
 
-async def _feed(exchange: Exchange, receive: Receive) -> None:
+async def _feed(exchange: Exchange, receive: Receive, dispatcher: Dispatcher) -> None:
     """Read the body and start the exchange. This returns only when the client has gone."""
     while not (exchange.complete or exchange.refusal):
         try:
@@ -50,7 +53,7 @@ async def _feed(exchange: Exchange, receive: Receive) -> None:
             return
         exchange.add(message.pop("body", b""))
         exchange.complete = not message.get("more_body")
-    exchange.start()
+    dispatcher.start(exchange)
     if exchange.refusal or (await receive())["type"] != "http.disconnect":
         await asyncio.Event().wait()
 

@@ -1,17 +1,15 @@
-"""Merging requests into runs. Rows are encoded, checked, scored and recorded a run at a time.
+"""Merging jobs into runs. Rows are scored, recorded and counted a run at a time.
 
 Nothing ever waits for a batch to fill: a run takes whatever arrived during the one before it. A
-request costs no task and no future, and any number of event loops may share a batcher.
+job costs no task and no future, and any number of event loops may share a batcher.
 """
 
 import threading
 import time
 from asyncio import AbstractEventLoop
-from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from itertools import groupby
 
 from batchproof.errors import DeviceError, InputError
 from batchproof.scorer import Scorer
@@ -49,8 +47,8 @@ class Pace:
             self.quick_rows = min(self.quick_rows, rows - 1)
         if seconds > _RUN_SECONDS:
             self.run_rows = max(self._fewest, rows // 2)
-        elif rows == self.run_rows and seconds < _RUN_SECONDS / 4:
-            self.run_rows = min(2 * rows, self._most)
+        elif rows > self.run_rows // 2 and seconds < _RUN_SECONDS / 4:
+            self.run_rows = min(2 * self.run_rows, self._most)
 
 
 class Batcher:
@@ -81,7 +79,6 @@ class Batcher:
         self._thread: ThreadPoolExecutor | None = None
         self._lock = threading.Lock()  # over the queue and what follows
         self._running = False
-        self._turn: AbstractEventLoop | None = None  # the loop that is about to start a run
         self._reported = 0
         self._began: float | None = None
 
@@ -91,21 +88,22 @@ class Batcher:
         began = self._began
         return 0.0 if began is None else self._clock() - began
 
+    @property
+    def job_rows(self) -> int:
+        """The most rows that several requests may bring to one job."""
+        return min(self._pace.run_rows, self._shared_rows)
+
     def submit(self, job: Job) -> None:
-        """Call this on the job's loop."""
+        """Call this on the job's loop, and then `flush` once no more jobs are at hand."""
         with self._lock:
             self._queue.put(job, self._clock())
             rows = self._queue.rows
             if rows > self._pace.quick_rows and rows >= _WORTH_A_RUN and not self._running:
                 self._start_thread(job.loop)
-            elif self._turn is not job.loop:
-                # The requests that were read in this turn of the loop all get here before it ends.
-                self._turn = job.loop
-                job.loop.call_soon(self._end_turn, job.loop)
 
-    def _end_turn(self, loop: AbstractEventLoop) -> None:
+    def flush(self, loop: AbstractEventLoop) -> None:
+        """Start on what is waiting: here and now if that is quick, or else in the thread."""
         with self._lock:
-            self._turn = None
             if self._running or not self._queue.rows:
                 return None
             if self._queue.rows > self._pace.quick_rows:
@@ -149,19 +147,19 @@ class Batcher:
                 parts, expired = self._queue.take(self._pace.run_rows, now)
                 if here is None:
                     self._report_depth(waiting)
-            if expired:
-                late = UnavailableError("The request waited too long in the queue.")
-                _hand_out(((job, late) for job in expired), here)
+            for job in expired:
+                _hand_out(job, UnavailableError("The request waited too long in the queue."), here)
             if parts:
                 self._score(parts, here)
         except Exception as error:
-            _hand_out(((job, error) for job, _, _ in parts), here)
+            for job, _, _ in parts:
+                _hand_out(job, error, here)
         self._began = None
 
     def _score(self, parts: list[Part], here: AbstractEventLoop | None) -> None:
         began, spent = self._clock(), time.thread_time()
         try:
-            inputs = _inputs(parts)
+            inputs = join([_inputs_of(*part) for part in parts])
             run = Run(inputs, self._run(inputs))
         except DeviceError:
             raise
@@ -169,80 +167,72 @@ class Batcher:
             if len(parts) == 1:
                 job, start, _ = parts[0]
                 own = error.shifted(start) if isinstance(error, InputError) else error
-                return _hand_out([(job, own)], here)
+                return _hand_out(job, own, here)
             run = None
         if run is None:
             # Some row is to blame. Run apart, the others get the bits that they would have had.
             self._score(parts[: len(parts) // 2], here)
             return self._score(parts[len(parts) // 2 :], here)
-        rows, took = count_rows(inputs), self._clock() - began
-        self._pace.learn(rows, took, time.thread_time() - spent)
-        finished = self._finish(parts, run, shared=rows <= self._shared_rows)
-        # A client that has its answer finds it counted: the loop takes no request in between.
-        if here:
-            _hand_out(finished, here)
-        self._on_run(parts, run, began - min([job.queued_at for job, _, _ in parts]), took)
-        return None if here else _hand_out(finished, here)
+        took = self._clock() - began
+        self._pace.learn(count_rows(inputs), took, time.thread_time() - spent)
+        waited = began - min([job.queued_at for job, _, _ in parts])
+        finished = self._finish(parts, run)
+        # A client that has its answer must find it counted. On the loop, no request gets in
+        # between the two, so there the answers can go first.
+        if here is None:
+            self._on_run(parts, run, waited, took)
+        for job, outcome in finished:
+            _hand_out(job, outcome, here)
+        if here is not None:
+            self._on_run(parts, run, waited, took)
+        return None
 
-    def _finish(self, parts: list[Part], run: Run, *, shared: bool) -> list[tuple[Job, Outcome]]:
+    def _finish(self, parts: list[Part], run: Run) -> list[tuple[Job, tuple[Run, int]]]:
         """The jobs whose last rows were in this run, once they are on record."""
-        finished: list[tuple[Job, tuple[Run, slice]]] = []
-        at, whole = 0, True
+        finished: list[tuple[Job, tuple[Run, int]]] = []
+        shared = len(parts) == 1 or count_rows(run.inputs) <= self._shared_rows
+        first = 0
         for job, start, end in parts:
-            rows = slice(at, at := at + end - start)
-            if shared and end - start == job.asked.rows:
-                finished.append((job, (run, rows)))
-                continue
-            whole = False
-            job.outputs.append(take(run.outputs, rows))
-            if end == job.asked.rows:
-                finished.append((job, (Run(job.tensors(), join(job.outputs)), slice(0, end))))
-                job.outputs.clear()
+            if shared and end - start == job.rows:
+                finished.append((job, (run, first)))
+            else:
+                job.outputs.append(take(run.outputs, slice(first, first + end - start)))
+                if end == job.rows:
+                    finished.append((job, (Run(job.inputs, join(job.outputs)), 0)))
+                    job.outputs.clear()
+            first += end - start
         if self._record and finished:
-            if not whole:
-                run = Run(
-                    join([take(own.inputs, rows) for _, (own, rows) in finished]),
-                    join([take(own.outputs, rows) for _, (own, rows) in finished]),
-                )
-            self._record([job.asked for job, _ in finished], run.inputs, run.outputs)
-        return [*finished]
+            requests, inputs, outputs = [], [], []
+            for job, (own, first) in finished:
+                requests += job.requests
+                inputs.append(job.inputs)
+                outputs.append(take(own.outputs, slice(first, first + job.rows)))
+            self._record(requests, join(inputs), join(outputs))
+        return finished
 
     def _report_depth(self, depth: int) -> None:
         self._on_depth(depth - self._reported)
         self._reported = depth
 
 
-def _inputs(parts: list[Part]) -> Tensors:
-    """The values of neighbours that came in one form are encoded in one call."""
-    each = (
-        (job.encode, job.values)
-        if end - start == job.asked.rows
-        else (join, [take(job.tensors(), slice(start, end))])
-        for job, start, end in parts
-    )
-    groups = groupby(each, lambda pair: pair[0])
-    return join([encode([x for _, values in group for x in values]) for encode, group in groups])
+def _inputs_of(job: Job, start: int, end: int) -> Tensors:
+    return job.inputs if end - start == job.rows else take(job.inputs, slice(start, end))
 
 
-def _hand_out(finished: Iterable[tuple[Job, Outcome]], here: AbstractEventLoop | None) -> None:
-    """Each loop is woken once, for all of its jobs."""
-    by_loop = defaultdict[AbstractEventLoop, list[tuple[Job, Outcome]]](list)
-    for pair in finished:
-        if (job := pair[0]).open:
-            job.open = False
-            by_loop[job.loop].append(pair)
-    for loop, theirs in by_loop.items():
-        if loop is here:
-            _tell(theirs)
-        else:
-            with suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
-                loop.call_soon_threadsafe(_tell, theirs)
+def _hand_out(job: Job, outcome: Outcome, here: AbstractEventLoop | None) -> None:
+    if not job.open:
+        return
+    job.open = False
+    if job.loop is here:
+        _call_done(job, outcome)
+    else:
+        with suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
+            job.loop.call_soon_threadsafe(_call_done, job, outcome)
 
 
-def _tell(finished: list[tuple[Job, Outcome]]) -> None:
-    for job, outcome in finished:
-        try:
-            done, job.done = job.done, None  # It points back to the job.
-            done(outcome)
-        except Exception as error:
-            log_failure("answer not delivered", error)
+def _call_done(job: Job, outcome: Outcome) -> None:
+    done, job.done = job.done, None  # It points back to the job.
+    try:
+        done(outcome)
+    except Exception as error:
+        log_failure("answer not delivered", error)

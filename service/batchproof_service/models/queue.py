@@ -1,7 +1,6 @@
-"""Requests that wait for a model, and which of their rows go into the next run."""
+"""Jobs that wait for a model, and which of their rows go into the next run."""
 
 from collections import deque
-from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -9,45 +8,46 @@ import msgspec
 from batchproof.bundle.manifest import Manifest
 from batchproof.schema.answers import Answer
 from batchproof.serving import Settings
-from batchproof.tensors import Array, Tensors, join, row_lengths
+from batchproof.tensors import Array, Tensors, row_lengths
 from batchproof_service.errors import QueueFullError
 from batchproof_service.models.decisions import Asked
 from batchproof_service.models.scheduler import next_run
 
 
 class Run(msgspec.Struct):
-    """Scored rows, which several jobs may share."""
+    """Scored rows, which several requests may share."""
 
     inputs: Tensors
     outputs: Tensors
-    answers: list[Answer] | None = None  # made for the first job that needs them
+    answers: list[Answer] | None = None  # made for the first request that needs them
 
 
-Outcome = tuple[Run, slice] | Exception  # The slice is the job's rows of the run.
+Outcome = tuple[Run, int] | Exception  # The number is the job's first row in the run.
 
 
 class Job(msgspec.Struct, eq=False):
-    """A request's rows. `encode` makes checked tensors of its `values`, or of many jobs' at once.
+    """The checked rows of one request, or of several small ones.
 
-    `done` gets the outcome on `loop`, once, unless `open` has been cleared to withdraw the job.
+    `done` gets the outcome on `loop`, once, unless every request has been withdrawn by then.
     """
 
-    asked: Asked
-    values: list[Any]
-    encode: Callable[[list[Any]], Tensors]
+    requests: list[Asked]
+    inputs: Tensors
+    rows: int
     loop: Any = None
     done: Any = None
-    open: bool = True
+    open: bool = True  # whether the outcome is still awaited
+    withdrawn: int = 0
     queued_at: float = 0.0
     taken: int = 0  # rows handed to runs so far
     lengths: Array | None = None  # of each row, if the model has an open length
-    outputs: list[Tensors] = []
+    outputs: list[Tensors] = []  # of the runs so far, if it takes several
 
-    def tensors(self) -> Tensors:
-        """Encode this job's values now, and apart from any other's."""
-        inputs = self.encode(self.values)
-        self.values, self.encode = [inputs], join
-        return inputs
+    def withdraw_one(self) -> None:
+        """The client of one of the requests has gone."""
+        self.withdrawn += 1
+        if self.withdrawn == len(self.requests):
+            self.open = False
 
 
 Part = tuple[Job, int, int]  # and the start and end of some of its rows
@@ -68,19 +68,22 @@ class Queue:
         self.rows = 0  # that are waiting
 
     def put(self, job: Job, now: float) -> None:
-        rows, places = self.rows + job.asked.rows, self._places
+        """An empty queue takes any one request, however large."""
+        rows, places = self.rows + job.rows, self._places
         if self._length:
-            job.lengths = row_lengths(job.tensors(), self._open_inputs)
+            job.lengths = row_lengths(job.inputs, self._open_inputs)
             places += int(job.lengths.sum())
-        if self.rows and (rows > self._most_rows or places > self._most_places):
+        too_many = rows > self._most_rows or places > self._most_places
+        if too_many and (self.rows or len(job.requests) > 1):
             raise QueueFullError("This model's queue is full. Try again shortly.")
         job.queued_at, self.rows, self._places = now, rows, places
         self._jobs.append(job)
 
     def take(self, room: int, now: float) -> tuple[list[Part], list[Job]]:
-        """Up to `room` rows for one run, and the jobs that have waited too long to start.
+        """About `room` rows for one run, and the jobs that have waited too long to start.
 
-        What is left of a large request goes to the back, so all take turns.
+        What is left of a large request goes to the back, so all take turns. A job of several
+        requests is never cut, so if it fails, none of its rows has been counted yet.
         """
         parts: list[Part] = []
         expired: list[Job] = []
@@ -90,12 +93,12 @@ class Queue:
             waiting = [job.lengths[job.taken :] for job in live if job.lengths is not None]
             order, room = next_run(waiting, self._length, room)
             jobs = self._jobs = deque(live[index] for index in order)
-        while jobs and room:
+        while jobs and room > 0:
             job = jobs.popleft()
-            if (not job.open or job.queued_at < oldest) and self._drop(job, oldest, expired):
+            if self._drop(job, oldest, expired):
                 continue
-            start, end = job.taken, job.asked.rows
-            if end > start + room:
+            start, end = job.taken, job.rows
+            if end > start + room and len(job.requests) == 1:
                 end = start + room
                 jobs.append(job)
             self._advance(job, end)
@@ -104,10 +107,12 @@ class Queue:
         return parts, expired
 
     def _drop(self, job: Job, oldest: float, expired: list[Job]) -> bool:
+        """Whether the job was withdrawn or has expired. If so, its rows no longer count."""
         if job.open and (job.taken or job.queued_at >= oldest):
             return False
-        expired += [job] * job.open
-        self._advance(job, job.asked.rows)
+        if job.open:
+            expired.append(job)
+        self._advance(job, job.rows)
         return True
 
     def _advance(self, job: Job, end: int) -> None:

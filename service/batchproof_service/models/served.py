@@ -16,12 +16,12 @@ from batchproof.schema.answers import class_output
 from batchproof.schema.image_input import IMAGE
 from batchproof.scorer import Scorer
 from batchproof.serving import DATATYPES, TEXT, Settings
-from batchproof.tensors import count_rows, take
+from batchproof.tensors import Array, count_rows, take
 from batchproof_service.metrics import Metrics
 from batchproof_service.models.batcher import Batcher
 from batchproof_service.models.decisions import decision_log
 from batchproof_service.models.drift.monitor import Monitor
-from batchproof_service.models.queue import Part, Run
+from batchproof_service.models.queue import Job, Part, Run
 
 
 class ServedModel:
@@ -79,8 +79,8 @@ class _Bookkeeper:
         self._waited.observe(waited)
         self._took.observe(took)
         # A check asks about the server, so its rows say nothing of what the model meets in use.
-        if any(checks := [job.asked.check for job, _, _ in parts]):
-            traffic = ~np.repeat(checks, [end - start for _, start, end in parts])
+        if any(asked.check for job, _, _ in parts for asked in job.requests):
+            traffic = np.concatenate([_is_traffic(*part) for part in parts])
             inputs, outputs = take(inputs, traffic), take(outputs, traffic)
         if not count_rows(inputs):
             return
@@ -93,3 +93,9 @@ class _Bookkeeper:
         if found:
             for column, count in collections.Counter(column for _, column in found).items():
                 metric.labels(self._name, column).inc(count)
+
+
+def _is_traffic(job: Job, start: int, end: int) -> Array:
+    """For each of these rows of a job, whether its request was no check."""
+    each = [not asked.check for asked in job.requests]
+    return np.repeat(each, [asked.rows for asked in job.requests])[start:end]

@@ -1,7 +1,7 @@
-"""What every wire format makes of a request: a job that can write its own answer."""
+"""What every wire format makes of a request: its rows, and how to write their answer."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import msgspec
@@ -10,9 +10,10 @@ import numpy as np
 from batchproof.bundle.manifest import TensorSpec
 from batchproof.errors import counted
 from batchproof.serving import Settings
-from batchproof.tensors import row_lengths
+from batchproof.tensors import Tensors, join, row_lengths
 from batchproof_service.errors import HttpError
-from batchproof_service.models.queue import Job, Run
+from batchproof_service.models.decisions import Asked
+from batchproof_service.models.queue import Run
 from batchproof_service.models.served import ServedModel
 
 Header = tuple[bytes, bytes]
@@ -28,9 +29,20 @@ NUMBER_BYTES = len("-1.1754943508222875e-38,")
 to_json = msgspec.json.Encoder().encode
 
 
-class Call(Job, kw_only=True):
+class Call(msgspec.Struct, eq=False):
+    """A decoded request. `encode` makes checked tensors of its `values`, or of many calls'."""
+
+    asked: Asked
+    values: list[Any]
+    encode: Callable[[list[Any]], Tensors]
     model: ServedModel
     has_files: bool = False  # whether its `values` are images that are still to be decoded
+
+    def tensors(self) -> Tensors:
+        """Encode this call's values now, and apart from any other's."""
+        inputs = self.encode(self.values)
+        self.values, self.encode = [inputs], join
+        return inputs
 
     def reply(self, run: Run, rows: slice) -> Reply:
         raise NotImplementedError
@@ -42,11 +54,12 @@ class Call(Job, kw_only=True):
     def answer_bytes(self, settings: Settings) -> int:
         """What the answer will take, or its tensors if they take more. Too much is refused."""
         manifest, rows = self.model.manifest, self.asked.rows
-        lengths = row_lengths(self.tensors(), manifest.open_inputs) if manifest.length else [1]
-        distinct, places = np.unique(lengths, return_inverse=True)
-        each = ([spec.at(int(length)) for spec in manifest.outputs] for length in distinct)
-        sizes = np.array([max(self.row_bytes(x), sum(s.row_bytes for s in x)) for x in each])
-        totals = np.broadcast_to(sizes[places], rows).cumsum()
+        if manifest.length:
+            lengths = row_lengths(self.tensors(), manifest.open_inputs).tolist()
+            sizes = {length: self._most_bytes(length) for length in set(lengths)}
+            totals = np.cumsum([sizes[length] for length in lengths])
+        else:
+            totals = np.arange(1, rows + 1) * self._most_bytes(1)
         if (fit := int(totals.searchsorted(settings.max_answer_bytes, "right"))) < rows:
             remedy = (
                 f"Send at most {fit:,} of them at a time" if fit else "Raise --max-answer-bytes"
@@ -57,6 +70,10 @@ class Call(Job, kw_only=True):
                 f"server's limit of {settings.max_answer_bytes:,}. {remedy}.",
             )
         return int(totals[-1])
+
+    def _most_bytes(self, length: int) -> int:
+        outputs = [spec.at(length) for spec in self.model.manifest.outputs]
+        return max(self.row_bytes(outputs), sum(spec.row_bytes for spec in outputs))
 
 
 def json_bytes(spec: TensorSpec) -> int:
