@@ -149,9 +149,8 @@ def _byte_inputs(
         weights = [_mean_square(_by_channel(graph, node), 1) for node in nodes]
         factors = _factors(np.array(weights), np.array(squares[name, axis]))
         largest = np.sort((np.array(peaks[name, axis]) * factors).max(axis=1))
-        limit = float(largest[len(largest) // 2]) * headroom
-        if name not in exposed:
-            limit *= _MORE_INSIDE
+        ordinary = float(largest[len(largest) // 2])
+        limit = headroom * (ordinary if name in exposed else max(ordinary, 1.0) * _MORE_INSIDE)
         limit = min(max(limit, grid.TINY_FLOAT32), LARGEST_OPERAND)
         found |= {node.output: ByteInput(factors, limit) for node in nodes}
     return found
@@ -167,7 +166,8 @@ def _factors(weight_squares: Array, value_squares: Array) -> Array:
     """
     weights = np.sqrt(portable.average(weight_squares))
     shares = weights * np.sqrt(portable.average(value_squares))
-    ordinary = max(np.sort(shares)[len(shares) // 2], shares.max() / 2**10, grid.TINY)
+    # After a Relu most channels may be zero in a few rows, and then the median is too.
+    ordinary = max(np.sort(shares)[len(shares) // 2], float(portable.average(shares)), grid.TINY)
     factors = weights / np.sqrt(np.maximum(shares, ordinary))
     factors = np.maximum(factors / max(factors.max(), grid.TINY), 2.0**-60)
     return np.asarray(factors.astype(np.float32), np.float64)
