@@ -57,7 +57,12 @@ class Window:
                 for a, b in taps
             ]
         span = (self.steps - 1) * self.stride + 1
-        starts = (tap * self.dilation for tap in range(self.kernel))
+        starts = [tap * self.dilation for tap in range(self.kernel)]
+        if axis == -1 and 1 < self.stride < self.kernel:
+            # A slice that skips along the last axis is slow, so the taps share as few as they can.
+            phases = [x.cut(axis, start, END, self.stride) for start in range(self.stride)]
+            shifts = (divmod(start, self.stride) for start in starts)
+            return [phases[phase].cut(axis, shift, shift + self.steps) for shift, phase in shifts]
         return [x.cut(axis, start, start + span, self.stride) for start in starts]
 
     def counts(self, *, with_padding: bool) -> Array:
@@ -126,7 +131,8 @@ def _convolve(
     channel_axis = -len(kernel) - 1
 
     def patches(x: Value) -> Value:
-        taps = _slide(x, windows, partial(x.builder.concat, axis=channel_axis))
+        join = partial(x.builder.concat, axis=channel_axis)
+        taps = _slide(x, windows, join, multiplies=prod(kernel) > 1)
         return taps.reshape(0, *lead, matrix.shape[-1], -1)
 
     def columns(x: Value) -> Value:
@@ -194,10 +200,20 @@ def _padded(x: Value, windows: Sequence[Window], fill: float, leading: int) -> V
     return x.op("Pad", integers(pads), fill).known_nonnegative(signless) if any(pads) else x
 
 
-def _slide(x: Value, windows: Sequence[Window], combine: Callable[[list[Value]], Value]) -> Value:
-    """Combine the kernel's taps along one axis at a time, the last axis first."""
-    for back, window in enumerate(reversed(windows), start=1):
-        x = combine(window.taps(x, -back))
+def _slide(
+    x: Value,
+    windows: Sequence[Window],
+    combine: Callable[[list[Value]], Value],
+    *,
+    multiplies: bool = False,
+) -> Value:
+    """Combine the kernel's taps along one axis at a time.
+
+    The last axis is the slowest to slice. So it goes first if the values multiply, and else last.
+    """
+    by_axis = list(enumerate(windows, start=-len(windows)))
+    for axis, window in reversed(by_axis) if multiplies else by_axis:
+        x = combine(window.taps(x, axis))
     return x
 
 
