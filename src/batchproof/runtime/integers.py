@@ -2,8 +2,9 @@
 
 A file's bytes have no sign, and stand about a zero of 128, which every processor multiplies
 rightly. With a sign they stand for the same integers. A signed right side is quicker, but without
-VNNI that kernel saturates, silently. CUDA has a kernel only for a sign on both sides. So a form is
-used only once the device has got its worst cases right.
+VNNI that kernel adds pairs of products in 16 bits, which saturates, silently, unless one side has
+only 7 bits. CUDA has a kernel only for a sign on both sides. So a form is used only once the device
+has got its worst cases right.
 """
 
 from collections.abc import Sequence
@@ -18,6 +19,7 @@ from batchproof.tensors import Tensors
 
 # How the names of a side's constants start: its weights, and the zero that types its activations.
 LEFT, RIGHT = "left_bytes", "right_bytes"
+SEVEN_BIT_RIGHT = f"{RIGHT}_seven_bit"  # the right side of a product in which one side has 7 bits
 ZERO = 128
 _INT8 = 3  # in ONNX's list of types
 _FLIP_TOP_BIT = bytes(byte ^ ZERO for byte in range(256))
@@ -44,6 +46,18 @@ _NODES = """
     columns = QuantizeLinear(patches, one, right_bytes_zero)
     of_weights = MatMulInteger(left_bytes_weights, columns, left_bytes_zero, right_bytes_zero)
     convolution = Cast<to=1>(of_weights)
+    row_sizes = Relu(extremes)
+    small_rows = QuantizeLinear(row_sizes, one, left_bytes_lowest)
+    by_small = MatMulInteger(
+        small_rows, right_bytes_seven_bit_weights, left_bytes_lowest, right_bytes_seven_bit_zero
+    )
+    seven_bit_dense = Cast<to=1>(by_small)
+    column_sizes = Relu(patches)
+    small_columns = QuantizeLinear(column_sizes, one, right_bytes_seven_bit_low)
+    of_small = MatMulInteger(
+        left_bytes_weights, small_columns, left_bytes_zero, right_bytes_seven_bit_low
+    )
+    seven_bit_convolution = Cast<to=1>(of_small)
 """
 OPERATIONS = {
     "multiply_subtract": "a multiply then a subtraction in float32",
@@ -58,6 +72,8 @@ OPERATIONS = {
     "batched": "a batched MatMul of 24 bits",
     "dense": "a product of bytes with weights",
     "convolution": "a product of weights with bytes",
+    "seven_bit_dense": "a product of 7-bit values with weights",
+    "seven_bit_convolution": "a product of weights with 7-bit values",
 }
 
 
@@ -74,7 +90,10 @@ def miscomputed(card: int | None) -> tuple[str, ...]:
 def _signed_sides(card: int | None) -> tuple[str, ...]:
     if card is not None:
         return LEFT, RIGHT
-    return () if failures(None, (RIGHT,)) else (RIGHT,)
+    for sides in ((RIGHT,), (SEVEN_BIT_RIGHT,)):
+        if not failures(None, sides):
+            return sides
+    return ()
 
 
 @cache
@@ -118,7 +137,10 @@ def _weights() -> Any:
 
 
 def constants() -> Tensors:
-    whole = {f"{side}_zero": 0 for side in (LEFT, RIGHT)} | {
+    whole = {f"{side}_zero": 0 for side in (LEFT, RIGHT, SEVEN_BIT_RIGHT)} | {
+        f"{LEFT}_lowest": -ZERO,
+        f"{SEVEN_BIT_RIGHT}_low": -64,
+        f"{SEVEN_BIT_RIGHT}_weights": _weights().T,
         f"{LEFT}_weights": _weights(),
         f"{RIGHT}_weights": _weights().T,
         f"{RIGHT}_identity": np.eye(_WIDTH),
@@ -154,6 +176,8 @@ def hard_cases() -> tuple[Tensors, Tensors]:
         batched=heads @ head_weights,
         dense=extremes @ weights.T,
         convolution=weights @ patches,
+        seven_bit_dense=extremes.clip(0) @ weights.T,
+        seven_bit_convolution=weights @ patches.clip(0),
     )
 
 

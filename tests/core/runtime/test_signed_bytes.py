@@ -7,17 +7,18 @@ import pytest
 from batchproof import BatchproofError, load
 from batchproof.bundle.folder import MODEL
 from batchproof.runtime import integers, session
-from batchproof.runtime.integers import CHECK, LEFT, OPERATIONS, RIGHT, with_signs
+from batchproof.runtime.integers import CHECK, LEFT, OPERATIONS, RIGHT, SEVEN_BIT_RIGHT, with_signs
 from batchproof.tensors import changed_rows
 from tests.graphs import export, in_reference, plain, rows_for
 from tests.operators import NARROW_CASES
 
-FORMS = [(), (RIGHT,), (LEFT, RIGHT)]
+FORMS = [(), (SEVEN_BIT_RIGHT,), (RIGHT,), (LEFT, RIGHT)]
 
 
-@pytest.fixture(scope="module", params=["dense", "convolution"])
+@pytest.fixture(scope="module", params=["dense int16", "dense int8", "convolution int8"])
 def bundle(request, tmp_path_factory):
-    return export(NARROW_CASES[request.param](), tmp_path_factory.mktemp("m"), precision="int16")
+    name, precision = request.param.split()
+    return export(NARROW_CASES[name](), tmp_path_factory.mktemp("m"), precision=precision)
 
 
 @pytest.fixture
@@ -61,7 +62,8 @@ def test_the_expected_values_are_onnxs_own_in_every_form(sides):
 def test_signs_change_no_bit_of_a_model(bundle, sides):
     model = onnx.load_from_string(with_signs(bundle.read(MODEL), sides))
     rows = rows_for(model, 4)
-    assert has_signs(model) == bool(sides)
+    unchanged = not sides or (sides, bundle.manifest.precision) == ((SEVEN_BIT_RIGHT,), "int16")
+    assert has_signs(model) != unchanged
     assert not changed_rows(
         plain(onnx.load(bundle.path / MODEL))(rows), in_reference(model, rows)
     ).any()
@@ -75,6 +77,16 @@ def test_a_processor_that_gets_signs_right_is_given_them(bundle, runtime):
     opened = runtime(rightly)
     load(bundle.path, device="cpu")
     assert has_signs(opened[-1])
+
+
+def test_a_processor_whose_signed_kernel_saturates_gets_it_for_seven_bits_only(bundle, monkeypatch):
+    monkeypatch.setattr(
+        integers, "failures", lambda card, sides: ("dense",) if RIGHT in sides else ()
+    )
+    model = onnx.load_from_string(integers.for_device(bundle.read(MODEL), None))
+    signed = [x.name for x in model.graph.initializer if x.data_type == onnx.TensorProto.INT8]
+    assert all(name.startswith(SEVEN_BIT_RIGHT) for name in signed)
+    assert bool(signed) == (bundle.manifest.precision == "int8")
 
 
 def without_the_top_bit(content):
@@ -96,6 +108,6 @@ def test_control_a_processor_that_gets_both_wrong_serves_only_full_precision(
     bundle, runtime, ready
 ):
     runtime(without_the_top_bit)
-    with pytest.raises(BatchproofError, match=r"serves no int16 model.* a product of bytes"):
+    with pytest.raises(BatchproofError, match=r"serves no int\d+ model.* a product of bytes"):
         load(bundle.path, device="cpu")
     assert load(ready, device="cpu").arithmetic == "exact"

@@ -7,6 +7,7 @@ largest entry is 127, and rounded to a byte. For 16 bits, what that rounding too
 
 Bytes are stored without a sign, about a zero of 128, since that is the only form which every
 processor multiplies rightly. `runtime/integers.py` may give them a sign, and finds them by name.
+Where the activations are not negative they have only 7 bits, and the right side is named for that.
 
 cuBLAS may refuse a product of bytes unless its terms, and the columns of its right side, come in
 fours. So both are padded: the weights with zeros, and the activations with any of their values.
@@ -18,7 +19,7 @@ import numpy as np
 
 from batchproof.compiler.exact import grid
 from batchproof.compiler.ir.builder import Builder, Value, integers
-from batchproof.runtime.integers import LEFT, RIGHT, ZERO
+from batchproof.runtime.integers import LEFT, RIGHT, SEVEN_BIT_RIGHT, ZERO
 from batchproof.tensors import Array
 
 # Twice this many products of two bytes, without their zero taken off, fit an int32.
@@ -31,13 +32,18 @@ def times_weights(x: Value, weights: Array, count: int) -> Value:
     """`x @ weights.T`, with `count` bytes for each value."""
     outputs, terms = weights.shape[-2:]
     weights = _with_zeros(_with_zeros(weights, -1), -2)
-    (parts, unit), (slices, units) = _bytes(x, [-1], count, LEFT), _weight_bytes(weights, count)
+    seven_bits = count == 1 and x.nonnegative
+    right = SEVEN_BIT_RIGHT if seven_bits else RIGHT
+    zero = _stored(x.builder, np.array(-ZERO if seven_bits else 0), LEFT)  # so 0 to 127 are stored
+    (parts, unit), (slices, units) = _bytes(x, [-1], count, zero), _weight_bytes(weights, count)
     parts = [_in_fours(part, -1, terms) for part in parts]
     pairs = [
-        (x.builder.concat(parts[:n], -1), _stored(x.builder, w.swapaxes(-1, -2), RIGHT))
+        (x.builder.concat(parts[:n], -1), _stored(x.builder, w.swapaxes(-1, -2), right))
         for n, w in enumerate(slices, start=1)
     ]
-    product = _sum(pairs) * unit * units.swapaxes(-1, -2)
+    product = (
+        _sum(pairs, zero, _stored(x.builder, np.array(0), right)) * unit * units.swapaxes(-1, -2)
+    )
     return product.cut(-1, 0, outputs) if outputs % _GROUP else product
 
 
@@ -54,13 +60,16 @@ def weights_times(
     There are `places` columns, or None if that follows an open length.
     """
     terms, weights = weights.shape[-1], _with_zeros(weights, -1)
-    (parts, unit), (slices, units) = _bytes(x, axes, count, RIGHT), _weight_bytes(weights, count)
+    zero = _stored(x.builder, np.array(0), RIGHT)
+    if count == 1 and x.nonnegative:  # With a sign, they are then from -64 to 63.
+        zero = _stored(x.builder, np.array(-64), SEVEN_BIT_RIGHT)
+    (parts, unit), (slices, units) = _bytes(x, axes, count, zero), _weight_bytes(weights, count)
     parts = [_in_fours(_in_fours(columns(part), -2, terms), -1, places) for part in parts]
     pairs = [
         (_stored(x.builder, w, LEFT), x.builder.concat(parts[:n], -2))
         for n, w in enumerate(slices, start=1)
     ]
-    total = _sum(pairs)
+    total = _sum(pairs, _stored(x.builder, np.array(0), LEFT), zero)
     if places is None:
         total = _first(total, -1, x.op("Shape", start=-1))
     elif places % _GROUP:
@@ -89,9 +98,9 @@ def _first(x: Value, axis: int, count: Value) -> Value:
     return x.op("Slice", integers([0]), count, integers([axis]))
 
 
-def _bytes(x: Value, axes: Sequence[int], count: int, side: str) -> tuple[list[Value], Value]:
+def _bytes(x: Value, axes: Sequence[int], count: int, zero: Value) -> tuple[list[Value], Value]:
     """x and x', and their unit."""
-    most, zero = grid.largest(x, axes), _stored(x.builder, np.zeros(()), side)
+    most = grid.largest(x, axes)
     x = x * (_TOP / most)
     low = (x - x.op("Round")).op("QuantizeLinear", 1 / _FINER, zero)
     return [x.op("QuantizeLinear", 1.0, zero), low][:count], most / _TOP
@@ -106,8 +115,7 @@ def _weight_bytes(weights: Array, count: int) -> tuple[list[Array], Array]:
     return [high, np.concatenate([low, high], axis=-1)][:count], units
 
 
-def _sum(pairs: list[tuple[Value, Value]]) -> Value:
-    zeros = [_stored(pairs[0][0].builder, np.zeros(()), side) for side in (LEFT, RIGHT)]
+def _sum(pairs: list[tuple[Value, Value]], *zeros: Value) -> Value:
     high, *low = (a.op("MatMulInteger", b, *zeros).cast(np.float32) for a, b in pairs)
     return high + low[0] * (1 / _FINER) if low else high
 
