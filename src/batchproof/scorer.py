@@ -84,7 +84,11 @@ class Scorer:
             raise InputError("The model's output overflows or is not a number.", row)
         return outputs
 
-    def answers(self, inputs: Tensors, outputs: Tensors) -> list[Answer]:
+    def answers(
+        self, inputs: Tensors, outputs: Tensors, doubts: Mapping[int, Answer] | None = None
+    ) -> list[Answer]:
+        """Give the schema's `doubts` about the inputs if they have been found already."""
         answers = self.output.answers(outputs)
-        self.schema.mark_doubts(inputs, answers)
+        for row, keys in (self.schema.doubts(inputs) if doubts is None else doubts).items():
+            answers[row] |= keys
         return answers

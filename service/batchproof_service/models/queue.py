@@ -7,6 +7,7 @@ import msgspec
 
 from batchproof.bundle.manifest import Manifest
 from batchproof.schema.answers import Answer
+from batchproof.scorer import Scorer
 from batchproof.serving import Settings
 from batchproof.tensors import Array, Tensors, row_lengths
 from batchproof_service.errors import QueueFullError
@@ -19,7 +20,19 @@ class Run(msgspec.Struct):
 
     inputs: Tensors
     outputs: Tensors
-    answers: list[Answer] | None = None  # made for the first request that needs them
+    # Each is made for the first request or count that needs it.
+    _doubts: dict[int, Answer] | None = None
+    _answers: list[Answer] | None = None
+
+    def doubts(self, scorer: Scorer) -> dict[int, Answer]:
+        if self._doubts is None:
+            self._doubts = scorer.schema.doubts(self.inputs)
+        return self._doubts
+
+    def answers(self, scorer: Scorer) -> list[Answer]:
+        if self._answers is None:
+            self._answers = scorer.answers(self.inputs, self.outputs, self.doubts(scorer))
+        return self._answers
 
 
 Outcome = tuple[Run, int] | Exception  # The number is the job's first row in the run.

@@ -1,18 +1,17 @@
 """One version of a model as it is served: its scorer, its batcher and its drift monitor."""
 
-import collections
+from collections import Counter
+from collections.abc import Collection
 from itertools import chain
 from pathlib import Path
 
 import numpy as np
-from prometheus_client import Counter
 
 from batchproof.bundle.folder import open_bundle
 from batchproof.bundle.manifest import TensorSpec
 from batchproof.runtime.cores import usable_cores
 from batchproof.runtime.engine import Engine
-from batchproof.schema import TableInput
-from batchproof.schema.answers import class_output
+from batchproof.schema.answers import OUT_OF_RANGE, Answer, class_output
 from batchproof.schema.image_input import IMAGE
 from batchproof.scorer import Scorer
 from batchproof.serving import DATATYPES, TEXT, Settings
@@ -67,14 +66,14 @@ class _Bookkeeper:
     """The metrics and drift of each run."""
 
     def __init__(self, name: str, scorer: Scorer, monitor: Monitor, metrics: Metrics) -> None:
-        self._name, self._schema, self._monitor = name, scorer.schema, monitor
-        self._unseen, self._out_of_range = metrics.unseen, metrics.out_of_range
+        self._name, self._scorer, self._monitor = name, scorer, monitor
+        self._doubts = {"unseen": metrics.unseen, OUT_OF_RANGE: metrics.out_of_range}
         self._rows = metrics.batch_rows.labels(name)
         self._waited = metrics.queue_seconds.labels(name)
         self._took = metrics.compute_seconds.labels(name)
 
     def note(self, parts: list[Part], run: Run, waited: float, took: float) -> None:
-        inputs, outputs = run.inputs, run.outputs
+        inputs, outputs, doubts = run.inputs, run.outputs, run.doubts(self._scorer)
         self._rows.observe(count_rows(inputs))
         self._waited.observe(waited)
         self._took.observe(took)
@@ -82,16 +81,16 @@ class _Bookkeeper:
         if any(asked.check for job, _, _ in parts for asked in job.requests):
             traffic = np.concatenate([_is_traffic(*part) for part in parts])
             inputs, outputs = take(inputs, traffic), take(outputs, traffic)
-        if not count_rows(inputs):
-            return
-        self._monitor.observe(inputs, outputs)
-        if isinstance(self._schema, TableInput):
-            self._count(self._unseen, self._schema.columns.unseen(inputs))
-            self._count(self._out_of_range, self._schema.columns.out_of_range(inputs))
+            doubts = {row: keys for row, keys in doubts.items() if traffic[row]}
+        if count_rows(inputs):
+            self._monitor.observe(inputs, outputs)
+        if doubts:
+            self._count_doubts(doubts.values())
 
-    def _count(self, metric: Counter, found: list[tuple[int, str]]) -> None:
-        if found:
-            for column, count in collections.Counter(column for _, column in found).items():
+    def _count_doubts(self, rows: Collection[Answer]) -> None:
+        for key, metric in self._doubts.items():
+            columns = Counter(column for row in rows for column in row.get(key, ()))
+            for column, count in columns.items():
                 metric.labels(self._name, column).inc(count)
 
 

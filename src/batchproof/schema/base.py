@@ -78,8 +78,9 @@ class Schema(ABC):
     def check(self, inputs: Tensors) -> Tensors:
         """Refuse values that the graph has no meaning for, and return what it is to be given."""
 
-    def mark_doubts(self, inputs: Tensors, answers: list[Answer]) -> None:  # noqa: B027
-        """Add to each answer whatever makes its row doubtful."""
+    def doubts(self, inputs: Tensors) -> dict[int, Answer]:
+        """For each doubtful row, by its index, the keys that its answer gains."""
+        return {}
 
     def decode(self, inputs: Tensors) -> list[dict[str, Any]]:
         """Each row as people know it. Encoding that gives the same tensors."""

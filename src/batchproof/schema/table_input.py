@@ -86,11 +86,13 @@ class TableInput(Schema):
         check_row_counts(inputs)
         return self.columns.check(inputs)
 
-    def mark_doubts(self, inputs: Tensors, answers: list[Answer]) -> None:
+    def doubts(self, inputs: Tensors) -> dict[int, Answer]:
+        found: dict[int, Answer] = {}
         for row, name in self.columns.unseen(inputs):
-            answers[row].setdefault("unseen", []).append(name)
+            found.setdefault(row, {}).setdefault("unseen", []).append(name)
         for row, name in self.columns.out_of_range(inputs):
-            answers[row].setdefault(OUT_OF_RANGE, []).append(name)
+            found.setdefault(row, {}).setdefault(OUT_OF_RANGE, []).append(name)
+        return found
 
     def decode(self, inputs: Tensors) -> list[dict[str, Any]]:
         values = (self.columns.values(inputs, index) for index in range(self.width))

@@ -140,11 +140,13 @@ class TextInput(SequenceInput):
                     raise InputError(f"{brief(cell)} is not a text.", index, str(name))
         return self.encode_rows(list(zip(*columns.values(), strict=True)))
 
-    def mark_doubts(self, inputs: Tensors, answers: list[Answer]) -> None:
+    def doubts(self, inputs: Tensors) -> dict[int, Answer]:
+        found: dict[int, Answer] = {}
         if isinstance(inputs, Tokens):
             for key, rows in ((TRUNCATED, inputs.truncated), (UNPAIRED, inputs.unpaired)):
                 for row in rows:
-                    answers[row][key] = True
+                    found.setdefault(row, {})[key] = True
+        return found
 
 
 def _open_tokenizer(

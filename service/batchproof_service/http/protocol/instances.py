@@ -89,9 +89,7 @@ class Predict(Call):
         model = self.model
         if self.asked.rows * model.output_size > VALUES_AT_ONCE:  # Such a run is not shared.
             return self.written(long_list(self._in_parts(run)))
-        if run.answers is None:
-            run.answers = model.scorer.answers(run.inputs, run.outputs)
-        return self.written(self.shortened(run.answers[rows]))
+        return self.written(self.shortened(run.answers(model.scorer)[rows]))
 
     def shortened(self, answers: list[Answer]) -> list[Answer]:
         return self.top_k.answers(answers) if self.top_k else answers
@@ -107,12 +105,14 @@ class Predict(Call):
         return sum(map(json_bytes, [outputs[0], *outputs])) + 2 * classes + _KEYS_BYTES
 
     def _in_parts(self, run: Run) -> Iterator[list[Answer]]:
-        scorer, doubts = self.model.scorer, [Answer() for _ in range(self.asked.rows)]
-        scorer.schema.mark_doubts(run.inputs, doubts)
-        each = iter(doubts)
+        scorer, row = self.model.scorer, 0
+        doubts = run.doubts(scorer)
         for outputs in split(run.outputs, VALUES_AT_ONCE // self.model.output_size or 1):
             answers = self.shortened(scorer.output.answers(outputs))
-            yield [answer | next(each) for answer in answers]
+            for answer in answers:
+                answer |= doubts.get(row, {})
+                row += 1
+            yield answers
 
 
 P = TypeVar("P", bound=Predict)
