@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from batchproof.bundle.folder import open_bundle
-from batchproof.bundle.manifest import TensorSpec
+from batchproof.bundle.manifest import Manifest, TensorSpec
 from batchproof.runtime.cores import usable_cores
 from batchproof.runtime.engine import Engine
 from batchproof.schema.answers import OUT_OF_RANGE, Answer, class_output
@@ -44,6 +44,7 @@ class ServedModel:
         self.listed_inputs = [(spec, self.input_datatypes[n]) for n, spec in self.inputs.items()]
         if self.manifest.image:
             self.listed_inputs = [(TensorSpec(IMAGE, "object", ()), TEXT)]
+        self.numeric_input = _numeric_input(self.manifest)
         longest = self.manifest.length.longest if self.manifest.length else 1
         self.output_size = sum(spec.at(longest).size for spec in self.manifest.outputs)
         # No wire format takes more than this for a row's answer, reasons and documents aside.
@@ -60,6 +61,15 @@ class ServedModel:
             record=decisions.recorder(self.scorer, settings.log_column) if decisions else None,
             on_depth=metrics.queue_rows.labels(self.name).inc,
         )
+
+
+def _numeric_input(manifest: Manifest) -> TensorSpec | None:
+    """The only input, if it is float32 of one shape and a row is nothing but its numbers."""
+    spec, *others = manifest.inputs
+    if others or spec.dtype != "float32" or manifest.length or manifest.image:
+        return None
+    columns = manifest.table.columns if manifest.table else ()
+    return spec if all(column.kind in ("number", "code") for column in columns) else None
 
 
 class _Bookkeeper:

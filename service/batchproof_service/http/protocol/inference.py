@@ -41,6 +41,7 @@ from batchproof_service.http.protocol.decoding import (
     decode_around,
     decode_as,
 )
+from batchproof_service.http.protocol.numbers import decode_outline, read_numbers
 from batchproof_service.http.protocol.rows import check_row_count, encode_batches, row_batches
 from batchproof_service.http.protocol.structure import LongList
 from batchproof_service.models.decisions import Asked
@@ -113,6 +114,14 @@ class Request(Closed):
     model_name: Annotated[str | None, Meta(description="KServe's. The path decides.")] = None
 
 
+class _TensorOutline(Tensor):
+    data: msgspec.Raw = msgspec.Raw()  # type: ignore[assignment]
+
+
+class _Outline(Request):
+    inputs: tuple[_TensorOutline]  # type: ignore[assignment]
+
+
 class Response(msgspec.Struct, omit_defaults=True, gc=False):
     """The outputs, and the model that gave them."""
 
@@ -124,6 +133,7 @@ class Response(msgspec.Struct, omit_defaults=True, gc=False):
 
 
 _NONE = Parameters()
+_NO_BYTES = memoryview(b"")
 
 
 class Infer(Call, kw_only=True):
@@ -162,24 +172,34 @@ class Infer(Call, kw_only=True):
 
 
 def parse(body: bytes, headers: Headers, model: ServedModel, settings: Settings) -> Call:
-    length = len(body)
-    if HEADER_LENGTH in headers:
-        length = _header_length(headers[HEADER_LENGTH], body)
-    if length or HEADER_LENGTH not in headers:
-        request, text = decode(body[:length], Request, "inputs", settings)
-        if text is not None:
-            request.inputs = _large_inputs(text, model)
+    if HEADER_LENGTH not in headers:
+        request, binary = _decode(body, model, settings), _NO_BYTES
+    elif length := _header_length(headers[HEADER_LENGTH], body):
+        request, binary = _decode(body[:length], model, settings), memoryview(body)[length:]
     else:
-        request, body = _raw_request(body, model)
+        request, binary = _raw_request(body, model)
     if model.manifest.image and [tensor.name for tensor in request.inputs] == [IMAGE]:
-        return _with_files(request, memoryview(body)[length:], model, settings)
+        return _with_files(request, binary, model, settings)
     # A text that the model does not know leaves no trace in its tensor, so the log needs the text.
     sent: Tensors | None = {} if settings.decision_log and model.scorer.schema.text_inputs else None
-    rows, values = _values(request.inputs, memoryview(body)[length:], model, settings, sent)
+    rows, values = _values(request.inputs, binary, model, settings, sent)
     asked, wanted = Asked("", rows, by_row(sent) if sent else None), _wanted(request, model)
-    return Infer(
-        asked, [values], model.scorer.encode_flat, model=model, id=request.id, wanted=wanted
-    )
+    return Infer(asked, [values], model.scorer.encode_flat, model, id=request.id, wanted=wanted)
+
+
+def _decode(text: bytes, model: ServedModel, settings: Settings) -> Request:
+    """A tensor's `data` is a list, an array of its plain numbers, or a `LongList`."""
+    spec = model.numeric_input
+    if spec and (outline := decode_outline(text, _Outline, settings)):
+        (tensor,) = outline.inputs
+        numbers = read_numbers(tensor.data, spec.size)
+        if numbers is not None and (numbers.ndim == 1 or len(spec.shape) == 1):
+            tensor.data = numbers  # type: ignore[assignment]
+            return outline
+    request, inputs = decode(text, Request, "inputs", settings)
+    if inputs is not None:
+        request.inputs = _large_inputs(inputs, model)
+    return request
 
 
 def _with_files(
@@ -208,7 +228,7 @@ def _with_files(
     )
 
 
-def _raw_request(body: bytes, model: ServedModel) -> tuple[Request, bytes]:
+def _raw_request(body: bytes, model: ServedModel) -> tuple[Request, memoryview]:
     """Triton's raw request has no header. Its body is the only input, and it gets bytes back."""
     (spec, datatype), *others = model.listed_inputs
     if others or spec.shape.count(-1) > 1 or (datatype == TEXT and spec.size > 1):
@@ -227,7 +247,7 @@ def _raw_request(body: bytes, model: ServedModel) -> tuple[Request, bytes]:
             )
         shape = [1, *spec.at(count).shape] if spec.is_open else [count, *spec.shape]
     tensor = Tensor(spec.name, datatype, shape, None, Parameters(binary_data_size=len(body)))
-    return Request([tensor], parameters=Parameters(binary_data_output=True)), body
+    return Request([tensor], parameters=Parameters(binary_data_output=True)), memoryview(body)
 
 
 def _large_inputs(text: memoryview, model: ServedModel) -> list[Tensor]:
@@ -273,11 +293,14 @@ def _values(
         if size is not None:
             read = texts_from_bytes if tensor.datatype == TEXT else numbers_from_bytes
             values, binary = read(binary, size, rows, spec), binary[size:]
+        elif isinstance(values, list):
+            values = flatten(values, spec) if values and type(values[0]) is list else values
+            _check_value_count(len(values), rows, spec)
         elif isinstance(values, LongList):
             values = _batches(values, rows, spec, model)
         else:
-            values = flatten(values, spec) if values and type(values[0]) is list else values
-            _check_value_count(len(values), rows, spec)
+            _check_value_count(values.size, rows, spec)
+            values = values.reshape(rows, *spec.shape)
         if sent is not None:
             values = list(chain(*values)) if isinstance(values, GeneratorType) else values
             kept = spec.rows_from(values) if isinstance(values, memoryview) else ragged(values)

@@ -12,7 +12,7 @@ from batchproof.errors import counted
 from batchproof.schema.answers import Answer, class_output
 from batchproof.schema.top_k import TopK
 from batchproof.serving import Settings
-from batchproof.tensors import join, split
+from batchproof.tensors import Tensors, count_rows, join, split
 from batchproof_service.errors import HttpError
 from batchproof_service.http.protocol.call import (
     JSON,
@@ -24,8 +24,9 @@ from batchproof_service.http.protocol.call import (
     long_list,
     to_json,
 )
-from batchproof_service.http.protocol.decoding import Closed, decode
+from batchproof_service.http.protocol.decoding import Closed, decode, decode_as
 from batchproof_service.http.protocol.images import check_image_count
+from batchproof_service.http.protocol.numbers import decode_outline, read_numbers
 from batchproof_service.http.protocol.rows import (
     Rows,
     as_sent,
@@ -62,6 +63,10 @@ class Request(Closed):
         Annotated[int, Meta(ge=1)] | None,
         Meta(description="Keep only a classifier's best classes, best first."),
     ] = None
+
+
+class _Outline(Request):
+    instances: msgspec.Raw  # type: ignore[assignment]
 
 
 class Response(msgspec.Struct, gc=False):
@@ -119,28 +124,61 @@ P = TypeVar("P", bound=Predict)
 
 
 def parse(body: bytes, headers: Headers, model: ServedModel, settings: Settings) -> Call:
-    return read(Predict, *decode(body, Request, "instances", settings), model, settings)
+    if found := _decode_matrix(body, model, settings):
+        outline, inputs = found
+        call = _call(Predict, outline, count_rows(inputs), model, settings)
+        if settings.decision_log:
+            call.asked.sent = decode_as(memoryview(outline.instances), list[msgspec.Raw])
+        call.values, call.encode = [inputs], model.scorer.encode_flat
+        return call
+    request, text = decode(body, Request, "instances", settings)
+    return read(Predict, request, text, model, settings)
 
 
 def read(
     kind: type[P], request: Request, text: memoryview | None, model: ServedModel, settings: Settings
 ) -> P:
     rows: Rows = request.instances if text is None else LongList(text)
-    count, ids, prompt = check_row_count(len(rows), settings), request.row_ids, request.prompt_name
-    if ids is not None and len(ids) != count:
-        sizes = f"{counted(count, 'row')} and {counted(len(ids), 'row id')}"
+    call = _call(kind, request, len(rows), model, settings)
+    call.asked.sent = as_sent(rows, settings)
+    if model.manifest.image:
+        call.values = [row for batch in row_batches(rows, model, list[Any]) for row in batch]
+        call.has_files = True
+    elif isinstance(rows, list):
+        call.values = rows
+    else:
+        inputs = encode_batches(row_batches(rows, model, list[Any]), len(rows), call.encode)
+        call.values, call.encode = [inputs], join
+    return call
+
+
+def _call(kind: type[P], request: Request, rows: int, model: ServedModel, settings: Settings) -> P:
+    """A call with the request's options, checked, and with no values yet."""
+    check_row_count(rows, settings)
+    ids, prompt = request.row_ids, request.prompt_name
+    if ids is not None and len(ids) != rows:
+        sizes = f"{counted(rows, 'row')} and {counted(len(ids), 'row id')}"
         raise HttpError(400, f"The request has {sizes}. Give one for each row.")
     if model.manifest.image:
-        check_image_count(count, model, settings)
-    top_k = None if request.top_k is None else TopK(model.scorer.output, request.top_k)
-    asked = Asked("", count, as_sent(rows, settings), ids, prompt_name=prompt)
-    encode = model.scorer.encode
+        check_image_count(rows, model, settings)
+    call = kind(Asked("", rows, None, ids), [], model.scorer.encode, model)
+    if request.top_k is not None:
+        call.top_k = TopK(model.scorer.output, request.top_k)
     if prompt is not None:
-        encode = partial(encode, prompt_name=prompt)
-    if model.manifest.image:
-        files = [row for batch in row_batches(rows, model, list[Any]) for row in batch]
-        return kind(asked, files, encode, model=model, top_k=top_k, has_files=True)
-    if isinstance(rows, list):
-        return kind(asked, rows, encode, model=model, top_k=top_k)
-    inputs = encode_batches(row_batches(rows, model, list[Any]), count, encode)
-    return kind(asked, [inputs], join, model=model, top_k=top_k)
+        call.asked.prompt_name = prompt
+        call.encode = partial(model.scorer.encode, prompt_name=prompt)
+    return call
+
+
+def _decode_matrix(
+    body: bytes, model: ServedModel, settings: Settings
+) -> tuple[_Outline, Tensors] | None:
+    """The request and its unchecked inputs, if its rows are a plain matrix of numbers."""
+    spec = model.numeric_input
+    if spec is None or len(spec.shape) != 1 or body.rfind(b"{") > 0:  # It has rows by name.
+        return None
+    request = decode_outline(body, _Outline, settings)
+    if request is None or request.prompt_name is not None:
+        return None
+    matrix = read_numbers(request.instances, spec.size)
+    return None if matrix is None or matrix.ndim != 2 else (request, {spec.name: matrix})
