@@ -75,7 +75,11 @@ def join(parts: Sequence[Tensors]) -> Tensors:
 def by_row(tensors: Tensors) -> list[dict[str, Any]]:
     """Each row's values as Python's, by tensor."""
     columns = [[r.tolist() for r in x] if is_ragged(x) else x.tolist() for x in tensors.values()]
-    return [dict(zip(tensors, row, strict=True)) for row in zip(*columns, strict=True)]
+    rows: list[dict[str, Any]] = [{} for _ in range(count_rows(tensors))]
+    for name, column in zip(tensors, columns, strict=True):
+        for row, values in zip(rows, column, strict=True):
+            row[name] = values
+    return rows
 
 
 def changed_rows(ours: Tensors, theirs: Tensors) -> Array:

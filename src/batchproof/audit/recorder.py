@@ -3,6 +3,7 @@
 import os
 import platform
 from collections.abc import Iterator, Sequence
+from itertools import chain, repeat
 from typing import Any
 
 import msgspec
@@ -13,7 +14,7 @@ from batchproof.audit.record import FORMAT, NOT_SENT, Record, manifest_hash
 from batchproof.explain.explainer import EXPLAINED, REASONS
 from batchproof.schema.answers import Answer
 from batchproof.scorer import Scorer
-from batchproof.tensors import Tensors, by_row, split
+from batchproof.tensors import Tensors, by_row, count_rows, split
 
 _VALUES_A_STEP = 2**16
 _SALT_BYTES = 16
@@ -44,46 +45,52 @@ class Recorder:
         size = sum(spec.size for spec in (*manifest.inputs, *manifest.outputs))
         self._step = max(1, _VALUES_A_STEP // size // (512 if manifest.length else 1))
 
-    def records(
-        self, asked: Sequence[Asked], inputs: Tensors, outputs: Tensors, now: str
-    ) -> Iterator[Record]:
+    def _blank(self, now: str) -> Record:
+        """A record with only what all the rows of a run have in common."""
         model, version, model_hash, manifest = self._about
-        tensors = self._rows(inputs) if any(one.sent is None for one in asked) else None
-        salts = os.urandom(_SALT_BYTES * sum(one.rows for one in asked)).hex(" ", _SALT_BYTES)
-        given = zip(self._rows(outputs), salts.split(), strict=True)
-        for one in asked:
-            for row in range(one.rows):
-                answer, salt = next(given)
-                taken = next(tensors) if tensors else None
-                record = Record(
-                    format=FORMAT,
-                    time=now,
-                    request_id=one.request_id,
-                    row=row,
-                    row_id=one.row_ids[row] if one.row_ids else None,
-                    check=one.check,
-                    model=model,
-                    version=version,
-                    in_service=one.in_service,
-                    hash=model_hash,
-                    manifest=manifest,
-                    runtime=self._runtime,
-                    sent=self._filter.apply(one.sent[row]) if one.sent else NOT_SENT,
-                    prompt_name=one.prompt_name,
-                    inputs=None if one.sent else taken,
-                    outputs=answer,
-                    salt=salt,
-                )
-                if one.explained:
-                    record.explain_class = one.explain_class
-                    record.reasons = one.explained[row][REASONS]
-                    record.explained = one.explained[row][EXPLAINED]
+        return Record(
+            format=FORMAT,
+            time=now,
+            request_id="",
+            row=0,
+            model=model,
+            version=version,
+            hash=model_hash,
+            manifest=manifest,
+            runtime=self._runtime,
+            outputs={},
+        )
+
+    def records(
+        self, requests: Sequence[Asked], inputs: Tensors, outputs: Tensors, now: str
+    ) -> Iterator[Record]:
+        """One object, filled in for each row in turn, so write each before you take the next."""
+        record = self._blank(now)
+        came_as_tensors = any(asked.sent is None for asked in requests)
+        each_input = self._rows(inputs) if came_as_tensors else repeat(None)
+        salts = os.urandom(_SALT_BYTES * count_rows(outputs)).hex(" ", _SALT_BYTES).split()
+        rows = zip(each_input, self._rows(outputs), salts, strict=False)
+        for asked in requests:
+            record.request_id, record.check = asked.request_id, asked.check
+            record.in_service, record.prompt_name = asked.in_service, asked.prompt_name
+            record.explain_class = asked.explain_class
+            record.sent, record.row_id = NOT_SENT, None
+            record.reasons = record.explained = None
+            for row in range(asked.rows):
+                record.row = row
+                record.inputs, record.outputs, record.salt = next(rows)
+                if asked.sent:
+                    record.sent, record.inputs = self._filter.apply(asked.sent[row]), None
+                if asked.row_ids:
+                    record.row_id = asked.row_ids[row]
+                if asked.explained:
+                    record.reasons = asked.explained[row][REASONS]
+                    record.explained = asked.explained[row][EXPLAINED]
                 yield record
 
     def _rows(self, tensors: Tensors) -> Iterator[dict[str, Any]]:
         """A few at a time, since Python's numbers take far more memory than their text."""
-        for part in split(tensors, self._step):
-            yield from by_row(part)
+        return chain.from_iterable(map(by_row, split(tensors, self._step)))
 
 
 def _runtime(scorer: Scorer) -> str | None:

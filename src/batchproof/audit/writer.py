@@ -11,6 +11,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from batchproof.audit.heads import CLOSED, HEAD, OPEN, OPENED
 from batchproof.audit.record import SEAL, START, Chain, Record
@@ -24,6 +25,7 @@ from batchproof.tensors import Tensors
 FILE_BYTES = 2**27
 _HEAD_SECONDS = 60
 _BYTES_A_WRITE = 2**20
+_LINE_END = SEAL + b"\n"
 
 _encode = msgspec.json.Encoder().encode
 
@@ -147,14 +149,15 @@ class Writer:
     def _append(self, file: _File, records: Iterator[Record]) -> None:
         head, hash, text, count, size = self._head, self._chain.hash, bytearray(), 0, 0
         try:
-            for count, record in enumerate(records, start=1):
-                if count == 1 and not file.size:
-                    record.previous, record.key = head.decode(), self._chain.key
+            for record in records:
+                if not (count or file.size):
+                    record = replace(record, previous=head.decode(), key=self._chain.key)
                 # A row that is still the caller's JSON may be spread over lines.
                 body = _encode(record)[:-1].replace(b"\n", b" ").replace(b"\r", b" ")
                 head = hash(head + hash(body))
                 text += body
-                text += SEAL % head + b"\n"
+                text += _LINE_END % head
+                count += 1
                 if len(text) > _BYTES_A_WRITE:
                     size += self._drain(text, file)
             size += self._drain(text, file)
