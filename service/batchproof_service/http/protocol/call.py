@@ -1,11 +1,12 @@
 """What every wire format makes of a request: its rows, and how to write their answer."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Callable, Iterable
+from itertools import accumulate
 from typing import Any
 
 import msgspec
-import numpy as np
 
 from batchproof.bundle.manifest import TensorSpec
 from batchproof.errors import counted
@@ -54,25 +55,30 @@ class Call(msgspec.Struct, eq=False):
     def answer_bytes(self, settings: Settings) -> int:
         """What the answer will take, or its tensors if they take more. Too much is refused."""
         manifest, rows = self.model.manifest, self.asked.rows
+        most = settings.max_answer_bytes
         if manifest.length:
             lengths = row_lengths(self.tensors(), manifest.open_inputs).tolist()
-            sizes = {length: self._most_bytes(length) for length in set(lengths)}
-            totals = np.cumsum([sizes[length] for length in lengths])
+            sizes = {
+                length: self._most_bytes([spec.at(length) for spec in manifest.outputs])
+                for length in set(lengths)
+            }
+            totals = list(accumulate(sizes[length] for length in lengths))
+            total, fit = totals[-1], bisect_right(totals, most)
         else:
-            totals = np.arange(1, rows + 1) * self._most_bytes(1)
-        if (fit := int(totals.searchsorted(settings.max_answer_bytes, "right"))) < rows:
+            each = self._most_bytes(list(manifest.outputs)) or 1
+            total, fit = rows * each, most // each
+        if total > most:
             remedy = (
                 f"Send at most {fit:,} of them at a time" if fit else "Raise --max-answer-bytes"
             )
             raise HttpError(
                 413,
-                f"The answer to {counted(rows, 'row')} could take {totals[-1]:,} bytes, over the "
-                f"server's limit of {settings.max_answer_bytes:,}. {remedy}.",
+                f"The answer to {counted(rows, 'row')} could take {total:,} bytes, over the "
+                f"server's limit of {most:,}. {remedy}.",
             )
-        return int(totals[-1])
+        return total
 
-    def _most_bytes(self, length: int) -> int:
-        outputs = [spec.at(length) for spec in self.model.manifest.outputs]
+    def _most_bytes(self, outputs: list[TensorSpec]) -> int:
         return max(self.row_bytes(outputs), sum(spec.row_bytes for spec in outputs))
 
 
