@@ -139,6 +139,10 @@ class TensorSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     def is_open(self) -> bool:
         return -1 in self.shape
 
+    @property
+    def holds_pixels(self) -> bool:
+        return self.dtype == "uint8" and len(self.shape) == 3
+
     def at(self, length: int) -> "TensorSpec":
         """The spec of rows that have this length."""
         shape = tuple(length if size == -1 else size for size in self.shape)

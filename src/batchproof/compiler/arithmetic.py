@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from batchproof.compiler import parity
 from batchproof.compiler.analysis.sample_rows import hard_rows, judged_rows, probe_rows
 from batchproof.compiler.exact.accuracy import TOO_LARGE, too_large
 from batchproof.compiler.exact.context import NoExactFormError
+from batchproof.compiler.frontend.classes import are_shares, log_shares
 from batchproof.compiler.ir.evaluate import open_graph, relative_error, run_graph, run_reference
 from batchproof.compiler.ir.graph import Graph, Node
 from batchproof.compiler.ir.layout import largest_row
@@ -86,7 +86,7 @@ def _exactly(folded: Folded) -> Lowered:
             try:
                 with _failure_as_no_exact_form():
                     error = _checked_error(exact, folded)
-                judged = _judge(exact.graph, traced, exact.precision)
+                judged = _judge(exact.graph, folded, exact.precision)
                 break
             except (TooFarError, DepartsError):
                 if in_three:
@@ -160,7 +160,7 @@ def _in_float32(folded: Folded) -> Lowered:
             "so that it is judged on real rows."
         )
     try:
-        judged = _judge(graph, folded.traced, "float32")
+        judged = _judge(graph, folded, "float32")
     except DepartsError as departure:
         raise ParityError(
             f"Cannot export: even in float32, {departure}. Write that step with other operators, "
@@ -180,7 +180,16 @@ def _measure(graph: Graph, folded: Folded) -> float:
         refused |= outputs.pop(name)[:, 0] != 0
     if 2 * refused.sum() > len(refused):
         return np.inf
-    return _error(take(outputs, ~refused), take(folded.truth, ~refused))
+    ours, truth = (_as_judged(folded, take(x, ~refused)) for x in (outputs, folded.truth))
+    return _error(ours, truth)
+
+
+def _as_judged(folded: Folded, outputs: Tensors) -> Tensors:
+    """The outputs, or their logarithms if they are the class probabilities of images."""
+    truth, *others = folded.truth.values()
+    if folded.graph.takes_pixels and not others and truth.ndim == 2 and are_shares(truth):
+        return {name: log_shares(x) for name, x in outputs.items()}
+    return outputs
 
 
 def _error(outputs: Tensors, truth: Tensors) -> float:
@@ -209,15 +218,20 @@ def disagreement(exact: ExactGraph, rows: Tensors, run_rows: int) -> str | None:
     return "onnx.reference" if changed_rows(plain, reference).any() else None
 
 
-def _judge(graph: Graph, traced: Traced, kind: str) -> tuple[Parity | None, int]:
+def _judge(graph: Graph, folded: Folded, kind: str) -> tuple[Parity | None, int]:
     """The judge's figures, and how many rows it found onnxruntime to be wrong on."""
+    traced = folded.traced
     source, run = traced.source, open_graph(_with_checks(graph))
     usual = _answers(run, graph, judged_rows(traced.graph, traced.rows, traced.shortest))
     hard = _answers(run, graph, hard_rows(traced.rows, source.table, traced.layouts))
-    rows, ours = [row for row, _ in usual + hard], [answer for _, answer in usual + hard]
+    rows = [row for row, _ in usual + hard]
+    ours = [_as_judged(folded, answer) for _, answer in usual + hard]
     half = any(layout.dtype == np.float16 for layout in traced.layouts.values())
     limit = max(SOURCE_LIMITS[kind], half * _HALF_PRECISION_LIMIT)
-    head = partial(parity.with_head, source.options)
+
+    def head(row: Tensors, outputs: Tensors) -> Tensors:
+        return _as_judged(folded, parity.with_head(source.options, row, outputs))
+
     original = parity.Original(
         source.file, source.fixed_batch or 1, traced.frozen, traced.row_axes, head
     )

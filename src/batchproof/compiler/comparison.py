@@ -14,7 +14,7 @@ from batchproof.compiler.frontend.calibration import (
     LOST_CATEGORIES,
     Calibration,
 )
-from batchproof.compiler.frontend.classes import are_shares
+from batchproof.compiler.frontend.classes import are_shares, log_shares
 from batchproof.compiler.frontend.imported import Library, RawColumns
 from batchproof.compiler.ir.evaluate import open_graph, runtime_errors
 from batchproof.compiler.stages import Compiled
@@ -154,8 +154,14 @@ class _Differences:
 def _differences(scorer: Scorer, expected: Expected) -> _Differences:
     outputs, kind = _run(scorer, expected.inputs), _kind(scorer)
     ours, theirs = _paired(scorer, expected, _scores(scorer, outputs))
-    distances = _distances(ours, theirs, expected)
-    wrong = distances > SOURCE_LIMITS[kind]
+    if scorer.manifest.image and are_shares(theirs):
+        distances = _distances(log_shares(ours), log_shares(theirs), expected)
+        wrong = distances > SOURCE_LIMITS[kind]
+        if kind == "full":  # and no probability itself may be further off
+            wrong |= np.abs(ours - theirs).max(axis=1) > SOURCE_LIMITS[kind]
+    else:
+        distances = _distances(ours, theirs, expected)
+        wrong = distances > SOURCE_LIMITS[kind]
     if expected.labels is None:
         return _Differences(ours, theirs, distances, _labels_changed(scorer, ours, theirs), wrong)
     predicted = [str(answer["prediction"]) for answer in scorer.output.answers(outputs)]

@@ -1,5 +1,6 @@
 """Generated rows, for checks that have no real ones and for probes that must not hold any."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,6 +11,8 @@ from batchproof.schema.cells import UNSEEN
 from batchproof.schema.columns import Columns
 from batchproof.tensors import Array, Tensors, cut
 
+_LEAVES = 300
+
 
 def tensor_rows(specs: Sequence[TensorSpec], count: int, seed: int = 0) -> Tensors:
     """Normal floats, and any pixels. Other integers are 0 or 1, so as to be an index or a mask."""
@@ -17,8 +20,8 @@ def tensor_rows(specs: Sequence[TensorSpec], count: int, seed: int = 0) -> Tenso
 
     def draw(spec: TensorSpec) -> Array:
         shape = (count, *spec.shape)
-        if spec.dtype == "uint8" and len(spec.shape) == 3:
-            return rng.integers(0, 256, shape)
+        if spec.holds_pixels:
+            return np.array([made_up_picture(rng, spec.shape) for _ in range(count)]).reshape(shape)
         floating = np.dtype(spec.dtype).kind == "f"
         return rng.standard_normal(shape) if floating else rng.integers(0, 2, shape)
 
@@ -74,3 +77,19 @@ def _draw(
     values = rng.normal(seen.mean, seen.std, count).clip(seen.low, seen.high)
     # The largest int64 rounds up in float64, to a number that does not fit.
     return values if plain.dtype.kind == "f" else np.rint(values).clip(-(2.0**62), 2.0**62)
+
+
+def made_up_picture(rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
+    """Discs of all sizes that hide one another: the "dead leaves" model of a photograph.
+
+    A network's values grow with contrast and sharp edges, and independent pixels have too little of
+    either: real photographs would be far outside what export measured.
+    """
+    height, width, channels = shape
+    y, x = np.ogrid[:height, :width]
+    pixels = np.zeros(shape, np.int64)
+    for leaf in range(1, _LEAVES):
+        radius = max(height, width) // math.isqrt(4 * leaf) // rng.integers(1, 5)
+        inside = (y - rng.integers(height)) ** 2 + (x - rng.integers(width)) ** 2 <= radius**2
+        pixels[inside] = rng.integers(-64, 320) + rng.integers(-96, 97, channels)
+    return np.asarray(pixels + rng.integers(-8, 9, shape)).clip(0, 255)

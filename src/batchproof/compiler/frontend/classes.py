@@ -116,6 +116,16 @@ def are_shares(x: Array) -> bool:
     return bool(x.dtype.kind == "f" and x.min() >= 0 and np.abs(x.sum(axis=1) - 1).max() < 1e-3)
 
 
+def log_shares(x: Array) -> Array:
+    """What the probabilities of a model of images are judged by.
+
+    The limits are for errors relative to a network's outputs. A softmax turns the absolute error of
+    a logit into the relative error of a probability, and with a thousand classes that is about ten
+    times as large. The logarithms have the logits' scale again, and even a rare class counts.
+    """
+    return np.log(np.maximum(x.astype(np.float64), 1e-30))
+
+
 def find_prediction(
     specs: Sequence[TensorSpec],
     answers: Tensors,

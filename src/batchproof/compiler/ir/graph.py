@@ -97,6 +97,10 @@ class Graph:
     taken: set[str] = field(default_factory=set)
 
     @property
+    def takes_pixels(self) -> bool:
+        return all(spec.holds_pixels for spec in self.inputs)
+
+    @property
     def open_axes(self) -> dict[str, int]:
         """For each input with an open length, the axis that has it, counting that of the rows."""
         return {spec.name: spec.shape.index(-1) + 1 for spec in self.inputs if -1 in spec.shape}
