@@ -1,7 +1,10 @@
 """Printing for people. Names come from users' files, so control characters are shown escaped."""
 
 import sys
-from collections.abc import Sequence
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TextIO
 
 
@@ -11,6 +14,39 @@ def say(*lines: str) -> None:
 
 def warn(*lines: str) -> None:
     _write(lines, sys.stderr)
+
+
+@contextmanager
+def stages(patience: float = 3.0) -> Iterator[Callable[[str], None]]:
+    """Gives a function that prints a stage and when it began. A quick job prints nothing.
+
+    The lines are held back until `patience` seconds have passed.
+    """
+    began, lock, held = time.monotonic(), threading.Lock(), list[str]()
+    slow = False
+
+    def begin(stage: str) -> None:
+        minutes, seconds = divmod(int(time.monotonic() - began), 60)
+        line = f"[{minutes}:{seconds:02}] {stage}"
+        with lock:
+            if slow:
+                warn(line)
+            else:
+                held.append(line)
+
+    def release() -> None:
+        nonlocal slow
+        with lock:
+            slow = True
+            warn(*held)
+
+    timer = threading.Timer(patience, release)
+    timer.start()
+    try:
+        yield begin
+    finally:
+        timer.cancel()
+        timer.join()
 
 
 def _write(lines: Sequence[str], stream: TextIO) -> None:
