@@ -21,6 +21,7 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 
 import batchproof
 from batchproof.compiler.frontend.sources import import_source
+from batchproof.compiler.options import ExportOptions
 from batchproof.runtime.cores import usable_cores
 from batchproof.runtime.session import open_session
 from batchproof.serving import launch
@@ -111,7 +112,7 @@ if __name__ == "__main__":
     library = (CrossEncoder if pairs else SentenceTransformer)(args.name, device="cpu")
     encode, texts = library.predict if pairs else library.encode, paragraphs(0, pairs=pairs)
     truth = np.reshape(encode(texts), (len(texts), -1))
-    source = import_source(args.name, None, None).file
+    source = import_source(args.name, ExportOptions()).file
     source = source.read_bytes() if isinstance(source, Path) else source.SerializeToString()
     models = [batchproof.load(bundle, device="cpu", threads=1) for bundle in bundles]
     sizes = [sum(x.stat().st_size for x in b.glob("1/*")) / len(source) for b in bundles]

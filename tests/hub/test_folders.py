@@ -13,6 +13,7 @@ from batchproof import BatchproofError, export, load
 from batchproof.compiler.frontend.download import download
 from batchproof.compiler.frontend.settings import class_names
 from batchproof.compiler.frontend.sources import import_source
+from batchproof.compiler.options import ExportOptions
 from tests.bert import WIDTH, bert
 from tests.graphs import plain
 from tests.hub.folders import EMBEDDER, MODULES, folder_of
@@ -99,7 +100,7 @@ def test_what_export_cannot_follow_is_refused_by_name(change, message, tmp_path)
 
 def test_an_embedder_that_began_as_a_classifier_is_an_embedder(tmp_path):
     files = EMBEDDER | {"config.json": {"architectures": ["BertForSequenceClassification"]}}
-    imported = import_source(folder_of(tmp_path, bert(), files), None, None)
+    imported = import_source(folder_of(tmp_path, bert(), files), ExportOptions())
     assert (imported.options["pooling"], imported.answers_alone) == ("last", False)
 
 
@@ -134,10 +135,10 @@ def test_a_cached_model_with_linked_weights_exports_offline(cached, cli, tmp_pat
 
 
 def test_a_revision_pins_the_files(cached):
-    (source,) = import_source(f"own/model@{COMMIT}", None, None).inputs
+    (source,) = import_source(f"own/model@{COMMIT}", ExportOptions()).inputs
     assert (source.name, source.revision) == ("own/model", COMMIT)
     with pytest.raises(BatchproofError, match="own/model@refs/pr/1, and it is not in the cache"):
-        import_source("own/model@refs/pr/1", None, None)
+        import_source("own/model@refs/pr/1", ExportOptions())
 
 
 def test_weights_linked_from_outside_the_cache_are_refused(cached, tmp_path):

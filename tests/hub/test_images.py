@@ -1,4 +1,6 @@
-"""A vision transformer from Hugging Face."""
+"""Models of images, against timm and transformers."""
+
+import subprocess
 
 import numpy as np
 import pytest
@@ -18,3 +20,9 @@ def test_dinov2_is_exact_and_agrees_with_pytorch(cli, folder_in, tmp_path):
         (alone,) = model.run({"pixel_values": rows["pixel_values"][1:]}).values()
         assert error(together, rows["expected"]) < 1e-5
     assert alone.tobytes() == together[1:].tobytes()
+
+
+@pytest.mark.slow
+def test_files_get_the_pixels_and_answers_of_timm_and_transformers(hub_python, root, tmp_path):
+    command = [hub_python, "-W", "ignore", "-m", "tests.hub.in_image_libraries", tmp_path]
+    subprocess.run(command, cwd=root, check=True)

@@ -1,7 +1,6 @@
 """Models from Hugging Face with no option given, against their own libraries."""
 
 import json
-import os
 import subprocess
 
 import numpy as np
@@ -19,13 +18,6 @@ def saved(folder):
     if not folder.exists():
         pytest.skip(f"{folder.name} was not fetched")
     return json.loads((folder / "rows.json").read_text())
-
-
-@pytest.fixture(scope="module")
-def hub_python():
-    return os.environ.get("BATCHPROOF_HUB_PYTHON") or pytest.skip(
-        "BATCHPROOF_HUB_PYTHON is not set"
-    )
 
 
 @pytest.fixture(scope="module")

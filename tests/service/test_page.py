@@ -15,6 +15,7 @@ import batchproof
 from batchproof.bundle.folder import open_bundle, promote
 from batchproof.compiler.export import export_model
 from batchproof_training import train
+from tests import images
 from tests.bert import bert
 from tests.graphs import export, graph, simple
 from tests.loans import OUTCOME, loans, records
@@ -502,3 +503,27 @@ def test_the_page_works_behind_a_proxy_that_strips_a_prefix(page, server, client
     expect(page.get_by_role("link", name="API")).to_have_attribute(
         "href", f"{server.url}/scoring/docs"
     )
+
+
+DROP = """(node, bytes) => {
+  const dataTransfer = new DataTransfer();
+  dataTransfer.items.add(new File([new Uint8Array(bytes)], "photo.jpg", { type: "image/jpeg" }));
+  node.dispatchEvent(new DragEvent("drop", { dataTransfer, cancelable: true }));
+}"""
+
+
+def test_a_dropped_image_is_shown_beside_its_best_labels(page, live):
+    folder, url, _ = live
+    file = images.saved(images.picture())
+    (expected,) = batchproof.load(images.exported(folder / "photos")).predict([file])
+    show(page, url, "photos")
+    expect(press(page, "Predict")).to_contain_text("Drop or choose an image file first.")
+    page.locator(".drop").evaluate(DROP, list(file))
+    expect(page.locator(".pictured .headline")).to_have_text(
+        f"prediction: {expected['prediction']}"
+    )
+    expect(page.locator(".pictured img")).to_have_js_property("naturalWidth", 53)
+    expect(press(page, "Send rows")).to_contain_text(PROVED)
+    cut = {"name": "cut.jpg", "mimeType": "image/jpeg", "buffer": file[:-40]}
+    page.locator(".drop input").set_input_files(cut)
+    expect(page.locator(".answer")).to_contain_text("damaged or cut short")

@@ -137,7 +137,8 @@ def meaning_lines(manifest: Manifest) -> list[str]:
     if given and given.classes:
         names, more = given.classes[:_MOST_CLASSES], len(given.classes) - _MOST_CLASSES
         rest = f", and {more:,} more" if more > 0 else ""
-        lines.append(f"Classes: {', '.join(map(str, names))}{rest}")
+        between = "; " if any("," in str(name) for name in names) else ", "
+        lines.append(f"Classes: {between.join(map(str, names))}{rest}")
     if given and given.positive is not None:
         cutoff = f", predicted from a probability of {given.threshold}" if given.threshold else ""
         lines.append(f"Positive class: {given.classes[given.positive]}{cutoff}")

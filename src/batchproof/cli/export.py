@@ -4,7 +4,7 @@ from pathlib import Path
 
 from batchproof.cli.arguments import ByName, add_shape, positive, sizes
 from batchproof.errors import BatchproofError
-from batchproof.terminal import say
+from batchproof.terminal import say, stages
 
 HELP = "Bring a model of your own: make it exact, check it against the original, and write it."
 
@@ -102,6 +102,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the shorter sizes that the embeddings were trained for",
     )
     add(
+        "--image-size",
+        type=sizes,
+        metavar="N",
+        help="let an ONNX file take images: resize their shorter side to N, or stretch them to H,W",
+    )
+    add("--crop", type=sizes, metavar="N", help="then keep the middle N by N pixels, or H,W")
+    add("--mean", type=_numbers, metavar="R,G,B", help="to subtract from pixels between 0 and 1")
+    add("--std", type=_numbers, metavar="R,G,B", help="to divide them by")
+    add("--resample", choices=["bilinear", "bicubic"], help="how to resize (default: bilinear)")
+    add(
         "--run-rows", type=positive, metavar="N", help="rows in a run; float32 pads every run to it"
     )
 
@@ -113,6 +123,13 @@ def _prompt(text: str) -> tuple[str, str]:
     return name, prompt
 
 
+def _numbers(text: str) -> list[float]:
+    try:
+        return [float(part) for part in text.split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected numbers and commas, not {text!r}") from None
+
+
 def _names(text: str) -> list[str]:
     """The names as a header has them, so that one can be pasted."""
     lines = csv.reader(text.lstrip("\N{BYTE ORDER MARK}").splitlines(), skipinitialspace=True)
@@ -120,8 +137,6 @@ def _names(text: str) -> list[str]:
 
 
 def run(args: argparse.Namespace) -> None:
-    from tqdm import tqdm
-
     from batchproof.bundle.folder import MANIFEST
     from batchproof.compiler.export import export_model, report_lines
 
@@ -130,15 +145,8 @@ def run(args: argparse.Namespace) -> None:
         if not (args.file.parent / MANIFEST).exists():
             raise BatchproofError("Say where the model goes: --out models/NAME")
         out = args.file.absolute().parent.parent
-    with tqdm(
-        bar_format="Exporting, step {n} at {elapsed}: {desc}", leave=False, disable=None
-    ) as bar:
-
-        def progress(step: str) -> None:
-            bar.update()
-            bar.set_description_str(step)
-
-        options = {k: v for k, v in vars(args).items() if k not in ("file", "out", "run")}
-        options |= {"shapes": dict(options.pop("shape")), "prompts": dict(options.pop("prompt"))}
+    options = {k: v for k, v in vars(args).items() if k not in ("file", "out", "run")}
+    options |= {"shapes": dict(options.pop("shape")), "prompts": dict(options.pop("prompt"))}
+    with stages() as progress:
         bundle, notes = export_model(args.file, out, progress=progress, **options)
     say(*report_lines(bundle, notes), f"Wrote {out / bundle.version}")

@@ -3,7 +3,9 @@
 import os
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,6 @@ from batchproof.bundle.decision import NO_CUTOFF, check_successor
 from batchproof.bundle.stats import Parity
 from batchproof.bundle.summary import column_lines, export_lines, length_lines, meaning_lines
 from batchproof.compiler.comparison import compare, expectations, from_source
-from batchproof.compiler.frontend.calibration import without_columns
 from batchproof.compiler.frontend.classes import find_prediction, with_both_classes
 from batchproof.compiler.frontend.imported import Imported
 from batchproof.compiler.frontend.sources import import_source
@@ -34,7 +35,7 @@ from batchproof.schema import (
 from batchproof.schema.text_input import TextInput
 from batchproof.scorer import Scorer
 from batchproof.tensors import count_rows
-from batchproof.terminal import say
+from batchproof.terminal import say, stages
 
 _WORTH_RELEASING = 2**26
 
@@ -49,7 +50,8 @@ def export(
     export`, with `shapes` and `prompts` as dicts. `calibrate` and `reference` are paths, or rows
     as `Model.predict` takes them. Raises `ParityError` if the answers are not the original's.
     """
-    bundle, notes = export_model(source, Path(out), **options)
+    with stages() if verbose else nullcontext(str) as progress:
+        bundle, notes = export_model(source, Path(out), progress=progress, **options)
     if verbose:
         say(*report_lines(bundle, notes))
     elif doubts := [*bundle.stats().fallback, *(x for x in notes if x.startswith("Warning"))]:
@@ -70,8 +72,7 @@ def export_model(
     options = ExportOptions(**given)
     folder.check_destination(out)
     progress("reading")
-    rows = without_columns(options.calibrate, [*options.ignore, *options.expected])
-    imported = import_source(source, rows, options.max_length)
+    imported = import_source(source, options, progress)
     if options.decides:
         imported = with_both_classes(imported)
     intake = take_in(imported, options)
@@ -94,7 +95,7 @@ def export_model(
     if basis := find_basis(compiled, schema, intake.reference):
         files = files | {folder.REASONS: basis.to_bytes()}
 
-    progress("checking the result")
+    progress("loading the result, and trying it in batches")
     library, landmarks = imported.library, imported.landmarks
     if library and options.threshold is not None:
         library = replace(library, labels=None)  # It was asked to decide otherwise.
@@ -111,6 +112,7 @@ def export_model(
         release_memory()
 
     def check(scorer: Scorer) -> list[Parity]:
+        progress("comparing it with the original")
         if basis:
             notes.append(describe_reasons(scorer, asked=bool(intake.reference)))
         figures = [compare(scorer, x) for x in (*own, *expectations(scorer.schema, library, real))]
@@ -135,6 +137,8 @@ def _described(
     """The model with its classes, its prompts, and a record of what made it."""
     recorded = options.recorded() | {"max_length": intake.options["max_length"]}
     origin = record_origin("export", intake.inputs, recorded, intake.earlier)
+    if imported.image:
+        origin.libraries["pillow"] = version("pillow")
     stats, table, outputs = compiled.stats, compiled.table, compiled.traced.outputs
     if table and not table.imported:
         return replace(compiled, stats=msgspec.structs.replace(stats, origin=origin))
@@ -151,4 +155,4 @@ def _described(
     if options.dimensions and not all(0 < n <= outputs[0].size for n in options.dimensions):
         raise BatchproofError(f"--dimensions are from 1 to the model's own {outputs[0].size}.")
     stats = msgspec.structs.replace(stats, origin=origin, rows=rows)
-    return replace(compiled, stats=stats, prediction=prediction, text=text)
+    return replace(compiled, stats=stats, prediction=prediction, text=text, image=imported.image)

@@ -82,7 +82,9 @@ def take_in(imported: Imported, options: ExportOptions) -> Intake:
     longest = options.max_length or asked.get("max_length") or (tokenizer and _TEXT_LENGTH) or None
     specs, fixed_batch = input_specs(model, options.shapes or {}, open_length=bool(longest))
     specs = [spec for spec in specs if spec.size]
-    if longest and (tokenizer or any(spec.is_open for spec in specs)):
+    if imported.image:
+        schema = schema_for(specs, image=imported.image)
+    elif longest and (tokenizer or any(spec.is_open for spec in specs)):
         options.refuse(["columns", "missing"], "a model with an open length has no columns")
         length = Length(1, longest, False, (), longest)  # All that is known before the trials.
         schema = schema_for(specs, None, length, tokenizer, text=_text(imported, options))
@@ -101,10 +103,11 @@ def take_in(imported: Imported, options: ExportOptions) -> Intake:
             _check_rows(schema, real, model, imported, options)
         count = count_rows(real.inputs)
         digest = folder.sha256(b"".join(x.tobytes() for x in real.rectangular(specs).values()))
-        in_memory = Input("calibration", None, digest, count)
-        inputs.append(
-            file_input("calibration", data, count) if isinstance(data, Path) else in_memory
-        )
+        if isinstance(data, Path) and not imported.image:
+            inputs.append(file_input("calibration", data, count))
+        else:
+            name = "the pixels of some images" if imported.image else None
+            inputs.append(Input("calibration", name, digest, count))
     reference = None if options.reference is None else read_reference(options.reference, schema)
     notes = reference.notes if reference else []
     if reference:

@@ -88,6 +88,12 @@ class ExportOptions:
     threshold: Threshold = None
     prompts: Mapping[str, str] = field(default_factory=dict)
     dimensions: Sequence[int] = ()
+    # For a module or an ONNX file that is to take images. A size is one side, or height and width.
+    image_size: int | Sequence[int] | None = None
+    crop: int | Sequence[int] | None = None
+    mean: float | Sequence[float] | None = None
+    std: float | Sequence[float] | None = None
+    resample: Literal["bilinear", "bicubic"] | None = None
     # These are recorded by their content, and not as options.
     calibrate: Any = None
     reference: Any = None
@@ -95,6 +101,13 @@ class ExportOptions:
 
     def __post_init__(self) -> None:
         self.threshold = read_threshold(self.threshold)
+        Options(  # It refuses a wrong one now, and not after the model has been read.
+            arithmetic=self.arithmetic,
+            precision=self.precision,
+            run_rows=self.run_rows,
+            max_length=self.max_length,
+            pooling=self.pooling,
+        )
         for name in ("columns", "ignore", "expected", "classes", "dimensions"):
             given = getattr(self, name)
             setattr(self, name, [given] if isinstance(given, str | int) else list(given))

@@ -14,6 +14,7 @@ from batchproof.runtime.engine import Engine
 from batchproof.schema import schema_for
 from batchproof.tensors import changed_rows
 from benchmarks.float64 import widened
+from tests import images
 from tests.graphs import UNSTABLE, export
 from tests.operators import CASES, NARROW_CASES
 
@@ -89,3 +90,8 @@ def test_exact_bundles_give_the_same_float64_bits_on_arm(emulator, root, ready, 
     assert {name: found[name] for name in exact if found[name]} == {}
     # Which float32 kernels differ from ARM's depends on this processor.
     assert max(found[name] for name in controls) > ROWS / 2
+
+
+def test_image_files_give_the_same_bits_on_arm(emulator, root, tmp_path):
+    env = {"PYTHONPATH": str(root / "src"), "ORT_DISABLE_TELEMETRY": "1"}
+    images.check_same_bits(emulator, env, images.exported(tmp_path / "o", resample="bicubic"))

@@ -1,6 +1,7 @@
 """Naming an imported model's columns, and reading the rows that calibrate it."""
 
 import dataclasses
+import math
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -21,11 +22,13 @@ from batchproof.schema import (
     schema_for,
 )
 from batchproof.schema.cells import cells_of
+from batchproof.schema.image_input import IMAGE, ImageInput, image_rows
 from batchproof.schema.names import match_names
 from batchproof.schema.tensor_input import SequenceInput
 from batchproof.schema.text_input import TextInput
 from batchproof.schema.values import Cells, Notation, to_numbers
 from batchproof.tables.chunk import Chunk, concatenate
+from batchproof.tables.images import image_files
 from batchproof.tables.inputs import holds_arrays, read_inputs
 from batchproof.tables.readers import read_table, record_columns
 from batchproof.tensors import Array, Tensors, count_rows, join, pad, row_lengths, take
@@ -38,6 +41,8 @@ LOST_CATEGORIES = (
 _CALIBRATION_VALUES = 2**26
 # Rows of an open length are all padded to the longest of them, and attention costs its square.
 _CALIBRATION_PLACES = 2**14
+# Each is run in the model's own library too.
+_CALIBRATION_IMAGES = 64
 # With no names, rows wider than this are taken for signals, whose single values mean little.
 _MOST_UNNAMED = 1024
 
@@ -105,6 +110,8 @@ def read_calibration(
     data: Any, schema: Schema, ignore: Sequence[str], expected: Sequence[str]
 ) -> Calibration:
     """`data` is a path, or whatever `Model.predict` takes."""
+    if isinstance(schema, ImageInput):
+        return _from_images(data, schema)
     length = schema.length if isinstance(schema, SequenceInput) else None
     count = _CALIBRATION_PLACES // length.longest if length else _CALIBRATION_VALUES // schema.width
     aside = [*(ignore if length or not isinstance(data, Path) else ()), *expected]
@@ -137,6 +144,15 @@ def read_calibration(
     return Calibration(
         inputs, _raw(schema, inputs, {} if isinstance(data, Path) and not length else own), answers
     )
+
+
+def _from_images(data: Any, schema: ImageInput) -> Calibration:
+    """Some images from all through a folder or a list, since either may be sorted by class."""
+    rows = image_files(data)[0] if isinstance(data, Path) else image_rows(data)
+    if not rows:
+        raise BatchproofError("There are no images to calibrate with.")
+    rows = rows[:: math.ceil(len(rows) / _CALIBRATION_IMAGES)]
+    return Calibration(schema.encode_rows(rows), {IMAGE: rows}, {})
 
 
 def _from_file(

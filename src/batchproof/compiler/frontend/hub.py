@@ -17,8 +17,10 @@ from safetensors import SafetensorError
 
 from batchproof.bundle.manifest import Text
 from batchproof.bundle.stats import Input
+from batchproof.compiler.frontend.classes import decide
 from batchproof.compiler.frontend.download import CONFIG, MODULES, Snapshot, with_linked_weights
-from batchproof.compiler.frontend.imported import Imported, Library, RawColumns
+from batchproof.compiler.frontend.hub_images import read_image_model, takes_images
+from batchproof.compiler.frontend.imported import Imported, Library, Progress, RawColumns
 from batchproof.compiler.frontend.pytorch import INSTALL, load_pretrained, quietly, to_onnx
 from batchproof.compiler.frontend.sentence_modules import (
     Modules,
@@ -33,6 +35,7 @@ from batchproof.compiler.frontend.settings import (
     read_json,
     unknown_setting,
 )
+from batchproof.compiler.options import ExportOptions
 from batchproof.compiler.origin import folder_input
 from batchproof.errors import BatchproofError, first_line
 from batchproof.tensors import Array
@@ -49,10 +52,12 @@ _TEXTS = [
 ]
 
 
-def import_snapshot(snapshot: Snapshot, longest: int | None) -> Imported:
+def import_snapshot(snapshot: Snapshot, options: ExportOptions, progress: Progress) -> Imported:
     folder, name = snapshot.folder, snapshot.name
     try:
-        imported = _read(snapshot, longest)
+        config = read_json(folder / CONFIG)
+        read = read_image_model if takes_images(config) else _read_text_model
+        imported = read(snapshot, config, options, progress)
     except (AttributeError, KeyError, TypeError, ValueError, OSError, SafetensorError) as error:
         problem = f"no {error}" if isinstance(error, KeyError) else first_line(error)
         raise BatchproofError(f"Cannot read the files of {name}: {problem}.") from error
@@ -67,9 +72,12 @@ def _is_used(path: Path) -> bool:
     )
 
 
-def _read(snapshot: Snapshot, longest: int | None) -> Imported:
+def _read_text_model(
+    snapshot: Snapshot, config: Any, asked: ExportOptions, progress: Progress
+) -> Imported:
     folder, name = snapshot.folder, snapshot.name
-    config, settings = read_json(folder / CONFIG), read_json(folder / _SETTINGS)
+    asked.refuse(["columns", "missing", "reference", "shapes"], "the model takes texts")
+    settings = read_json(folder / _SETTINGS)
     check_settings(settings, f"{name}/{_SETTINGS}", (*_FOLLOWED, *_HARMLESS))
     kind = settings.get("model_type")
     if kind not in (None, "SentenceTransformer", "CrossEncoder"):
@@ -80,7 +88,7 @@ def _read(snapshot: Snapshot, longest: int | None) -> Imported:
     if modules.gives_scores != (classifies or kind == "CrossEncoder"):
         raise BatchproofError(f"{name} must end in scores if, and only if, it is a CrossEncoder.")
     own = transformer_settings(snapshot, classifies=classifies)
-    longest = _longest(snapshot, config, longest or own.get("max_seq_length"))
+    longest = _longest(snapshot, config, asked.max_length or own.get("max_seq_length"))
 
     text, notes = Text(prompts, settings.get("default_prompt_name"), pairs=False), []
     options: dict[str, Any] = {"max_length": longest, "dense": tuple(modules.layers)}
@@ -97,7 +105,8 @@ def _read(snapshot: Snapshot, longest: int | None) -> Imported:
         options["keep_dimensions"] = settings.get("truncate_dim")
         text = structs.replace(text, dimensions=tuple(config.get("matryoshka_dimensions") or ()))
 
-    file, tokenizer = _graph_and_tokenizer(snapshot, classifies=classifies)
+    decide(classes, None, asked)  # It refuses a fault in the options before the slow work.
+    file, tokenizer = _graph_and_tokenizer(snapshot, progress, classifies=classifies)
     return Imported(
         file=file,
         inputs=[],
@@ -121,7 +130,8 @@ def _classifies(snapshot: Snapshot, config: Any) -> bool:
     if not architecture.endswith(("Model", "ForMaskedLM")):
         raise BatchproofError(
             f"{snapshot.name} is a {architecture or 'model of no stated kind'}, and export takes "
-            "an embedder, a reranker or a text classifier. Write it as ONNX, and export that file."
+            "an embedder, a reranker, or a classifier of texts or images. Write it as ONNX, and "
+            "export that file."
         )
     if snapshot.may_lack_modules:
         raise BatchproofError(
@@ -168,7 +178,7 @@ def _scoring(
 
 
 def _graph_and_tokenizer(
-    snapshot: Snapshot, *, classifies: bool
+    snapshot: Snapshot, progress: Progress, *, classifies: bool
 ) -> tuple[Path | onnx.ModelProto, bytes]:
     folder, name = snapshot.folder, snapshot.name
     graph = snapshot.graph and with_linked_weights(snapshot, snapshot.graph)
@@ -179,6 +189,7 @@ def _graph_and_tokenizer(
         raise BatchproofError(f"{name} has no {lacking}, so export needs PyTorch. {INSTALL}")
     if not (graph or any(folder.glob("*.safetensors"))):
         raise pickled(name)
+    progress("loading it in transformers")
     with quietly():
         import transformers
 
@@ -194,6 +205,7 @@ def _graph_and_tokenizer(
         def call(*inputs: Any) -> Any:
             return model(**dict(zip(example, inputs, strict=True)))[0]
 
+        progress("writing it as ONNX")
         return to_onnx(model, call, example, open_axes=[0, 1]), content
 
 

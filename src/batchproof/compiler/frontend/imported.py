@@ -7,11 +7,12 @@ from typing import Any
 
 import onnx
 
-from batchproof.bundle.manifest import Label, Table, Text
+from batchproof.bundle.manifest import ImageRecipe, Label, Table, Text
 from batchproof.bundle.stats import Input
 from batchproof.tensors import Array
 
 RawColumns = Mapping[str, Any]  # as users hold them: categories by value, texts as text
+Progress = Callable[[str], object]  # is told of each stage as it starts
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Imported:
     options: Mapping[str, Any] = field(default_factory=dict)  # for the compiler
     tokenizer: bytes | None = None
     text: Text = field(default_factory=Text)
+    image: ImageRecipe | None = None  # if its input is a file's pixels
     library: Library | None = None
     notes: Sequence[str] = ()
 

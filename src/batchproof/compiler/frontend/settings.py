@@ -4,9 +4,11 @@ import json
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from batchproof.errors import BatchproofError, brief
+
+Name = TypeVar("Name")
 
 
 def read_json(path: Path) -> Any:
@@ -44,7 +46,7 @@ def class_names(config: Mapping[str, Any]) -> list[str]:
     return kept_apart([labels[key] for key in sorted(labels, key=int)])
 
 
-def kept_apart(names: Sequence[str]) -> list[str]:
+def kept_apart(names: Sequence[Name]) -> list[Name | str]:
     """Classes that share a name, as ImageNet's two cranes do, each get their index after it."""
     counts = Counter(names)
     return [f"{name} ({index})" if counts[name] > 1 else name for index, name in enumerate(names)]

@@ -6,7 +6,15 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from batchproof.compiler.frontend.imported import Imported
+from batchproof.compiler.frontend.calibration import without_columns
+from batchproof.compiler.frontend.images import (
+    RECIPE_OPTIONS,
+    asked_recipe,
+    example_rows,
+    with_asked_images,
+)
+from batchproof.compiler.frontend.imported import Imported, Progress
+from batchproof.compiler.options import ExportOptions
 from batchproof.compiler.origin import file_input
 from batchproof.errors import BatchproofError
 
@@ -29,15 +37,26 @@ _OTHER_KINDS = [
 ]  # fmt: skip
 
 
-def import_source(source: Any, rows: Any, longest: int | None) -> Imported:
-    """`rows` are those to calibrate with, and `longest` is the length that was asked for."""
-    if not isinstance(source, str | os.PathLike):
+def import_source(source: Any, options: ExportOptions, progress: Progress = str) -> Imported:
+    path = Path(source) if isinstance(source, str | os.PathLike) else None
+    if path and (path.is_dir() or (not path.exists() and _is_hub_name(path))):
+        options.refuse(RECIPE_OPTIONS, "a hub model's own files say how to prepare its input")
+        return _from_hub(path, options, progress)
+    recipe = asked_recipe(options)
+    if path:
+        imported = _from_file(path)
+    else:
+        if not hasattr(source, "forward"):
+            options.refuse(RECIPE_OPTIONS, "the model is no PyTorch module")
         from batchproof.compiler.frontend.fitted import import_fitted
 
-        return import_fitted(source, rows)
-    path = Path(source)
-    if path.is_dir() or (not path.exists() and _is_hub_name(path)):
-        return _from_hub(path, longest)
+        aside = [*options.ignore, *options.expected]
+        rows = example_rows(recipe) if recipe else without_columns(options.calibrate, aside)
+        imported = import_fitted(source, rows)
+    return with_asked_images(imported, recipe, options) if recipe else imported
+
+
+def _from_file(path: Path) -> Imported:
     try:
         with path.open("rb") as file:
             head = file.read(512).removeprefix(b"\xef\xbb\xbf")
@@ -59,21 +78,22 @@ def _is_hub_name(path: Path) -> bool:
     )
 
 
-def _from_hub(path: Path, longest: int | None) -> Imported:
+def _from_hub(path: Path, options: ExportOptions, progress: Progress) -> Imported:
     from batchproof.compiler.frontend.download import CONFIG, Snapshot, download
     from batchproof.compiler.frontend.hub import import_snapshot
 
     if path.is_dir():
         snapshot = Snapshot(path, path.absolute().name)
     else:
+        progress("downloading")
         # Beside an ONNX file, PyTorch's weights are what that file is compared with.
-        snapshot = download(path.as_posix(), with_weights=bool(find_spec("sentence_transformers")))
+        snapshot = download(path.as_posix(), with_weights=bool(find_spec("torch")))
     if not (snapshot.folder / CONFIG).exists():
         raise BatchproofError(
             f"{path} is a folder with no {CONFIG}. Give a Hugging Face model's folder, or the "
             "model's own file."
         )
-    return import_snapshot(snapshot, longest)
+    return import_snapshot(snapshot, options, progress)
 
 
 def _from_booster(path: Path, *, is_lightgbm: bool) -> Imported:
