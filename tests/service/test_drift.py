@@ -243,6 +243,18 @@ def test_a_small_tables_class_that_vanishes_has_drifted(tmp_path):
     assert {answer["explained"]["class"] for answer in model.explain(frame[:20])} == {"default"}
 
 
+def test_one_calibration_row_leaves_no_trace_and_nothing_is_judged(tmp_path):
+    onnx.save(simple(2, "y = MatMul(x, w)", w=[[1.0], [2.0]]), source := tmp_path / "in.onnx")
+    row = pd.DataFrame({"a": [7312.25], "b": [9046.5]})
+    model = batchproof.export(source, out=tmp_path / "m", calibrate=row)
+    probe = open_bundle(model).manifest.probe
+    stored = [*(x.read_bytes() for x in model.iterdir()), *(probe.inputs | probe.outputs).values()]
+    for value in (7312.25, 9046.5, 7312.25 + 2 * 9046.5):
+        for form in (str(value).encode(), np.float32(value).tobytes(), np.float64(value).tobytes()):
+            assert not any(form in content for content in stored)
+    assert drift_after(model, np.ones((500, 2))).verdict == "not judged"
+
+
 def test_confidence_is_recorded_only_on_rows_that_were_held_out(tmp_path):
     trained = train(loans(200), target="région", out=tmp_path, hidden=(8,), epochs=2)
     stats = open_bundle(trained.path).stats()
