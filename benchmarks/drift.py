@@ -118,7 +118,8 @@ def main(data: Path, splits: int) -> None:
                         shifted[kind, margins][found.verdict] += 1
         lines.append([title, f"{rows:,}", f"{len(traffic):,}", tally(findings), tally(models)])
     print(f"Each cell counts {' / '.join(VERDICTS)}.\n")
-    print_table(["Unchanged traffic", "Table's rows", "Traffic", "Findings", "Models"], lines)
+    header = ["Unchanged traffic", "Rows given to `train`", "Traffic", "Findings", "Models"]
+    print_table(header, lines)
     print_table(
         ["Shifted figure", "By the margin", "By twice that", "By four times"],
         [
