@@ -1,4 +1,4 @@
-"""onnxruntime's real CUDA provider over hollow CUDA libraries, so that no card is needed.
+"""onnxruntime's real CUDA provider over stub CUDA libraries, so that no card is needed.
 
 It looks up its kernel table, binds buffers and captures graphs as it would on a card. No kernel
 runs, and every output is zero: these tests say nothing of a GPU's bits.
@@ -59,12 +59,12 @@ def stored(root):
 
 
 @pytest.fixture(scope="module")
-def hollow(program, root, tmp_path_factory):
+def stubs(program, root, tmp_path_factory):
     if not PROVIDER.exists():
         pytest.skip("this onnxruntime has no CUDA provider for Linux")
     if (Path(onnxruntime.__file__).parents[1] / "nvidia").exists():
         pytest.skip("the real CUDA libraries are installed, and would be loaded instead")
-    folder, source = tmp_path_factory.mktemp("hollow"), (root / "tests/hollow_cuda.c").read_text()
+    folder, source = tmp_path_factory.mktemp("stubs"), (root / "tests/stub_cuda.c").read_text()
     linked = subprocess.check_output([program("nm"), "-D", "--undefined-only", PROVIDER], text=True)
     looked_up = re.findall(rb"\0(cudnn[A-Z]\w+)(?=\0)", PROVIDER.read_bytes())
     names = {"cuInit", *re.findall(r" (_*cu\w+)", linked), *map(bytes.decode, looked_up)}
@@ -95,21 +95,21 @@ def failure(model, env, device="cuda"):
     return result.stderr.splitlines()[-1]
 
 
-def test_trained_models_are_captured_with_tf32_off(hollow, models):
-    found = open_each(models, hollow)
+def test_trained_models_are_captured_with_tf32_off(stubs, models):
+    found = open_each(models, stubs)
     settings = {(str(m["notes"]), m["enable_cuda_graph"], m["use_tf32"]) for m in found.values()}
     assert settings == {("[]", "1", "0")}
 
 
-def test_an_open_length_is_captured_only_if_it_can_be_padded(hollow, tmp_path):
+def test_an_open_length_is_captured_only_if_it_can_be_padded(stubs, tmp_path):
     export(masked_mean(), tmp_path / "masked", max_length=LONGEST)
     export(plain_mean(), tmp_path / "plain", max_length=LONGEST, arithmetic="float32")
-    found = open_each(tmp_path, hollow)
+    found = open_each(tmp_path, stubs)
     assert [(m["notes"], m["enable_cuda_graph"]) for m in found.values()] == [([], "1"), ([], "0")]
 
 
 @pytest.mark.slow
-def test_every_operator_that_export_emits_has_a_cuda_kernel(hollow, tmp_path):
+def test_every_operator_that_export_emits_has_a_cuda_kernel(stubs, tmp_path):
     graphs = {name: build() for name, build in CASES.items()}
     assert EXACT_OPERATORS.keys() <= {
         node.op_type for model in graphs.values() for node in model.graph.node
@@ -117,89 +117,89 @@ def test_every_operator_that_export_emits_has_a_cuda_kernel(hollow, tmp_path):
     for name, model in graphs.items():
         export(model, tmp_path / name, arithmetic="exact")
     export(simple(4, "y = Atan(x)"), tmp_path / "control")  # CUDA has no Atan.
-    noted = {name: m["notes"] for name, m in open_each(tmp_path, hollow).items() if m["notes"]}
+    noted = {name: m["notes"] for name, m in open_each(tmp_path, stubs).items() if m["notes"]}
     assert "no CUDA kernel" in noted.pop("control")[-1]
     # Trees have no kernel, and onnxruntime counts row numbers on the CPU.
     assert [name for name in noted if "tree" not in name.lower()] == ["each row's own token"]
 
 
-def test_products_of_bytes_are_captured_wholly_on_a_card(hollow, tmp_path):
+def test_products_of_bytes_are_captured_wholly_on_a_card(stubs, tmp_path):
     for name, build in NARROW_CASES.items():
         export(build(), tmp_path / name, precision="int16")
-    found = open_each(tmp_path, hollow).values()
+    found = open_each(tmp_path, stubs).values()
     assert [(m["notes"], m["enable_cuda_graph"]) for m in found] == [([], "1")] * len(NARROW_CASES)
 
 
-def test_control_a_product_of_bytes_that_is_not_padded_fails(hollow, monkeypatch, tmp_path):
+def test_control_a_product_of_bytes_that_is_not_padded_fails(stubs, monkeypatch, tmp_path):
     monkeypatch.setattr(quantize, "_GROUP", 1)
     export(NARROW_CASES["odd sizes"](), tmp_path / "m", precision="int8")
     with pytest.raises(subprocess.CalledProcessError):
-        open_each(tmp_path, hollow)
+        open_each(tmp_path, stubs)
 
 
-def test_a_card_that_cannot_multiply_bytes_is_passed_over(hollow, root):
+def test_a_card_that_cannot_multiply_bytes_is_passed_over(stubs, root):
     model = root / "tests/stored/format-3/int16"
-    device, note = placed(model, hollow | {"HOLLOW_NO_BYTES": "1"})
+    device, note = placed(model, stubs | {"STUB_NO_BYTES": "1"})
     assert (device, "fails on a small test graph" in note) == ("cpu", True)
 
 
-def test_a_model_with_many_checks_is_captured(hollow, monkeypatch, tmp_path):
+def test_a_model_with_many_checks_is_captured(stubs, monkeypatch, tmp_path):
     roots = "".join(f"t{i + 1} = Sqrt(t{i}); " for i in range(40))
     model = simple(4, f"t0 = Abs(x); {roots} y = Neg(t40)")
     export(model, tmp_path / "nested")
     monkeypatch.setattr(arithmetic, "nest_concats", lambda graph: None)
     export(model, tmp_path / "control")
-    captured = {name: m["enable_cuda_graph"] for name, m in open_each(tmp_path, hollow).items()}
+    captured = {name: m["enable_cuda_graph"] for name, m in open_each(tmp_path, stubs).items()}
     assert captured == {"nested": "1", "control": "0"}
 
 
-def test_the_graphs_that_check_a_card_run_wholly_on_it(hollow, ready, tmp_path):
+def test_the_graphs_that_check_a_card_run_wholly_on_it(stubs, ready, tmp_path):
     wide = widened(open_bundle(ready))
     write_bundle(tmp_path / "wide", wide.manifest, wide.held)
-    assert open_each(tmp_path, hollow)["wide"]["notes"] == []
+    assert open_each(tmp_path, stubs)["wide"]["notes"] == []
     script = (
         "from batchproof.runtime import integers, rounding, runners\n"
         "for check in rounding.CHECK, integers.CHECK:\n"
         "    graph = integers.for_device(check.file.read_bytes(), 0), check.manifest()\n"
         "    print(runners.open_runner(*graph, [1], 0, threads=1).notes)"
     )
-    assert subprocess.check_output([sys.executable, "-c", script], env=hollow) == b"[]\n[]\n"
+    assert subprocess.check_output([sys.executable, "-c", script], env=stubs) == b"[]\n[]\n"
 
 
-def test_a_graph_that_cannot_be_captured_runs_uncaptured_and_says_so(hollow, ready, tmp_path):
+def test_a_graph_that_cannot_be_captured_runs_uncaptured_and_says_so(stubs, ready, tmp_path):
     shutil.copytree(ready, tmp_path / "model" / "1")
-    model = open_each(tmp_path, hollow | {"HOLLOW_NO_CAPTURE": "1"})["model"]
+    model = open_each(tmp_path, stubs | {"STUB_NO_CAPTURE": "1"})["model"]
     assert model["enable_cuda_graph"] == "0"
     (note,) = model["notes"]
     assert note.endswith("runs uncaptured: CUDA failure 901: a failure.")
 
 
-def test_a_device_that_gives_other_bits_serves_no_exact_model(hollow, ready):
-    assert "GPU 0 does not round as IEEE 754 says" in failure(ready.parent, hollow)
-    device, note = placed(ready, hollow)
+def test_a_device_that_gives_other_bits_serves_no_exact_model(stubs, ready):
+    assert "GPU 0 does not round as IEEE 754 says" in failure(ready.parent, stubs)
+    device, note = placed(ready, stubs)
     assert (device, "does not round as" in note) == ("cpu", True)
 
 
-def test_a_card_that_onnxruntime_has_no_code_for_is_passed_over(hollow, stored):
-    env = hollow | {"HOLLOW_NO_CODE": "1"}
-    assert placed(stored / "float32", hollow)[0] == "cuda:0"
+def test_a_card_that_onnxruntime_has_no_code_for_is_passed_over(stubs, stored):
+    env = stubs | {"STUB_NO_CODE": "1"}
+    assert placed(stored / "float32", stubs)[0] == "cuda:0"
     device, note = placed(stored / "float32", env)
     assert device == "cpu"
     assert re.match(r"Running on the CPU\. onnxruntime \S+ has no code for GPU 0: CUDA", note)
     assert "has no code for GPU 0" in failure(stored / "float32", env)
 
 
-def test_a_stored_model_that_cannot_check_its_indices_stays_off_the_card(hollow, stored):
-    device, note = placed(stored / "imported", hollow)
+def test_a_stored_model_that_cannot_check_its_indices_stays_off_the_card(stubs, stored):
+    device, note = placed(stored / "imported", stubs)
     assert (device, "Export it again" in note) == ("cpu", True)
-    assert "out of range. Export it again" in failure(stored / "imported", hollow)
+    assert "out of range. Export it again" in failure(stored / "imported", stubs)
 
 
 @pytest.fixture(scope="module")
-def heard(hollow, stored):
-    """For each step of `hollow_listener.py`, the calls made, as (call, card, thread)."""
-    script = Path(__file__).with_name("hollow_listener.py")
-    env = hollow | {"CUBLAS_EMULATE_DOUBLE_PRECISION": "1"}
+def heard(stubs, stored):
+    """For each step of `stub_listener.py`, the calls made, as (call, card, thread)."""
+    script = Path(__file__).with_name("stub_listener.py")
+    env = stubs | {"CUBLAS_EMULATE_DOUBLE_PRECISION": "1"}
     command = [sys.executable, script, stored / "float32"]
     return json.loads(subprocess.check_output(command, env=env, timeout=120))
 
@@ -225,14 +225,14 @@ def test_cublas_is_kept_from_emulating_float64(heard):
     assert {call for call, _, _ in heard["load"] if "float64" in call} == {"native float64"}
 
 
-def test_each_usual_mistake_gets_its_cause_and_its_fix(hollow, ready, tmp_path):
-    old = failure(ready.parent, hollow | {"HOLLOW_VERSION": "12040"})
+def test_each_usual_mistake_gets_its_cause_and_its_fix(stubs, ready, tmp_path):
+    old = failure(ready.parent, stubs | {"STUB_VERSION": "12040"})
     assert "supports CUDA 12.4, and onnxruntime needs CUDA 13. Install driver 580" in old
-    assert "There is no GPU 3: the driver sees 2" in failure(ready.parent, hollow, "cuda:3")
-    assert "no memory left. Stop other" in failure(ready.parent, hollow | {"HOLLOW_FULL": "1"})
-    shutil.copytree(hollow["LD_LIBRARY_PATH"], tmp_path, dirs_exist_ok=True)
+    assert "There is no GPU 3: the driver sees 2" in failure(ready.parent, stubs, "cuda:3")
+    assert "no memory left. Stop other" in failure(ready.parent, stubs | {"STUB_FULL": "1"})
+    shutil.copytree(stubs["LD_LIBRARY_PATH"], tmp_path, dirs_exist_ok=True)
     (tmp_path / "libcudnn.so.9").unlink()
-    missing = failure(ready.parent, hollow | {"LD_LIBRARY_PATH": str(tmp_path)})
+    missing = failure(ready.parent, stubs | {"LD_LIBRARY_PATH": str(tmp_path)})
     assert "missing (libcudnn.so.9). Run: pip install" in missing
 
 
@@ -243,9 +243,9 @@ def test_the_cpu_build_installed_over_the_gpu_build_is_named(monkeypatch):
     assert "installed over onnxruntime-gpu. Run: pip uninstall" in problem
 
 
-def test_a_lost_device_turns_health_off(hollow, tmp_path):
+def test_a_lost_device_turns_health_off(stubs, tmp_path):
     export(simple(2, "y = Relu(x)"), tmp_path / "models" / "m", arithmetic="float32")
-    env = hollow | {"HOLLOW_LOST_IF_EXISTS": str(tmp_path / "lost")}
+    env = stubs | {"STUB_LOST_IF_EXISTS": str(tmp_path / "lost")}
     with (
         launch(tmp_path / "models", "--device=auto", env=env) as server,
         httpx.Client(base_url=server.url, trust_env=False) as client,

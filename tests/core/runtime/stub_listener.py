@@ -1,4 +1,4 @@
-"""Uses a model over the hollow CUDA libraries, and prints what they were asked, step by step."""
+"""Uses a model over the stub CUDA libraries, and prints what they were asked, step by step."""
 
 import ctypes
 import gc
@@ -30,7 +30,7 @@ def listener(call, card):
 
 def listen(address):
     for name in LIBRARIES:
-        ctypes.c_void_p.in_dll(ctypes.CDLL(name), "hollow_listener").value = address
+        ctypes.c_void_p.in_dll(ctypes.CDLL(name), "stub_listener").value = address
 
 
 @contextmanager
@@ -66,7 +66,7 @@ with step("drop"):
     del runner
     engines.clear()
 with step("fail to capture"):
-    os.environ["HOLLOW_NO_CAPTURE"] = "1"
+    os.environ["STUB_NO_CAPTURE"] = "1"
     CudaRunner(bundle.read(MODEL), bundle.manifest, [1], 0)
 listen(None)
 print(json.dumps(steps))

@@ -11,14 +11,14 @@ static int setting(const char *name, int otherwise) {
 static int handle(void **out) { return !(*out = calloc(1, 64)); }
 
 /* A test may set this, to hear of calls on the thread that makes them. */
-void (*hollow_listener)(const char *call, int card);
+void (*stub_listener)(const char *call, int card);
 static __thread int card, last_error;
 static int tell(const char *call) {
-  if (hollow_listener) hollow_listener(call, card);
+  if (stub_listener) stub_listener(call, card);
   return 0;
 }
 
-int cuDriverGetVersion(int *out) { *out = setting("HOLLOW_VERSION", 13000); return 0; }
+int cuDriverGetVersion(int *out) { *out = setting("STUB_VERSION", 13000); return 0; }
 int cuDeviceGetCount(int *out) { *out = 2; return 0; }
 int cudaGetDeviceCount(int *out) { *out = 2; return 0; }
 int cudaGetDevice(int *out) { *out = card; return 0; }
@@ -35,13 +35,13 @@ const char *cudaGetErrorString(int code) {
   return code == 2 ? "out of memory" : "a failure";
 }
 const char *cudaGetErrorName(int code) {
-  return code == 209 ? "cudaErrorNoKernelImageForDevice" : "cudaErrorHollow";
+  return code == 209 ? "cudaErrorNoKernelImageForDevice" : "cudaErrorStub";
 }
 int cudaGetLastError(void) { int code = last_error; last_error = 0; return code; }
-int __cudaLaunchKernel(void) { return last_error = setting("HOLLOW_NO_CODE", 0) ? 209 : 0; }
+int __cudaLaunchKernel(void) { return last_error = setting("STUB_NO_CODE", 0) ? 209 : 0; }
 
 int cudaMalloc(void **out, size_t size) {
-  if (setting("HOLLOW_FULL", 0)) return 2;
+  if (setting("STUB_FULL", 0)) return 2;
   tell("allocate");
   *out = memset(aligned_alloc(256, size + 256 - size % 256), 0, size);
   return 0;
@@ -58,7 +58,7 @@ int cudaMemcpyAsync(void *to, const void *from, size_t size, int kind) {
 }
 /* As on the strictest cards, bytes (type 3) are multiplied only in sizes that come in fours. */
 int cublasGemmEx(void *cublas, int ta, int tb, int m, int n, int k, void *alpha, void *a, int type) {
-  return type == 3 && (m % 4 || k % 4 || setting("HOLLOW_NO_BYTES", 0)) ? 15 : 0;
+  return type == 3 && (m % 4 || k % 4 || setting("STUB_NO_BYTES", 0)) ? 15 : 0;
 }
 const char *cublasGetStatusString(int code) { return "not supported"; }
 
@@ -76,11 +76,11 @@ int cudaStreamBeginCapture(void) {
 int cudaStreamIsCapturing(void *stream, int *status) { *status = capturing; return 0; }
 int cudaStreamEndCapture(void *stream, void **graph) {
   capturing = 0;
-  return copied_from_host || setting("HOLLOW_NO_CAPTURE", 0) ? 901 : handle(graph);
+  return copied_from_host || setting("STUB_NO_CAPTURE", 0) ? 901 : handle(graph);
 }
 int cudaGraphInstantiate(void **out) { return handle(out); }
 int cudaGraphExecDestroy(void) { return tell("free graph"); }
 int cudaGraphLaunch(void) {
-  const char *mark = getenv("HOLLOW_LOST_IF_EXISTS");
+  const char *mark = getenv("STUB_LOST_IF_EXISTS");
   return mark && access(mark, F_OK) == 0 ? 719 : 0;
 }
