@@ -11,7 +11,7 @@ from batchproof import BatchproofError
 from batchproof.compiler.analysis import float32_steps
 from batchproof.compiler.analysis.float64 import run_float64
 from batchproof.compiler.ir.evaluate import run_graph
-from batchproof.compiler.operators import trees
+from batchproof.compiler.operators import tree_ensembles
 from batchproof.compiler.pipeline import compile_model
 from batchproof.runtime.engine import Engine
 from tests.batches import changed
@@ -178,7 +178,7 @@ def test_leaves_add_up_alike_on_any_threads(device, tmp_path):
 
 
 def test_control_leaves_off_the_grid_do_not(monkeypatch, tmp_path):
-    monkeypatch.setattr(trees, "snap_leaves", lambda weights, *_: weights)
+    monkeypatch.setattr(tree_ensembles, "snap_leaves", lambda weights, *_: weights)
     with pytest.raises(BatchproofError, match="gives other bits"):
         rows_changed_by_the_batch("cpu", tmp_path)
 

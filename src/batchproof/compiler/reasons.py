@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from batchproof.bundle.basis import Basis, Terms
 from batchproof.bundle.folder import sha256
 from batchproof.bundle.manifest import TensorSpec
-from batchproof.bundle.reasons import Basis, Terms
 from batchproof.bundle.stats import Input
-from batchproof.compiler.analysis.additive import find_terms
+from batchproof.compiler.analysis.additive_terms import find_terms
 from batchproof.compiler.origin import file_input
 from batchproof.compiler.stages import Compiled
 from batchproof.errors import BatchproofError, InputError

@@ -4,10 +4,10 @@ from functools import lru_cache
 
 import numpy as np
 
-from batchproof.bundle.reasons import Terms
+from batchproof.bundle.basis import Terms
 from batchproof.explain.reference import mean
 from batchproof.explain.shapley import Attribution
-from batchproof.explain.trees import TreeSum
+from batchproof.explain.tree_shap import TreeSum
 from batchproof.runtime.session import open_session, run_session
 from batchproof.tensors import Array, Tensors, count_rows
 

@@ -7,7 +7,7 @@ from itertools import count
 import numpy as np
 
 from batchproof.explain import shapley
-from batchproof.explain.control import StandIn, fitting_plan
+from batchproof.explain.control_variate import StandIn, fitting_plan
 from batchproof.explain.mixtures import Mixtures, Planned
 from batchproof.explain.reference import mean
 from batchproof.explain.shapley import Attribution

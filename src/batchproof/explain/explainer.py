@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 
 from batchproof.bundle import folder
+from batchproof.bundle.basis import Basis
 from batchproof.bundle.manifest import Label, Prediction, TensorSpec
-from batchproof.bundle.reasons import Basis
 from batchproof.errors import BatchproofError, InputError, brief
 from batchproof.explain import shapley
 from batchproof.explain.additive import Additive
 from batchproof.explain.estimate import Estimated
+from batchproof.explain.main_reasons import Reason, above_rounding, all_slight, main_reasons
 from batchproof.explain.mixtures import Mixtures, Planned, mix
 from batchproof.explain.reference import basis_from_stats
 from batchproof.explain.shapley import Attribution
-from batchproof.explain.summary import Reason, above_rounding, all_slight, main_reasons
 from batchproof.schema import Schema, SequenceInput, TableInput
 from batchproof.schema.answers import Answer, class_index, class_output, predicted_classes
 from batchproof.scorer import Scorer

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from batchproof.bundle.basis import Basis
 from batchproof.bundle.manifest import Column
-from batchproof.bundle.reasons import Basis
 from batchproof.bundle.stats import ColumnStats
 from batchproof.schema import TableInput
 from batchproof.schema.cells import UNSEEN

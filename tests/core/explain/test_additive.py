@@ -14,7 +14,7 @@ from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder
 from sklearn.tree import DecisionTreeRegressor
 from xgboost import XGBClassifier
 
-from batchproof.explain import trees
+from batchproof.explain import tree_shap
 from tests.explaining import assert_explains, by_definition, effects, imported
 from tests.graphs import simple
 from tests.loans import loans
@@ -72,7 +72,7 @@ def test_a_forest_is_exact_in_its_probability_above_eight_columns(forest):
 
 
 def test_reasons_from_trees_have_the_same_bits_in_any_batch(forest, tmp_path, monkeypatch):
-    monkeypatch.setattr(trees, "MOST_BRANCHES", 2**12)
+    monkeypatch.setattr(tree_shap, "MOST_BRANCHES", 2**12)
     model, rows = imported(tmp_path, forest[0], reference=NUMBERS[-3:]), NUMBERS[:20]
     alone = [model.explain(rows[i : i + 1])[0] for i in range(len(rows))]
     assert json.dumps(model.explain(rows)) == json.dumps(alone)

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from batchproof import load
-from batchproof.explain import control, estimate, shapley
+from batchproof.explain import control_variate, estimate, shapley
 from tests.explaining import assert_explains, by_definition, effects, imported
 from tests.graphs import plain, simple
 
@@ -68,7 +68,7 @@ def test_control_the_first_orders_alone_misplace_reasons(folder, truth, monkeypa
 def test_the_stand_in_takes_error_off_a_probability(folder, truth, monkeypatch):
     monkeypatch.setattr(estimate, "MOST_ROWS", 0)
     ours = effects(load(folder).explain(ROWS, explain_class=1))
-    monkeypatch.setattr(control.StandIn, "luck", lambda *_: 0)
+    monkeypatch.setattr(control_variate.StandIn, "luck", lambda *_: 0)
     bare = effects(load(folder).explain(ROWS, explain_class=1))
     assert np.linalg.norm(ours - truth) < 0.9 * np.linalg.norm(bare - truth)
 

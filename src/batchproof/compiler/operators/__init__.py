@@ -14,7 +14,7 @@ from batchproof.compiler.operators import (
     recurrent,
     reductions,
     resize,
-    trees,
+    tree_ensembles,
     windows,
 )
 from batchproof.compiler.operators.operator import Operator
@@ -30,7 +30,7 @@ FAMILIES = {
     "Arithmetic": arithmetic.OPERATORS | powers.OPERATORS,
     "Comparisons": comparisons.OPERATORS,
     "Shapes": moves.OPERATORS,
-    "Trees": trees.OPERATORS,
+    "Trees": tree_ensembles.OPERATORS,
 }
 EXACT_OPERATORS = {op: entry for family in FAMILIES.values() for op, entry in family.items()}
 _ALL = inexact.OPERATORS | EXACT_OPERATORS

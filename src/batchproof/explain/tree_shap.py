@@ -15,7 +15,7 @@ from math import comb
 
 import numpy as np
 
-from batchproof.bundle.reasons import Trees
+from batchproof.bundle.basis import Trees
 from batchproof.tensors import Array
 
 # The most branches that are followed at a time, were every node to be reached. It sets the order

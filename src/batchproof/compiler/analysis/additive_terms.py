@@ -11,8 +11,8 @@ from dataclasses import replace
 import numpy as np
 from onnx import numpy_helper
 
+from batchproof.bundle.basis import Scale, Terms, Trees
 from batchproof.bundle.manifest import TensorSpec
-from batchproof.bundle.reasons import Scale, Terms, Trees
 from batchproof.compiler.analysis.batch_axis import find_layouts
 from batchproof.compiler.analysis.float64 import run_float64
 from batchproof.compiler.frontend.column_tags import follow, input_tags
