@@ -5,7 +5,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from batchproof.audit.recorder import Asked, Recorder
+from batchproof.audit.recorder import Recorder, RequestInfo
 from batchproof.audit.writer import Writer
 from batchproof.bundle.folder import open_bundle
 from batchproof.runtime.engine import Engine
@@ -29,7 +29,7 @@ def write_log(log: Path, count: int) -> float:
     )
     began = time.thread_time()
     for start in range(0, count, RUN_ROWS):
-        asked = [Asked(f"r{n}", 1, [row], [n]) for n, row in enumerate(rows, start)]
+        asked = [RequestInfo(f"r{n}", 1, [row], [n]) for n, row in enumerate(rows, start)]
         assert writer.write(recorder, asked, inputs, outputs)
     writer.close()
     return time.thread_time() - began

@@ -2,7 +2,7 @@
 
 import json
 
-from batchproof.audit.recorder import Asked, Recorder
+from batchproof.audit.recorder import Recorder, RequestInfo
 from batchproof.audit.writer import Writer
 from batchproof.bundle.folder import open_bundle
 from batchproof.explain.explainer import Explainer
@@ -26,7 +26,7 @@ class Desk:
             self.scorers[model] = Scorer(Engine(open_bundle(model), device="cpu"))
         scorer = self.scorers[model]
         inputs = scorer.encode(rows)
-        asked = Asked(request, len(rows), None if tensors else rows, ids, **more)
+        asked = RequestInfo(request, len(rows), None if tensors else rows, ids, **more)
         if explain:
             asked.explained = Explainer(scorer).explain(inputs, asked.explain_class)
         outputs = scorer.run(inputs)

@@ -11,8 +11,8 @@ from batchproof.scorer import Scorer
 from batchproof.serving import Settings
 from batchproof.tensors import take
 from batchproof_service.errors import QueueFullError, UnavailableError
-from batchproof_service.models.batcher import Batcher, Pace
-from batchproof_service.models.decisions import Asked
+from batchproof_service.models.batcher import Batcher, RunSizes
+from batchproof_service.models.decision_log import RequestInfo
 from batchproof_service.models.queue import Job, Queue
 
 
@@ -41,7 +41,7 @@ class Bench:
                 outcome = take(run.outputs, slice(first, first + len(rows)))
             self.outcomes[name] = outcome
 
-        job = Job([Asked("id", len(rows))], self.scorer.encode(rows), len(rows), self, done)
+        job = Job([RequestInfo("id", len(rows))], self.scorer.encode(rows), len(rows), self, done)
         self.batcher.submit(job)
         return job
 
@@ -126,7 +126,7 @@ def test_a_full_queue_refuses(bench):
 def test_a_large_request_takes_turns_with_a_small_one(models):
     queue = Queue(open_bundle(models / "sums").manifest, Settings())
     for name, rows in ((b"large", 10), (b"small", 1)):
-        queue.put(Job([Asked(name, rows)], {}, rows), 0)
+        queue.put(Job([RequestInfo(name, rows)], {}, rows), 0)
     runs = [queue.take(4, 0)[0] for _ in range(3)]
     turns = [[(job.requests[0].request_id, a, b) for job, a, b in parts] for parts in runs]
     assert turns == [[(b"large", 0, 4)], [(b"small", 0, 1), (b"large", 4, 7)], [(b"large", 7, 10)]]
@@ -134,7 +134,7 @@ def test_a_large_request_takes_turns_with_a_small_one(models):
 
 def test_a_job_of_several_requests_is_run_whole_while_one_of_them_waits(models):
     queue = Queue(open_bundle(models / "sums").manifest, Settings())
-    jobs = [Job([Asked("a", 3), Asked("b", 3)], {}, 6) for _ in range(2)]
+    jobs = [Job([RequestInfo("a", 3), RequestInfo("b", 3)], {}, 6) for _ in range(2)]
     for job in jobs:
         queue.put(job, 0)
         job.withdraw_one()
@@ -142,11 +142,14 @@ def test_a_job_of_several_requests_is_run_whole_while_one_of_them_waits(models):
     assert queue.take(4, 0) == ([(jobs[1], 0, 6)], [])
 
 
-def test_runs_grow_while_they_are_quick_and_shrink_when_they_are_slow():
-    pace = Pace(16, 64, may_be_quick=True)
-    pace.learn(64, 0.0001, 0.0001)
-    assert (pace.run_rows, pace.quick_rows) == (128, 256)
-    pace.learn(128, 0.3, 0.3)
-    assert (pace.run_rows, pace.quick_rows) == (64, 127)
-    pace.learn(20, 0.3, 0.3)
-    assert pace.run_rows == 16
+def test_runs_follow_the_speed_of_the_model():
+    def settle(row_seconds):
+        for _ in range(20):
+            seconds = sizes.run_rows * row_seconds
+            sizes.update(sizes.run_rows, seconds, seconds)
+        return sizes.run_rows
+
+    sizes = RunSizes(4, 64, may_be_quick=True)
+    assert sizes.quick_rows >= settle(1e-8) > 64
+    assert 0.01 < settle(1e-3) * 1e-3 < 0.5, "a request would wait long, or runs would be tiny"
+    assert sizes.quick_rows < settle(60) == 4

@@ -220,7 +220,7 @@ def test_a_client_that_stops_reading_or_sending_is_closed(models):
         closed = []
         for age in (0, quick_front.SILENCE_SECONDS + 1, quick_front.IDLE_SECONDS + 1):
             for connection in [*front.connections]:
-                connection.inspect(time.monotonic() + age, stopping=False)
+                connection.check_timeouts(time.monotonic() + age, stopping=False)
             await asyncio.sleep(0)
             closed.append([transport.is_closing() for transport, _ in ends])
         assert pairs[1][1].recv(12) == b"HTTP/1.1 408"
@@ -256,10 +256,10 @@ def on_the_front(models):
 def test_a_request_on_a_long_idle_connection_has_its_own_time(on_the_front, cut):
     async def scenario(connection, client):
         start, idle = time.monotonic(), quick_front.IDLE_SECONDS - 1
-        connection.inspect(start, stopping=False)
+        connection.check_timeouts(start, stopping=False)
         connection.data_received(WHOLE[:cut])
         for age in (idle, idle + quick_front.SILENCE_SECONDS - 1):
-            connection.inspect(start + age, stopping=False)
+            connection.check_timeouts(start + age, stopping=False)
         connection.data_received(WHOLE[cut:])
         return await asyncio.to_thread(client.recv, 12)
 
@@ -275,7 +275,7 @@ def test_a_client_that_reads_slowly_is_not_taken_for_one_that_stopped(on_the_fro
             wanted = 5 * rate
             while wanted and not connection.transport.is_closing():
                 wanted -= len(await asyncio.to_thread(client.recv, wanted))
-            connection.inspect(start + age, stopping=False)
+            connection.check_timeouts(start + age, stopping=False)
         return connection.transport.is_closing()
 
     assert on_the_front(scenario) == cut_off

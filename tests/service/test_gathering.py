@@ -14,7 +14,7 @@ from batchproof.serving import Settings
 from batchproof_service import create_app
 from batchproof_service.http import batch
 from batchproof_service.http.connection import Front
-from batchproof_service.models.decisions import decision_log
+from batchproof_service.models.decision_log import decision_log
 from tests.decisions import lines
 from tests.loans import loans
 from tests.wire import instances, raw

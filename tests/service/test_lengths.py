@@ -12,9 +12,8 @@ from batchproof.scorer import Scorer
 from batchproof.serving import Settings
 from batchproof.tensors import split
 from batchproof_service.errors import QueueFullError
-from batchproof_service.models.decisions import Asked
-from batchproof_service.models.queue import Job, Queue
-from batchproof_service.models.scheduler import next_run
+from batchproof_service.models.decision_log import RequestInfo
+from batchproof_service.models.queue import Job, Queue, next_run
 from tests.graphs import export, graph
 from tests.lengths import LONGEST, masked_mean, rows_of
 from tests.wire import flood, serving
@@ -123,7 +122,7 @@ def test_widths_take_turns_so_long_rows_hold_a_short_one_up_once():
 def test_the_queue_is_bounded_in_values_and_frees_them(scorer):
     def put(lengths):
         inputs = rows_of(scorer.manifest.inputs, lengths)
-        queue.put(Job([Asked("id", len(lengths))], inputs, len(lengths)), 0)
+        queue.put(Job([RequestInfo("id", len(lengths))], inputs, len(lengths)), 0)
 
     # 28 bytes a place, so there is room for 100 places.
     queue = Queue(scorer.manifest, Settings(max_body_bytes=700))

@@ -14,7 +14,7 @@ from batchproof.errors import brief
 from batchproof_service.errors import HttpError
 from batchproof_service.http.exchange import Service
 from batchproof_service.http.gateway import Gateway
-from batchproof_service.http.routes import metadata, overview, predictions, server
+from batchproof_service.http.routes import health, metadata, overview, predictions
 from batchproof_service.models.state import State
 
 
@@ -48,7 +48,7 @@ def _api(state: State) -> FastAPI:
             RequestValidationError: _body_error,
         },
     )
-    for module in (metadata, server, overview):
+    for module in (metadata, health, overview):
         module.add_routes(api, state)
     predictions.describe(api)
     return api

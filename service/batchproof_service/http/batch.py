@@ -8,7 +8,7 @@ from typing import Any
 
 from batchproof.errors import DeviceError, InputError
 from batchproof_service.errors import UnavailableError
-from batchproof_service.http.body import MODEST
+from batchproof_service.http.body import LARGE_BYTES
 from batchproof_service.http.exchange import Exchange
 from batchproof_service.http.protocol.call import Call
 from batchproof_service.models.queue import Job, Outcome, Run
@@ -25,10 +25,10 @@ def submit_all(members: list[Member]) -> None:
         most_rows = alike[0][1].model.batcher.job_rows
         first = rows = 0
         for index, (_, call) in enumerate(alike):
-            if rows and rows + call.asked.rows > most_rows:
+            if rows and rows + call.info.rows > most_rows:
                 Batch(alike[first:index]).submit()
                 first, rows = index, 0
-            rows += call.asked.rows
+            rows += call.info.rows
         Batch(alike[first:]).submit()
 
 
@@ -46,8 +46,8 @@ class Batch:
         requests, rows = [], 0
         for _, call in self._members:
             values += call.values
-            requests.append(call.asked)
-            rows += call.asked.rows
+            requests.append(call.info)
+            rows += call.info.rows
         try:
             job = Job(requests, self._encode(values), rows, self._loop, self._scored)
             self._model.batcher.submit(job)
@@ -65,10 +65,10 @@ class Batch:
         run, end = outcome
         answered, replies = [], []
         for exchange, call in self._members:
-            start, end = end, end + call.asked.rows
+            start, end = end, end + call.info.rows
             if exchange.ended:
                 continue
-            if exchange.answer_bytes >= MODEST:
+            if exchange.answer_bytes >= LARGE_BYTES:
                 exchange.spawn(_reply_in_thread(exchange, call, run, slice(start, end)))
                 continue
             try:
@@ -98,7 +98,7 @@ class Batch:
         suspects, others, end = [], [], 0
         row = error.row if isinstance(error, InputError) else None
         for member in self._members:
-            start, end = end, end + member[1].asked.rows
+            start, end = end, end + member[1].info.rows
             if row is not None and start <= row < end:
                 suspects.append(member)
             else:

@@ -3,6 +3,7 @@
 import asyncio
 import threading
 import zlib
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -14,10 +15,12 @@ from batchproof_service.errors import HttpError
 T = TypeVar("T")
 
 # This much is not counted. A connection has one request in hand, so it is like a socket's buffer.
-SMALL = 2**16
+SMALL_BYTES = 2**16
 # Under this size, bodies and answers have a reserve that larger ones cannot touch.
-MODEST = 2**20
-_RESERVE = 64 * MODEST
+LARGE_BYTES = 2**20
+_RESERVE = 64 * LARGE_BYTES
+# The sizes at which work moves to the next thread.
+_LANE_BYTES = LARGE_BYTES, 8 * LARGE_BYTES
 WINDOW_BITS = {b"gzip": 31, b"x-gzip": 31, b"deflate": 15}
 # How long a client may send nothing of its body, or read nothing of its answer.
 SILENCE_SECONDS = 30
@@ -35,7 +38,8 @@ class Budget:
         """Count `size` bytes for `holder` in place of those before. It will have `of` in all."""
         with self._lock:
             total = self._total + size - self._held.get(holder, 0)
-            if total > max(self._total, self._most + _RESERVE * (of < MODEST)):
+            limit = self._most + _RESERVE if of < LARGE_BYTES else self._most
+            if total > self._total and total > limit:
                 raise HttpError(503, f"Too many large {self._what} at once. Try again shortly.")
             self._held[holder], self._total = size, total
 
@@ -53,7 +57,7 @@ class Lanes:
         )
 
     async def run(self, kind: str, size: int, work: Callable[..., T], *arguments: Any) -> T:
-        thread = self._threads[kind, (size >= MODEST) + (size >= 8 * MODEST)]
+        thread = self._threads[kind, bisect_right(_LANE_BYTES, size)]
         return await asyncio.get_running_loop().run_in_executor(thread, work, *arguments)
 
 

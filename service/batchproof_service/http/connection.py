@@ -1,4 +1,4 @@
-"""The quick front: HTTP/1.1 on httptools, as an asyncio protocol.
+"""The front that `batchproof serve` uses: HTTP/1.1 on httptools, as an asyncio protocol.
 
 A connection works on one request at a time. It stops reading while others wait behind that one, or
 while the client is not reading, so what it holds is bounded.
@@ -20,11 +20,11 @@ import httptools
 import msgspec
 
 from batchproof_service.errors import HttpError
-from batchproof_service.http.body import SILENCE_SECONDS, SMALL, STALLED
+from batchproof_service.http.body import SILENCE_SECONDS, SMALL_BYTES, STALLED
 from batchproof_service.http.dispatch import Dispatcher
 from batchproof_service.http.exchange import Exchange, Service
-from batchproof_service.http.head import Head
 from batchproof_service.http.protocol.call import JSON, Header
+from batchproof_service.http.request_head import Head
 
 MOST_HEAD_BYTES = 2**16
 # Longer than the 60 s for which nginx and most load balancers reuse an idle connection.
@@ -32,8 +32,8 @@ IDLE_SECONDS = 75
 _SILENCE_SECONDS_AT_STOP = 2
 
 # How many heads are remembered, and how long one of them may be.
-_MOST_HEADS, _USUAL_HEAD_BYTES = 1024, 4096
-_UNUSUAL = {b"expect", b"transfer-encoding"}
+_MOST_HEADS, _CACHED_HEAD_BYTES = 1024, 4096
+_NOT_CACHED = {b"expect", b"transfer-encoding"}
 _OWN_ID = re.compile(rb"\r\n(?i:x-request-id): ([!-~]{1,512})(?=\r\n|\Z)")
 _NOT_HTTP = HttpError(400, "This is not a valid HTTP request.")
 _HEAD_TOO_LARGE = HttpError(431, f"The URL and headers are over {MOST_HEAD_BYTES} bytes.")
@@ -60,7 +60,7 @@ class Front:
     def sweep(self, *, stopping: bool = False) -> None:
         self.date = formatdate(usegmt=True).encode()
         for connection in [*self.connections]:
-            connection.inspect(time.monotonic(), stopping=stopping)
+            connection.check_timeouts(time.monotonic(), stopping=stopping)
 
     def abort(self) -> None:
         for connection in [*self.connections]:
@@ -80,29 +80,31 @@ class Connection(asyncio.Protocol):
         self._unread: Exchange | None = None  # whose answer the client is slow to read
         self._last: Exchange | None = None  # after which the client wants the connection closed
         self._reading = self._writing = True
-        self._midway = False  # whether the parser is inside a request
-        self._ended = False  # whether the client has finished sending
+        self._in_request = False  # whether the parser is inside a request
+        self._eof = False  # whether the client has finished sending
         self._discarding = False  # whether no further request is taken, so that bytes are dropped
         self._fault: HttpError | None = None  # sent once the requests before it are answered
-        self._early = 0  # how many bytes of the next answer have been sent
+        self._sent_early = 0  # how many bytes of the next answer have been sent
         self._answers = 0
         # What the last sweeps saw of the connection's progress, and since when.
-        self._seen: object = None
+        self._progress: object = None
         self._since = time.monotonic()
 
     def _respond(self, status: int, body: bytes, headers: list[Header], request_id: bytes) -> None:
         """Answer the first request, and start the next."""
         exchange = self._exchanges.popleft()
-        stay = not (exchange is self._last or self._service.state.draining)
+        keep_alive = not (exchange is self._last or self._service.state.draining)
         if not exchange.complete:  # The rest is read and dropped, or the client might miss this.
             self._arriving = None
             # A client that was never asked for its body may or may not send it.
-            stay = stay and b"expect" not in exchange.head.headers and status != STALLED.status
+            keep_alive = (
+                keep_alive and b"expect" not in exchange.head.headers and status != STALLED.status
+            )
         content = b"" if exchange.head.scope["method"] == "HEAD" else body
-        self._write(status, headers, len(body), request_id, content, stay=stay)
-        if exchange is self._last and not self._ended:
+        self._write(status, headers, len(body), request_id, content, keep_alive=keep_alive)
+        if exchange is self._last and not self._eof:
             self._stop_sending()
-        elif not stay:
+        elif not keep_alive:
             self.transport.close()
         elif self._fault and not self._exchanges:
             self._refuse(self._fault)
@@ -114,23 +116,30 @@ class Connection(asyncio.Protocol):
             self._loop.call_soon(self._proceed)
 
     def _write(
-        self, status: int, headers: list[Header], size: int, id: bytes, body: bytes, *, stay: bool
+        self,
+        status: int,
+        headers: list[Header],
+        size: int,
+        id: bytes,
+        body: bytes,
+        *,
+        keep_alive: bool,
     ) -> None:
         if self.transport.is_closing():
             return
         head = b"%b%b\r\ncontent-length: %d\r\nx-request-id: %b\r\ndate: %b\r\n%b\r\n" % (
-            _STATUS[status][self._early :],
+            _STATUS[status][self._sent_early :],
             b"\r\n".join(map(b": ".join, headers)),
             size,
             id,
             self._front.date,
-            b"" if stay else b"connection: close\r\n",
+            b"" if keep_alive else b"connection: close\r\n",
         )
-        if size < SMALL:
+        if size < SMALL_BYTES:
             self.transport.write(head + body)
         else:
             self.transport.writelines([head, body])
-        self._answers, self._early = self._answers + 1, 0
+        self._answers, self._sent_early = self._answers + 1, 0
 
     def _stop_sending(self) -> None:
         """Let the client close. Bytes sent to a closed socket reset it, and its answer is lost."""
@@ -139,12 +148,12 @@ class Connection(asyncio.Protocol):
             if not self.transport.is_closing():
                 self.transport.write_eof()
 
-    def inspect(self, now: float, *, stopping: bool) -> None:
+    def check_timeouts(self, now: float, *, stopping: bool) -> None:
         """Each limit counts from the last progress: a request or its body came, or bytes left."""
         unsent, first = self._unsent(), next(iter(self._exchanges), None)
-        seen = self._answers, unsent, self._midway, first.size if first else None
-        if seen != self._seen or (first and first.started):
-            self._seen, self._since = seen, now
+        progress = self._answers, unsent, self._in_request, first.size if first else None
+        if progress != self._progress or (first and first.started):
+            self._progress, self._since = progress, now
         if unsent:
             if now - self._since > (_SILENCE_SECONDS_AT_STOP if stopping else SILENCE_SECONDS):
                 self.transport.abort()
@@ -154,8 +163,8 @@ class Connection(asyncio.Protocol):
         elif now - self._since > SILENCE_SECONDS:
             first.refusal = STALLED
             self._proceed()
-        elif self._ended:
-            self._probe()
+        elif self._eof:
+            self._check_client_is_there()
 
     def _unsent(self) -> int:
         """While we hold any bytes for the client, also those that the system holds.
@@ -174,13 +183,13 @@ class Connection(asyncio.Protocol):
                 unsent += int.from_bytes(queued, sys.byteorder)
         return unsent
 
-    def _probe(self) -> None:
+    def _check_client_is_there(self) -> None:
         """A client that has gone looks like one that only stopped sending, until it is sent a byte.
 
         Every answer starts with the same one. A client that has gone replies to it with a reset.
         """
-        if not self._early:
-            self._early = 1
+        if not self._sent_early:
+            self._sent_early = 1
             self.transport.write(b"H")
         own = self.transport.get_extra_info("socket")
         if not self.transport.is_closing() and own.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
@@ -196,9 +205,12 @@ class Connection(asyncio.Protocol):
             elif first.head.headers.pop(b"expect", None) and first.head.version > "1.0":
                 self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         reading = self._writing and len(self._exchanges) < 2
-        if self._reading != reading and not (self._ended or self.transport.is_closing()):
+        if self._reading != reading and not (self._eof or self.transport.is_closing()):
             self._reading = reading
-            (self.transport.resume_reading if reading else self.transport.pause_reading)()
+            if reading:
+                self.transport.resume_reading()
+            else:
+                self.transport.pause_reading()
 
     def _refuse(self, fault: HttpError) -> None:
         """For what is not even a request. The whole requests before it are answered first."""
@@ -207,7 +219,7 @@ class Connection(asyncio.Protocol):
         if self._exchanges:
             return self._proceed()
         body = msgspec.json.encode({"error": str(fault)})
-        self._write(fault.status, [JSON], len(body), b"-", body, stay=False)
+        self._write(fault.status, [JSON], len(body), b"-", body, keep_alive=False)
         self.transport.close()
         return None
 
@@ -233,7 +245,9 @@ class Connection(asyncio.Protocol):
     def eof_received(self) -> bool:
         """The requests that came whole are still answered."""
         self._drop_arriving()
-        self._ended, self._last = True, self._last or next(reversed(self._exchanges), None)
+        self._eof = True
+        if self._exchanges and self._last is None:
+            self._last = self._exchanges[-1]
         return bool(self._exchanges)
 
     def pause_writing(self) -> None:
@@ -249,7 +263,7 @@ class Connection(asyncio.Protocol):
         """A client sends the same few heads again and again, so each is parsed once."""
         if self._discarding:
             return None
-        if self._midway or self._exchanges or not self._writing or len(data) > SMALL:
+        if self._in_request or self._exchanges or not self._writing or len(data) > SMALL_BYTES:
             return self._feed(data)
         text, _, body = data.partition(b"\r\n\r\n")
         key: object = text
@@ -263,10 +277,10 @@ class Connection(asyncio.Protocol):
             self._exchanges.append(exchange)
             return self._front.dispatcher.start(exchange)
         self._feed(data)
-        if len(self._exchanges) == 1 and not (self._midway or self._discarding):
+        if len(self._exchanges) == 1 and not (self._in_request or self._discarding):
             head = self._exchanges[0].head
-            usual = _UNUSUAL.isdisjoint(head.headers) and len(text) < _USUAL_HEAD_BYTES
-            if usual and body and (head.length, head.request_id) == (len(body), own_id):
+            cacheable = _NOT_CACHED.isdisjoint(head.headers) and len(text) < _CACHED_HEAD_BYTES
+            if cacheable and body and (head.length, head.request_id) == (len(body), own_id):
                 self._front.remember(key, head)
         return None
 
@@ -305,7 +319,7 @@ class Connection(asyncio.Protocol):
     def on_message_begin(self) -> None:
         if self._discarding:
             raise httptools.HttpParserError  # Nothing else stops the parser.
-        self._midway = True
+        self._in_request = True
 
     def on_url(self, url: bytes) -> None:
         self._url += url
@@ -345,7 +359,7 @@ class Connection(asyncio.Protocol):
     def on_message_complete(self) -> None:
         if self._parser.should_upgrade():
             return
-        self._midway, self._discarding = False, self._last is not None
+        self._in_request, self._discarding = False, self._last is not None
         self._headers.clear()  # A chunked body may end with more.
         if self._arriving:
             self._arriving.complete, self._arriving = True, None

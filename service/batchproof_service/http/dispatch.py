@@ -13,10 +13,10 @@ from starlette.types import Message
 
 from batchproof_service.errors import UnavailableError
 from batchproof_service.http.batch import Batch, Member, submit_all
-from batchproof_service.http.body import MODEST, inflate, too_large
+from batchproof_service.http.body import LARGE_BYTES, inflate, too_large
 from batchproof_service.http.exchange import Exchange, Service
 from batchproof_service.http.protocol.call import Call
-from batchproof_service.http.protocol.decoding import addressee
+from batchproof_service.http.protocol.decoding import requested_model
 from batchproof_service.http.protocol.images import decode_images
 from batchproof_service.http.protocol.reasons import Explain
 from batchproof_service.http.routes.predictions import Target
@@ -84,10 +84,12 @@ class Dispatcher:
             body = await self._inflate(body, exchange.head.encoding)
             exchange.hold_body(len(body), of=len(body))
         name, version = target.name, target.version
-        if not name and len(body) < MODEST:
-            name, version = addressee(body, self._settings)
+        if not name and len(body) < LARGE_BYTES:
+            name, version = requested_model(body, self._settings)
         elif not name:
-            name, version = await lanes.run("body", len(body), addressee, body, self._settings)
+            name, version = await lanes.run(
+                "body", len(body), requested_model, body, self._settings
+            )
         model = await self._repository.find(name, version)
         decode = partial(self._decode, exchange, target, model, version, body)
         quick = len(body) < _quick_bytes(target, model)
@@ -108,12 +110,12 @@ class Dispatcher:
         """`pin` is the version that the request names, if any."""
         exchange.model_name = model.name
         call = target.route.parse(body, exchange.head.headers, model, self._settings)
-        asked = call.asked
-        asked.request_id = exchange.id.decode(errors="backslashreplace")
-        asked.check = exchange.head.check
+        info = call.info
+        info.request_id = exchange.id.decode(errors="backslashreplace")
+        info.check = exchange.head.check
         if pin is not None:
             current = self._repository.serving(model.name, None)
-            asked.in_service = current is not None and current.version == model.version
+            info.in_service = current is not None and current.version == model.version
         if (len(body) > _PLAIN_BYTES or model.manifest.length) and not call.has_files:
             call.tensors()
         return call
@@ -121,7 +123,7 @@ class Dispatcher:
     async def _inflate(self, body: bytes, encoding: bytes) -> bytes:
         """On the loop if that comes to little, and otherwise in a thread."""
         most = self._settings.max_body_bytes
-        plain = inflate(body, encoding, min(MODEST, most)) if len(body) < MODEST else None
+        plain = inflate(body, encoding, min(LARGE_BYTES, most)) if len(body) < LARGE_BYTES else None
         if plain is None:
             lanes = self._service.lanes
             plain = await lanes.run("inflate", len(body), inflate, body, encoding, most)
@@ -131,9 +133,9 @@ class Dispatcher:
 
     async def _decode_files(self, exchange: Exchange, call: Call, body_bytes: int) -> None:
         """Their pixels count as part of the body, from before they exist."""
-        size = body_bytes + call.asked.rows * call.model.manifest.inputs[0].row_bytes
+        size = body_bytes + call.info.rows * call.model.manifest.inputs[0].row_bytes
         exchange.hold_body(size, of=size)
-        in_lane = partial(self._service.lanes.run, "images", body_bytes // call.asked.rows)
+        in_lane = partial(self._service.lanes.run, "images", body_bytes // call.info.rows)
         await decode_images(call, in_lane, partial(self._check_wait, exchange))
 
     def _explain(self, exchange: Exchange, call: Explain) -> None:
@@ -161,4 +163,4 @@ def _quick_bytes(target: Target, model: ServedModel) -> int:
     """The event loop itself may decode a body under this size."""
     if target.route.slow or model.manifest.image:
         return 0
-    return _TEXT_BYTES if model.manifest.tokenizer else MODEST
+    return _TEXT_BYTES if model.manifest.tokenizer else LARGE_BYTES

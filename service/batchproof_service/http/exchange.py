@@ -17,9 +17,9 @@ from starlette.types import ASGIApp
 
 from batchproof.runtime.devices import DeviceLostError
 from batchproof_service.errors import HttpError, as_http_error
-from batchproof_service.http.body import SMALL, Budget, Lanes, too_large
-from batchproof_service.http.head import Head
+from batchproof_service.http.body import SMALL_BYTES, Budget, Lanes, too_large
 from batchproof_service.http.protocol.call import JSON, Call, Header
+from batchproof_service.http.request_head import Head
 from batchproof_service.logs import log, log_failure
 from batchproof_service.models.queue import Job
 from batchproof_service.models.state import State
@@ -40,8 +40,8 @@ class Service:
         self.bodies = Budget(4 * self.settings.max_body_bytes, "requests are arriving")
         self.answers = Budget(self.settings.max_answer_bytes, "answers are being sent")
         self.lanes = Lanes()
-        self.small_body = min(SMALL, self.settings.max_body_bytes)
-        self.small_answer = min(SMALL, self.settings.max_answer_bytes)
+        self.small_body = min(SMALL_BYTES, self.settings.max_body_bytes)
+        self.small_answer = min(SMALL_BYTES, self.settings.max_answer_bytes)
 
     def count(self, model: str, status: int, exchanges: list["Exchange"]) -> None:
         """Count and log requests that have ended in the same way."""
@@ -116,7 +116,7 @@ class Exchange(msgspec.Struct, eq=False):
 
     def reserve_answer(self, call: Call) -> None:
         """Hold the answer's bytes, unless it and the body are both too small to count."""
-        if self.holds or call.asked.rows * call.model.most_row_bytes > self.service.small_answer:
+        if self.holds or call.info.rows * call.model.most_row_bytes > self.service.small_answer:
             self.hold_answer(call)
 
     def spawn(self, steps: Coroutine[Any, Any, None]) -> None:

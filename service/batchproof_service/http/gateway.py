@@ -6,11 +6,11 @@ from typing import Any
 
 from starlette.types import Receive, Scope, Send
 
-from batchproof_service.http.body import SILENCE_SECONDS, SMALL, STALLED
+from batchproof_service.http.body import SILENCE_SECONDS, SMALL_BYTES, STALLED
 from batchproof_service.http.dispatch import Dispatcher
 from batchproof_service.http.exchange import Exchange, Service
-from batchproof_service.http.head import Head
 from batchproof_service.http.protocol.call import Header
+from batchproof_service.http.request_head import Head
 
 
 class Gateway:
@@ -62,8 +62,8 @@ async def _send(send: Send, status: int, body: bytes, headers: list[Header], id:
     """In pieces, so that an answer that is not being read stays here, where it is counted."""
     headers = [*headers, (b"content-length", b"%d" % len(body)), (b"x-request-id", id)]
     await send({"type": "http.response.start", "status": status, "headers": headers})
-    for end in range(SMALL, len(body) + SMALL + 1, SMALL):
-        piece = body[end - SMALL : end]
+    for end in range(SMALL_BYTES, len(body) + SMALL_BYTES + 1, SMALL_BYTES):
+        piece = body[end - SMALL_BYTES : end]
         # ASGI does not show the system's buffer, which takes more only after a megabyte has gone.
         async with asyncio.timeout(4 * SILENCE_SECONDS):
             await send({"type": "http.response.body", "body": piece, "more_body": end <= len(body)})

@@ -17,13 +17,13 @@ from batchproof.serving import Settings
 from batchproof.tensors import Tensors, count_rows, join, take
 from batchproof_service.errors import UnavailableError
 from batchproof_service.logs import guarded, log_failure
-from batchproof_service.models.decisions import Asked
+from batchproof_service.models.decision_log import RequestInfo
 from batchproof_service.models.queue import Job, Outcome, Part, Queue, Run
 
 # A run measured to be this quick is made on the event loop, which saves two thread switches.
 _QUICK_SECONDS = 0.0015
 # This many rows start the model's thread at once, so that it works while the loop reads more.
-_WORTH_A_RUN = 32
+_EARLY_START_ROWS = 32
 # Runs are kept to about this long, so that a request never waits long behind one.
 _RUN_SECONDS = 0.1
 _MOST_ROWS = 1024
@@ -31,20 +31,23 @@ _MOST_ROWS = 1024
 _SHARED_VALUES = 2**14
 
 
-class Pace:
+class RunSizes:
     """Run sizes follow the clock, which is safe: no answer depends on how rows are grouped."""
 
     def __init__(self, fewest: int, usual: int, *, may_be_quick: bool) -> None:
         self._fewest, self._most, self._may_be_quick = fewest, max(usual, _MOST_ROWS), may_be_quick
         self.run_rows = usual
-        self.quick_rows = 0  # the largest run that is known to be quick
+        self.quick_rows = 0  # the largest run that is expected to be quick
 
-    def learn(self, rows: int, seconds: float, busy: float) -> None:
-        """`busy` is the processor's time, to which a wait for the interpreter does not add."""
-        if busy < _QUICK_SECONDS and self._may_be_quick:
-            self.quick_rows = max(self.quick_rows, rows * 4 if busy < _QUICK_SECONDS / 4 else rows)
-        else:
+    def update(self, rows: int, seconds: float, cpu_seconds: float) -> None:
+        """Unlike `seconds`, `cpu_seconds` does not count a wait for the interpreter."""
+        if cpu_seconds >= _QUICK_SECONDS or not self._may_be_quick:
             self.quick_rows = min(self.quick_rows, rows - 1)
+        elif cpu_seconds < _QUICK_SECONDS / 4:
+            self.quick_rows = max(self.quick_rows, 4 * rows)
+        else:
+            self.quick_rows = max(self.quick_rows, rows)
+
         if seconds > _RUN_SECONDS:
             self.run_rows = max(self._fewest, rows // 2)
         elif rows > self.run_rows // 2 and seconds < _RUN_SECONDS / 4:
@@ -63,7 +66,7 @@ class Batcher:
         *,
         on_run: Callable[[list[Part], Run, float, float], None],
         on_depth: Callable[[int], None],
-        record: Callable[[list[Asked], Tensors, Tensors], None] | None = None,
+        record: Callable[[list[RequestInfo], Tensors, Tensors], None] | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         engine, manifest = scorer.engine, scorer.manifest
@@ -73,13 +76,13 @@ class Batcher:
         # With an open length, a count of rows says nothing of how long a run will take.
         fewest = engine.run_rows if manifest.length else engine.fewest_rows
         quick = engine.device == "cpu" and not manifest.length
-        self._pace = Pace(fewest, engine.run_rows, may_be_quick=quick)
+        self._sizes = RunSizes(fewest, engine.run_rows, may_be_quick=quick)
         values = sum(spec.size for spec in manifest.outputs) or 1
         self._shared_rows = 0 if manifest.length else _SHARED_VALUES // values
         self._thread: ThreadPoolExecutor | None = None
         self._lock = threading.Lock()  # over the queue and what follows
         self._running = False
-        self._reported = 0
+        self._reported_depth = 0
         self._began: float | None = None
 
     @property
@@ -91,14 +94,14 @@ class Batcher:
     @property
     def job_rows(self) -> int:
         """The most rows that several requests may bring to one job."""
-        return min(self._pace.run_rows, self._shared_rows)
+        return min(self._sizes.run_rows, self._shared_rows)
 
     def submit(self, job: Job) -> None:
         """Call this on the job's loop, and then `flush` once no more jobs are at hand."""
         with self._lock:
             self._queue.put(job, self._clock())
             rows = self._queue.rows
-            if rows > self._pace.quick_rows and rows >= _WORTH_A_RUN and not self._running:
+            if rows > self._sizes.quick_rows and rows >= _EARLY_START_ROWS and not self._running:
                 self._start_thread(job.loop)
 
     def flush(self, loop: AbstractEventLoop) -> None:
@@ -106,30 +109,30 @@ class Batcher:
         with self._lock:
             if self._running or not self._queue.rows:
                 return None
-            if self._queue.rows > self._pace.quick_rows:
+            if self._queue.rows > self._sizes.quick_rows:
                 return self._start_thread(loop)
             self._running = True
-        return self._step_on(loop)
+        return self._run_on_loop(loop)
 
     def _start_thread(self, loop: AbstractEventLoop) -> None:
         self._running = True
         try:
             self._thread = self._thread or ThreadPoolExecutor(1, thread_name_prefix="model")
-            self._thread.submit(self._work)
+            self._thread.submit(self._run_in_thread)
         except RuntimeError:  # The system has no thread to give, so the loop makes the run.
             self._thread = None
-            loop.call_soon(self._step_on, loop)
+            loop.call_soon(self._run_on_loop, loop)
 
-    def _step_on(self, loop: AbstractEventLoop) -> None:
+    def _run_on_loop(self, loop: AbstractEventLoop) -> None:
         self._step(loop)
         with self._lock:
             self._running = False
             if self._queue.rows:
                 self._start_thread(loop)
-            elif self._reported:
+            elif self._reported_depth:
                 self._report_depth(0)
 
-    def _work(self) -> None:
+    def _run_in_thread(self) -> None:
         while True:
             self._step(None)
             with self._lock:
@@ -138,13 +141,16 @@ class Batcher:
                     return self._report_depth(0)
 
     def _step(self, here: AbstractEventLoop | None) -> None:
-        """Make one run, and hand out what it finished. It never raises."""
+        """Make one run, and hand out what it finished. It never raises.
+
+        `here` is the event loop that calls this, or None in the model's thread.
+        """
         self._began = now = self._clock()
         parts: list[Part] = []
         try:
             with self._lock:
                 waiting = self._queue.rows
-                parts, expired = self._queue.take(self._pace.run_rows, now)
+                parts, expired = self._queue.take(self._sizes.run_rows, now)
                 if here is None:
                     self._report_depth(waiting)
             for job in expired:
@@ -174,7 +180,7 @@ class Batcher:
             self._score(parts[: len(parts) // 2], here)
             return self._score(parts[len(parts) // 2 :], here)
         took = self._clock() - began
-        self._pace.learn(count_rows(inputs), took, time.thread_time() - spent)
+        self._sizes.update(count_rows(inputs), took, time.thread_time() - spent)
         waited = began - min([job.queued_at for job, _, _ in parts])
         finished = self._finish(parts, run)
         # A client that has its answer must find it counted. On the loop, no request gets in
@@ -211,8 +217,8 @@ class Batcher:
         return finished
 
     def _report_depth(self, depth: int) -> None:
-        self._on_depth(depth - self._reported)
-        self._reported = depth
+        self._on_depth(depth - self._reported_depth)
+        self._reported_depth = depth
 
 
 def _inputs_of(job: Job, start: int, end: int) -> Tensors:

@@ -1,18 +1,20 @@
 """Jobs that wait for a model, and which of their rows go into the next run."""
 
 from collections import deque
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
+import numpy as np
 
-from batchproof.bundle.manifest import Manifest
+from batchproof.bundle.manifest import Length, Manifest
+from batchproof.runtime.padding import fixed_width
 from batchproof.schema.answers import Answer
 from batchproof.scorer import Scorer
 from batchproof.serving import Settings
 from batchproof.tensors import Array, Tensors, row_lengths
 from batchproof_service.errors import QueueFullError
-from batchproof_service.models.decisions import Asked
-from batchproof_service.models.scheduler import next_run
+from batchproof_service.models.decision_log import RequestInfo
 
 
 class Run(msgspec.Struct):
@@ -44,7 +46,7 @@ class Job(msgspec.Struct, eq=False):
     `done` gets the outcome on `loop`, once, unless every request has been withdrawn by then.
     """
 
-    requests: list[Asked]
+    requests: list[RequestInfo]
     inputs: Tensors
     rows: int
     loop: Any = None
@@ -69,7 +71,7 @@ Part = tuple[Job, int, int]  # and the start and end of some of its rows
 class Queue:
     def __init__(self, manifest: Manifest, settings: Settings) -> None:
         self._jobs: deque[Job] = deque()
-        self._patience = settings.max_queue_seconds
+        self._most_seconds = settings.max_queue_seconds
         self._length, self._open_inputs = manifest.length, manifest.open_inputs
         # Rows can be as large as images, so the queue is bounded in bytes too.
         specs, most_bytes = manifest.inputs, 4 * settings.max_body_bytes
@@ -100,7 +102,7 @@ class Queue:
         """
         parts: list[Part] = []
         expired: list[Job] = []
-        jobs, oldest = self._jobs, now - self._patience
+        jobs, oldest = self._jobs, now - self._most_seconds
         if self._length:
             live = [job for job in jobs if not self._drop(job, oldest, expired)]
             waiting = [job.lengths[job.taken :] for job in live if job.lengths is not None]
@@ -133,3 +135,33 @@ class Queue:
         if job.lengths is not None:
             self._places -= int(job.lengths[job.taken : end].sum())
         job.taken = end
+
+
+def next_run(waiting: Sequence[Array], length: Length, most_rows: int) -> tuple[list[int], int]:
+    """For rows that differ in length: a new order for the queue, and how many rows to take.
+
+    `waiting` has the lengths of each request's rows. The first request is joined by those of its
+    width, up to a run's places. The rest of that width go to the back, so widths take turns, and
+    many long rows hold a short one up for one run only.
+    """
+    widths = [fixed_width(int(sizes[0]), length) for sizes in waiting]
+    chosen, other_widths, later = [], [], []
+    rows, places, full = 0, length.run_places, False
+    for index, sizes in enumerate(waiting):
+        if widths[index] != widths[0]:
+            other_widths.append(index)
+            continue
+        if full:
+            later.append(index)
+            continue
+        needed = np.cumsum(sizes[: most_rows - rows])
+        fit = int(np.searchsorted(needed, places, side="right"))
+        if not rows:
+            fit = max(fit, 1)  # A run has at least one row, however long.
+        full = fit < len(sizes)
+        if fit:
+            chosen.append(index)
+            rows, places = rows + fit, places - int(needed[fit - 1])
+        else:
+            later.append(index)
+    return [*chosen, *other_widths, *later], rows

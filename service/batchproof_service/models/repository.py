@@ -83,12 +83,14 @@ class Entry:
     @property
     def problems(self) -> dict[str, str]:
         problems = {number: v.problem for number, v in self.versions.items() if v.problem}
-        return problems | ({self.promoted or "promoted": self.fault} if self.fault else {})
+        if self.fault:
+            problems[self.promoted or "promoted"] = self.fault
+        return problems
 
     @property
     def why_unserved(self) -> str:
         problems = self.problems
-        return problems.get(self.promoted or "") or [*problems.values()][-1]
+        return problems.get(self.promoted or "") or list(problems.values())[-1]
 
     def number(self, name: str, wanted: str) -> str:
         """The version that a number or a hash names. It may be one that is only in memory."""
@@ -127,8 +129,10 @@ class Repository:
         # Kept when a folder goes, since it may come back by a copy that brings the history last.
         self._had_promotion: set[str] = set()
         self.refresh()
-        self._awaited = {name for name, entry in self.entries.items() if entry.current is None}
-        if self.entries and len(self._awaited) == len(self.entries):
+        self._unserved_at_start = {
+            name for name, entry in self.entries.items() if entry.current is None
+        }
+        if self.entries and len(self._unserved_at_start) == len(self.entries):
             raise BatchproofError(next(iter(self.entries.values())).why_unserved)
         if not self.entries:
             log("no models yet", logging.WARNING, folder=str(root))
@@ -140,7 +144,7 @@ class Repository:
         A broken model that appears later does not count, or it would stop every replica at once.
         """
         unserved = {name for name, entry in self.entries.items() if entry.current is None}
-        return len(unserved) < len(self.entries) and not unserved & self._awaited
+        return len(unserved) < len(self.entries) and not unserved & self._unserved_at_start
 
     def loaded(self) -> list[ServedModel]:
         current = [entry.current for entry in self.entries.values() if entry.current]
@@ -166,7 +170,7 @@ class Repository:
             return entry.current
         version = entry.versions[number]
         version.used = self._clock()
-        return _if_named(version.served, wanted)
+        return _if_it_matches(version.served, wanted)
 
     async def find(self, name: str, wanted: str | None) -> ServedModel:
         """A name, number or hash from a request is only ever looked up, never joined to a path."""
@@ -180,14 +184,14 @@ class Repository:
                 return entry.current
             if entry.promoted or entry.fault:
                 raise HttpError(503, f"Model {name!r} is not served: {entry.why_unserved}")
-            wanted = [*entry.versions][-1]
+            wanted = list(entry.versions)[-1]
         try:
             number = entry.number(name, wanted)
         except BatchproofError as error:
             raise HttpError(404, str(error)) from None
         if (version := entry.versions.get(number)) and version.retry.due(self._clock()):
             loaded = await asyncio.wrap_future(self._loader.submit(self._load_older, version))
-            if served := _if_named(loaded, wanted):
+            if served := _if_it_matches(loaded, wanted):
                 return served
         problem = (version and version.problem) or "Its folder has just changed."
         raise HttpError(503, f"Version {number} of {name!r} is not served: {problem}")
@@ -203,7 +207,7 @@ class Repository:
 
     def _refresh_model(self, name: str, paths: list[Path]) -> None:
         old = self.entries.get(name, Entry({}, None))
-        known = {path.name: self._version(path, old.versions.get(path.name)) for path in paths}
+        known = {path.name: self._look_at(path, old.versions.get(path.name)) for path in paths}
         entry = self._choose(paths[0].parent, known, old)
         self.entries = {**self.entries, name: entry}
         current = entry.current
@@ -258,7 +262,7 @@ class Repository:
         visible = (folder for folder in folders if single or not folder.name.startswith("."))
         return {folder.name: paths for folder in visible if (paths := _versions(folder))}
 
-    def _version(self, path: Path, known: Version | None) -> Version:
+    def _look_at(self, path: Path, known: Version | None) -> Version:
         """What is known of a folder is forgotten when its files change, as during a copy."""
         try:
             files = [(file.name, file.stat()) for file in path.iterdir() if file.name != PROMOTED]
@@ -344,7 +348,7 @@ class Repository:
             older.pop(0).served = None
 
 
-def _if_named(served: ServedModel | None, wanted: str) -> ServedModel | None:
+def _if_it_matches(served: ServedModel | None, wanted: str) -> ServedModel | None:
     """A folder can change between a look at its hash and its loading."""
     named = served and (served.version == wanted or has_hash(served.model_hash, wanted))
     return served if named else None

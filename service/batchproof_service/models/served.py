@@ -18,7 +18,7 @@ from batchproof.serving import DATATYPES, TEXT, Settings
 from batchproof.tensors import Array, count_rows, take
 from batchproof_service.metrics import Metrics
 from batchproof_service.models.batcher import Batcher
-from batchproof_service.models.decisions import decision_log
+from batchproof_service.models.decision_log import decision_log
 from batchproof_service.models.drift.monitor import Monitor
 from batchproof_service.models.queue import Job, Part, Run
 
@@ -88,7 +88,7 @@ class _Bookkeeper:
         self._waited.observe(waited)
         self._took.observe(took)
         # A check asks about the server, so its rows say nothing of what the model meets in use.
-        if any(asked.check for job, _, _ in parts for asked in job.requests):
+        if any(info.check for job, _, _ in parts for info in job.requests):
             traffic = np.concatenate([_is_traffic(*part) for part in parts])
             inputs, outputs = take(inputs, traffic), take(outputs, traffic)
             doubts = {row: keys for row, keys in doubts.items() if traffic[row]}
@@ -106,5 +106,5 @@ class _Bookkeeper:
 
 def _is_traffic(job: Job, start: int, end: int) -> Array:
     """For each of these rows of a job, whether its request was no check."""
-    each = [not asked.check for asked in job.requests]
-    return np.repeat(each, [asked.rows for asked in job.requests])[start:end]
+    each = [not info.check for info in job.requests]
+    return np.repeat(each, [info.rows for info in job.requests])[start:end]

@@ -2,16 +2,16 @@
 
 import asyncio
 import logging
+import threading
 import weakref
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from pathlib import Path
 
 from batchproof.serving import Settings
-from batchproof_service.logs import log
+from batchproof_service.logs import log, log_failure
 from batchproof_service.metrics import Metrics
-from batchproof_service.models.decisions import decision_log
-from batchproof_service.models.periodic import PeriodicTask
+from batchproof_service.models.decision_log import decision_log
 from batchproof_service.models.repository import Repository
 from batchproof_service.models.served import ServedModel
 
@@ -50,8 +50,10 @@ class State:
             return "The server is shutting down."
         if not self.repository.ready:
             return "A model failed to load, or there is none. See /v1/models."
-        current = (entry.current for entry in self.repository.entries.values() if entry.current)
-        return next(filter(None, map(self.why_not_answering, current)), None)
+        for entry in self.repository.entries.values():
+            if entry.current and (reason := self.why_not_answering(entry.current)):
+                return reason
+        return None
 
     def why_not_answering(self, model: ServedModel) -> str | None:
         seconds = model.batcher.busy_seconds
@@ -78,3 +80,49 @@ class State:
             yield
         finally:
             await asyncio.to_thread(self.stop)
+
+
+class PeriodicTask:
+    """Work that is repeated on a thread of its own, whatever event loops come and go."""
+
+    def __init__(self, work: Callable[[], None], seconds: float) -> None:
+        self._work, self._seconds = work, min(seconds, threading.TIMEOUT_MAX)
+        self._lock = threading.Lock()
+        self._cancelled = threading.Event()
+        self._thread: threading.Thread | None = None
+
+    def start(self) -> None:
+        """Does nothing if it runs already. After a fork it does not, and is started again."""
+        if self._runs():
+            return
+        with self._lock:
+            if not self._runs():
+                self._cancelled.clear()
+                self._thread = threading.Thread(
+                    target=self._repeat, name=self._work.__name__, daemon=True
+                )
+                self._thread.start()
+
+    def cancel(self) -> None:
+        """Let the thread end, without waiting for it."""
+        self._cancelled.set()
+
+    def stop(self) -> None:
+        with self._lock:
+            self.cancel()
+            if self._thread and self._runs():
+                self._thread.join()
+
+    def _runs(self) -> bool:
+        return self._thread is not None and self._thread.is_alive()
+
+    def _repeat(self) -> None:
+        failing = False
+        while not self._cancelled.wait(self._seconds):
+            try:
+                self._work()
+                failing = False
+            except Exception as error:  # Serving goes on with what it has, and this is tried again.
+                if not failing:
+                    log_failure("background work failed", error, work=self._work.__name__)
+                failing = True

@@ -1,4 +1,4 @@
-"""One process that serves: the quick front on a socket, and a clean way down."""
+"""One process that serves: its socket and event loop, and a graceful shutdown."""
 
 import asyncio
 import dataclasses

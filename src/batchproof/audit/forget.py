@@ -27,7 +27,7 @@ class Forgotten:
     left: list[str] = field(default_factory=list)  # why some such rows may remain
 
 
-class _Whose(msgspec.Struct):
+class _RecordStart(msgspec.Struct):
     """How every record begins, even one that is cut short."""
 
     time: datetime
@@ -44,7 +44,7 @@ class Selection:
     before: datetime | None = None
     other_kind: bool = False  # whether the id was met as the other kind of id
 
-    def matches(self, record: _Whose) -> bool:
+    def matches(self, record: _RecordStart) -> bool:
         if self.before is not None:
             return record.time < self.before
         row_id = None if record.row_id is None else str(record.row_id)
@@ -92,7 +92,7 @@ def forget(log: Path, selection: Selection, *, dry_run: bool = False) -> Forgott
 def _lines(
     name: str,
     path: Path,
-    wanted: Callable[[_Whose], bool],
+    wanted: Callable[[_RecordStart], bool],
     began: datetime,
     chain: Chain,
     left: list[str],
@@ -105,12 +105,12 @@ def _lines(
             key = entry.key if entry and entry.previous else key
             if line.isspace() or isinstance(entry, Erased):
                 yield line, None
-            elif (whose := _whose(line, entry)) is None:
+            elif (start := _record_start(line, entry)) is None:
                 notes[f"{name} has a damaged line, which does not say whose it is."] = None
                 yield line, None
-            elif not wanted(whose):
+            elif not wanted(start):
                 yield line, None
-            elif whose.time >= began:  # It may be still being written.
+            elif start.time >= began:  # It may be still being written.
                 notes[f"{name} has such a row from after this command began. Run it again."] = None
                 yield line, None
             elif entry is None or entry.format == 1:  # It is in no chain.
@@ -123,13 +123,13 @@ def _lines(
     left += notes
 
 
-def _whose(line: bytes, record: Record | None) -> _Whose | None:
+def _record_start(line: bytes, record: Record | None) -> _RecordStart | None:
     text = line if record else line.partition(b',"model":')[0] + b"}"
     try:
-        whose = msgspec.json.decode(text, type=_Whose)
+        start = msgspec.json.decode(text, type=_RecordStart)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         return None
-    return whose if whose.time.tzinfo else None
+    return start if start.time.tzinfo else None
 
 
 def _erased(line: bytes, record: Record, chain: Chain) -> bytes:

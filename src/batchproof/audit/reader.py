@@ -39,7 +39,9 @@ class Integrity:
 
     @property
     def status(self) -> int:
-        return 1 if self.breaks else 2 if self.unchecked else 0
+        if self.breaks:
+            return 1
+        return 2 if self.unchecked else 0
 
     def add_break(self, sentence: str) -> None:
         self.breaks += 1
@@ -122,11 +124,10 @@ class Log:
         self._last.add(head)
         found.unchained += unchained
         if damaged:
-            found.unchecked.append(
-                f"In {name}, {counted(damaged, 'line is', 'lines are')} damaged."
-                + f" Unless it ends in {', '.join(COMPRESSED)}, a file is read as text."
-                * (not head)
-            )
+            said = f"In {name}, {counted(damaged, 'line is', 'lines are')} damaged."
+            if not head:
+                said += f" Unless it ends in {', '.join(COMPRESSED)}, a file is read as text."
+            found.unchecked.append(said)
         if unchained and found.keyed:
             found.unchecked.append(f"{name} was not checked: it is in format 1, which has no key.")
         if unproven and self._needs_heads:

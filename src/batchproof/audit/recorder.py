@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 import onnxruntime
 
-from batchproof.audit.columns import ColumnFilter
+from batchproof.audit.column_filter import ColumnFilter
 from batchproof.audit.record import FORMAT, NOT_SENT, Record, manifest_hash
 from batchproof.explain.explainer import EXPLAINED, REASONS
 from batchproof.schema.answers import Answer
@@ -20,7 +20,7 @@ _VALUES_A_STEP = 2**16
 _SALT_BYTES = 16
 
 
-class Asked(msgspec.Struct, gc=False):
+class RequestInfo(msgspec.Struct, gc=False):
     """What the log keeps of a request. Each sequence has an item for each row."""
 
     request_id: str
@@ -62,30 +62,30 @@ class Recorder:
         )
 
     def records(
-        self, requests: Sequence[Asked], inputs: Tensors, outputs: Tensors, now: str
+        self, requests: Sequence[RequestInfo], inputs: Tensors, outputs: Tensors, now: str
     ) -> Iterator[Record]:
         """One object, filled in for each row in turn, so write each before you take the next."""
         record = self._blank(now)
-        came_as_tensors = any(asked.sent is None for asked in requests)
+        came_as_tensors = any(info.sent is None for info in requests)
         each_input = self._rows(inputs) if came_as_tensors else repeat(None)
         salts = os.urandom(_SALT_BYTES * count_rows(outputs)).hex(" ", _SALT_BYTES).split()
         rows = zip(each_input, self._rows(outputs), salts, strict=False)
-        for asked in requests:
-            record.request_id, record.check = asked.request_id, asked.check
-            record.in_service, record.prompt_name = asked.in_service, asked.prompt_name
-            record.explain_class = asked.explain_class
+        for info in requests:
+            record.request_id, record.check = info.request_id, info.check
+            record.in_service, record.prompt_name = info.in_service, info.prompt_name
+            record.explain_class = info.explain_class
             record.sent, record.row_id = NOT_SENT, None
             record.reasons = record.explained = None
-            for row in range(asked.rows):
+            for row in range(info.rows):
                 record.row = row
                 record.inputs, record.outputs, record.salt = next(rows)
-                if asked.sent:
-                    record.sent, record.inputs = self._filter.apply(asked.sent[row]), None
-                if asked.row_ids:
-                    record.row_id = asked.row_ids[row]
-                if asked.explained:
-                    record.reasons = asked.explained[row][REASONS]
-                    record.explained = asked.explained[row][EXPLAINED]
+                if info.sent:
+                    record.sent, record.inputs = self._filter.apply(info.sent[row]), None
+                if info.row_ids:
+                    record.row_id = info.row_ids[row]
+                if info.explained:
+                    record.reasons = info.explained[row][REASONS]
+                    record.explained = info.explained[row][EXPLAINED]
                 yield record
 
     def _rows(self, tensors: Tensors) -> Iterator[dict[str, Any]]:

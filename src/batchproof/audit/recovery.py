@@ -21,7 +21,7 @@ def marker_of(file: Path) -> Path:
     return file.with_name(f".{file.stem}.open")
 
 
-def close_abandoned(folder: Path, tell: Callable[..., None]) -> None:
+def close_abandoned(folder: Path, log: Callable[..., None]) -> None:
     """Publish the last head of each such file. The file itself is not changed."""
     for marker in sorted(folder.glob(".*.open")):
         name = f"{marker.stem.removeprefix('.')}.jsonl"
@@ -33,11 +33,11 @@ def close_abandoned(folder: Path, tell: Callable[..., None]) -> None:
                     continue
                 records, head = max(map(_last_head, copies))
                 if records:
-                    tell(HEAD, file=name, records=records, head=head.decode(), state=RECOVERED)
+                    log(HEAD, file=name, records=records, head=head.decode(), state=RECOVERED)
         except (BlockingIOError, BatchproofError):  # It is in use, or not a log that we can read.
             continue
         except DAMAGED as error:
-            tell("decision log not closed", logging.ERROR, error=cannot_read(name, error))
+            log("decision log not closed", logging.ERROR, error=cannot_read(name, error))
             continue
         with suppress(OSError):
             marker.unlink()

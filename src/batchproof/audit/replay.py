@@ -78,9 +78,10 @@ def replay(
     for batch in rerun(chosen, versions, found.skipped):
         differences, others = _differences(batch), []
         _count(batch, differences, found)
-        name, made_up = batch.records[0].model, batch.records[0].check and id is None
-        if name in bundles and not made_up:
-            others, challenges[name] = challenger(name).answer(batch), challenger(name).found
+        name, is_check = batch.records[0].model, batch.records[0].check
+        if name in bundles and (id is not None or not is_check):
+            others = challenger(name).answer(batch)
+            challenges[name] = challenger(name).found
         if id is not None:
             found.decisions += _decisions(batch, differences, others)
     found.challenges = None if against is None else list(challenges.values())

@@ -56,12 +56,12 @@ def integrity_lines(log: Integrity) -> Iterator[str]:
 
 def _decision_lines(decision: Decision) -> Iterator[str]:
     record, row = decision.record, decision.row
-    yield f"At {record.time}: {describe(record)}" + ", as a check" * record.check
+    yield f"At {record.time}: {describe(record)}{', as a check' if record.check else ''}"
     yield f"Hash: {record.hash}"
     cells = row.items() if isinstance(row, dict) else [("sent", row)]
     yield from aligned([(name, _shown(value)) for name, value in cells])
-    yield f"Then: {_shown(_bare(decision.then))}"
-    yield f"Now:  {_shown(_bare(decision.now))}"
+    yield f"Then: {_shown(_without_reasons(decision.then))}"
+    yield f"Now:  {_shown(_without_reasons(decision.now))}"
     if record.reasons and record.explained:
         yield from _reason_lines(record.reasons, record.explained)
     same = "The bits and the reasons" if record.reasons else "The bits"
@@ -112,7 +112,7 @@ def _challenge_lines(found: Challenge) -> Iterator[str]:
         yield from aligned([(f"{n:,}", why) for why, n in found.left_out.most_common(5)])
 
 
-def _bare(answer: Answer) -> Answer:
+def _without_reasons(answer: Answer) -> Answer:
     return {key: value for key, value in answer.items() if key not in (REASONS, EXPLAINED)}
 
 

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from batchproof.audit.heads import CLOSED, HEAD, OPEN, OPENED
 from batchproof.audit.record import SEAL, START, Chain, Record
-from batchproof.audit.recorder import Asked, Recorder
+from batchproof.audit.recorder import Recorder, RequestInfo
 from batchproof.audit.recovery import close_abandoned, marker_of
 from batchproof.bundle.disk import locked, sync_folder
 from batchproof.errors import BatchproofError
@@ -68,10 +68,10 @@ class _File:
 
 
 class Writer:
-    """`tell(event, **fields)` hears of each file and head, and of a failure's start and end."""
+    """`log(event, **fields)` hears of each file and head, and of a failure's start and end."""
 
-    def __init__(self, folder: Path, tell: Callable[..., None]) -> None:
-        self._folder, self._tell, self._chain = folder, tell, Chain()
+    def __init__(self, folder: Path, log: Callable[..., None]) -> None:
+        self._folder, self._log, self._chain = folder, log, Chain()
         self._lock, self._syncing = threading.Lock(), threading.Lock()
         self._head = START
         self._file: _File | None = None
@@ -85,7 +85,7 @@ class Writer:
             raise BatchproofError(f"Cannot keep a log in {folder}: {error.strerror}.") from error
         if not os.access(folder, os.W_OK | os.X_OK):
             raise BatchproofError(f"Cannot keep a log in {folder}: it is not writable.")
-        close_abandoned(folder, tell)
+        close_abandoned(folder, log)
 
     @property
     def problem(self) -> str | None:
@@ -93,12 +93,12 @@ class Writer:
         return why and f"The decision log cannot be written: {why}."
 
     def write(
-        self, recorder: Recorder, asked: Sequence[Asked], inputs: Tensors, outputs: Tensors
+        self, recorder: Recorder, requests: Sequence[RequestInfo], inputs: Tensors, outputs: Tensors
     ) -> bool:
         """Whether the lines were written, and so outlive the process. If not, none is kept."""
 
         def append(file: _File, now: str) -> None:
-            self._append(file, recorder.records(asked, inputs, outputs, now))
+            self._append(file, recorder.records(requests, inputs, outputs, now))
 
         with self._lock:
             return self._attempt(append)
@@ -165,7 +165,7 @@ class Writer:
             self._take_back(file)
             raise
         if not file.size:
-            self._tell(OPENED, file=file.path.name)
+            self._log(OPENED, file=file.path.name)
         file.size += size
         file.records += count
         file.head = self._head = head
@@ -212,7 +212,7 @@ class Writer:
                     with suppress(FileNotFoundError):
                         sync_folder(self._folder)  # or the file itself could vanish
                 name, state = file.path.name, CLOSED if closing else OPEN
-                self._tell(HEAD, file=name, records=records, head=head.decode(), state=state)
+                self._log(HEAD, file=name, records=records, head=head.decode(), state=state)
                 file.published, file.publish_at = records, time.monotonic() + _HEAD_SECONDS
         finally:
             if closing:
@@ -224,6 +224,6 @@ class Writer:
         before, why = self.problem, getattr(error, "strerror", None) or "Out of memory"
         self._failures[step] = why if error else None
         if self.problem and not before:
-            self._tell("decision log failed", logging.ERROR, error=why)
+            self._log("decision log failed", logging.ERROR, error=why)
         elif before and not self.problem:
-            self._tell("decision log resumed")
+            self._log("decision log resumed")

@@ -5,7 +5,7 @@ import json
 import msgspec
 import pytest
 
-from batchproof.audit.columns import ColumnFilter
+from batchproof.audit.column_filter import ColumnFilter
 from batchproof.bundle.manifest import Column, Table, TensorSpec
 from batchproof.schema import schema_for
 

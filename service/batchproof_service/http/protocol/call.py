@@ -13,7 +13,7 @@ from batchproof.errors import counted
 from batchproof.serving import Settings
 from batchproof.tensors import Tensors, join, row_lengths
 from batchproof_service.errors import HttpError
-from batchproof_service.models.decisions import Asked
+from batchproof_service.models.decision_log import RequestInfo
 from batchproof_service.models.queue import Run
 from batchproof_service.models.served import ServedModel
 
@@ -33,7 +33,7 @@ to_json = msgspec.json.Encoder().encode
 class Call(msgspec.Struct, eq=False):
     """A decoded request. `encode` makes checked tensors of its `values`, or of many calls'."""
 
-    asked: Asked
+    info: RequestInfo
     values: list[Any]
     encode: Callable[[list[Any]], Tensors]
     model: ServedModel
@@ -54,7 +54,7 @@ class Call(msgspec.Struct, eq=False):
 
     def answer_bytes(self, settings: Settings) -> int:
         """What the answer will take, or its tensors if they take more. Too much is refused."""
-        manifest, rows = self.model.manifest, self.asked.rows
+        manifest, rows = self.model.manifest, self.info.rows
         most = settings.max_answer_bytes
         if manifest.length:
             lengths = row_lengths(self.tensors(), manifest.open_inputs).tolist()

@@ -16,11 +16,11 @@ from batchproof_service.http.protocol.structure import Text, check_depth, nan_as
 S = TypeVar("S", bound=msgspec.Struct)
 
 # The most bytes that are decoded without first counting what they hold.
-WHOLE = 2**20
-_ROW_IDS_BYTES = 8 * WHOLE
+AT_ONCE_BYTES = 2**20
+_ROW_IDS_BYTES = 8 * AT_ONCE_BYTES
 # Even skimming holds the interpreter, for some 3 ms a megabyte. A pause before each long call lets
 # the event loop answer what came during the last, so that no request waits for two of them.
-_LONG = 16 * WHOLE
+_LONG = 16 * AT_ONCE_BYTES
 _PAUSE_SECONDS = 0.05
 
 _LONE_SURROGATE = re.compile(rb'\\ud[89ab][0-9a-f]{2}[^\\]*"', re.IGNORECASE)
@@ -28,27 +28,27 @@ _UNKNOWN = re.compile(r"Object contains unknown field `(.*?)`(?: - at `([^`]*)`)
 _PLACE = re.compile(r"\(byte (\d+)\)")
 
 
-class Closed(msgspec.Struct, forbid_unknown_fields=True, gc=False):
+class StrictStruct(msgspec.Struct, forbid_unknown_fields=True, gc=False):
     """A part of a request. A field that it does not define is refused, and never ignored."""
 
 
-class _Addressee(msgspec.Struct, gc=False):
+class _ModelField(msgspec.Struct, gc=False):
     model: str
 
 
-def addressee(body: bytes, settings: Settings) -> tuple[str, str | None]:
+def requested_model(body: bytes, settings: Settings) -> tuple[str, str | None]:
     """The name and version that a body's `model` gives, as NAME or NAME/versions/V."""
-    name, _, version = decode(body, _Addressee, None, settings)[0].model.partition("/versions/")
+    name, _, version = decode(body, _ModelField, None, settings)[0].model.partition("/versions/")
     return name, version or None
 
 
 def decode(
-    text: bytes, kind: type[S], bulk: str | None, settings: Settings
+    text: bytes, kind: type[S], rows_field: str | None, settings: Settings
 ) -> tuple[S, memoryview | None]:
-    """A request. If it is large, its field `bulk` is left empty, and given apart as text."""
-    if len(text) > WHOLE:
+    """A request. If it is large, its `rows_field` is left empty, and returned apart as text."""
+    if len(text) > AT_ONCE_BYTES:
         check_depth(text, settings)
-        return decode_around(text, kind, bulk)
+        return decode_all_but(text, kind, rows_field)
     if count_byte(text, b"[") + count_byte(text, b"{") > settings.max_depth:
         check_depth(text, settings)
     return decode_as(text, kind), None
@@ -59,17 +59,20 @@ def count_byte(text: bytes, byte: bytes) -> int:
     return len(text) - len(text.replace(byte, b""))
 
 
-def decode_around(text: Text, kind: type[S], bulk: str | None) -> tuple[S, memoryview]:
-    outline = decode_as(text, _outline(kind))
-    named = zip(kind.__struct_encode_fields__, msgspec.structs.astuple(outline), strict=True)
+def decode_all_but(text: Text, kind: type[S], rows_field: str | None) -> tuple[S, memoryview]:
+    """The struct with an empty list for one field, and that field's text."""
+    raw_values = msgspec.structs.astuple(decode_as(text, _with_raw_fields(kind)))
+    named = zip(kind.__struct_encode_fields__, raw_values, strict=True)
     fields = {name: raw for name, raw in named if len(raw)}
-    held = memoryview(b"")
-    if bulk in fields:
-        held, fields[bulk] = memoryview(fields[bulk]), []
+    rows_text = memoryview(b"")
+    if rows_field in fields:
+        rows_text = memoryview(fields[rows_field])
+        fields[rows_field] = []
     for name, raw in fields.items():
-        if len(raw) > (most := _ROW_IDS_BYTES if name == "row_ids" else WHOLE):
+        most = _ROW_IDS_BYTES if name == "row_ids" else AT_ONCE_BYTES
+        if len(raw) > most:
             raise HttpError(413, f"The field {name!r} is over the limit of {most} bytes.")
-    return decode_as(msgspec.json.encode(fields), kind), held
+    return decode_as(msgspec.json.encode(fields), kind), rows_text
 
 
 def decode_as(text: Text, kind: Any) -> Any:
@@ -81,7 +84,8 @@ def decode_as(text: Text, kind: Any) -> Any:
         raise HttpError(400, _unexpected(str(error), kind)) from None
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         reason = str(error)[:200]
-    found = bytes(text[int(place[1]) :][:3]) if (place := _PLACE.search(reason)) else b""
+    place = _PLACE.search(reason)
+    found = bytes(text[int(place[1]) : int(place[1]) + 3]) if place else b""
     # Python writes a missing value as NaN, which is not JSON.
     if found == b"NaN" and len(mended := nan_as_null(text)) > len(text):
         return decode_as(mended, kind)
@@ -115,7 +119,7 @@ def _decoder(kind: Any) -> msgspec.json.Decoder[Any]:
 
 
 @cache
-def _outline(kind: type[msgspec.Struct]) -> type[msgspec.Struct]:
+def _with_raw_fields(kind: type[msgspec.Struct]) -> type[msgspec.Struct]:
     """A struct with the same fields, each left as a view of its text."""
     fields = [(name, msgspec.Raw, msgspec.Raw()) for name in kind.__struct_fields__]
     names = dict(zip(kind.__struct_fields__, kind.__struct_encode_fields__, strict=True))

@@ -25,7 +25,7 @@ from batchproof_service.http.protocol.call import (
     long_list,
     to_json,
 )
-from batchproof_service.http.protocol.decoding import Closed, decode
+from batchproof_service.http.protocol.decoding import StrictStruct, decode
 from batchproof_service.http.protocol.rows import (
     Rows,
     as_sent,
@@ -35,7 +35,7 @@ from batchproof_service.http.protocol.rows import (
     row_batches,
 )
 from batchproof_service.http.protocol.structure import LongList
-from batchproof_service.models.decisions import Asked
+from batchproof_service.models.decision_log import RequestInfo
 from batchproof_service.models.queue import Run
 from batchproof_service.models.served import ServedModel
 
@@ -48,7 +48,7 @@ _KEYS_BYTES = 80
 _LIST_OF_ROWS = re.compile(rb'\[\s*+["\[]')
 
 
-class Request(Closed):
+class Request(StrictStruct):
     """Texts to embed, and the model to do it."""
 
     model: Annotated[str, Meta(description="NAME, or NAME/versions/V.")]
@@ -135,7 +135,7 @@ def parse(body: bytes, headers: Headers, model: ServedModel, settings: Settings)
     if not _may_truncate(request.truncate) and cut:
         raise InputError(f"The text is over {tokenizer.length.longest} tokens.", min(cut))
     return Embed(
-        Asked("", count, as_sent(rows, settings), prompt_name=prompt),
+        RequestInfo("", count, as_sent(rows, settings), prompt_name=prompt),
         [inputs],
         join,
         model=model,

@@ -35,16 +35,16 @@ from batchproof_service.http.protocol.call import (
     to_json,
 )
 from batchproof_service.http.protocol.decoding import (
-    WHOLE,
-    Closed,
+    AT_ONCE_BYTES,
+    StrictStruct,
     decode,
-    decode_around,
+    decode_all_but,
     decode_as,
 )
-from batchproof_service.http.protocol.numbers import decode_outline, read_numbers
+from batchproof_service.http.protocol.numbers import decode_raw, read_numbers
 from batchproof_service.http.protocol.rows import check_row_count, encode_batches, row_batches
 from batchproof_service.http.protocol.structure import LongList
-from batchproof_service.models.decisions import Asked
+from batchproof_service.models.decision_log import RequestInfo
 from batchproof_service.models.queue import Run
 from batchproof_service.models.served import ServedModel
 
@@ -85,7 +85,7 @@ class Parameters(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
             raise ValueError("row_ids, prompt_name and top_k are only for :predict")
 
 
-class Tensor(Closed, omit_defaults=True):
+class Tensor(StrictStruct, omit_defaults=True):
     """An input or output, whose first axis counts rows."""
 
     name: str
@@ -97,14 +97,14 @@ class Tensor(Closed, omit_defaults=True):
     parameters: Parameters | None = None
 
 
-class RequestedOutput(Closed):
+class RequestedOutput(StrictStruct):
     """An output to send. If none is named, all are sent."""
 
     name: str
     parameters: Parameters | None = None
 
 
-class Request(Closed):
+class Request(StrictStruct):
     """A tensor for each of the model's inputs."""
 
     inputs: list[Tensor]
@@ -114,12 +114,12 @@ class Request(Closed):
     model_name: Annotated[str | None, Meta(description="KServe's. The path decides.")] = None
 
 
-class _TensorOutline(Tensor):
+class _RawTensor(Tensor):
     data: msgspec.Raw = msgspec.Raw()  # type: ignore[assignment]
 
 
-class _Outline(Request):
-    inputs: tuple[_TensorOutline]  # type: ignore[assignment]
+class _RawRequest(Request):
+    inputs: tuple[_RawTensor]  # type: ignore[assignment]
 
 
 class Response(msgspec.Struct, omit_defaults=True, gc=False):
@@ -183,19 +183,19 @@ def parse(body: bytes, headers: Headers, model: ServedModel, settings: Settings)
     # A text that the model does not know leaves no trace in its tensor, so the log needs the text.
     sent: Tensors | None = {} if settings.decision_log and model.scorer.schema.text_inputs else None
     rows, values = _values(request.inputs, binary, model, settings, sent)
-    asked, wanted = Asked("", rows, by_row(sent) if sent else None), _wanted(request, model)
-    return Infer(asked, [values], model.scorer.encode_flat, model, id=request.id, wanted=wanted)
+    info, wanted = RequestInfo("", rows, by_row(sent) if sent else None), _wanted(request, model)
+    return Infer(info, [values], model.scorer.encode_flat, model, id=request.id, wanted=wanted)
 
 
 def _decode(text: bytes, model: ServedModel, settings: Settings) -> Request:
     """A tensor's `data` is a list, an array of its plain numbers, or a `LongList`."""
     spec = model.numeric_input
-    if spec and (outline := decode_outline(text, _Outline, settings)):
-        (tensor,) = outline.inputs
+    if spec and (raw := decode_raw(text, _RawRequest, settings)):
+        (tensor,) = raw.inputs
         numbers = read_numbers(tensor.data, spec.size)
         if numbers is not None and (numbers.ndim == 1 or len(spec.shape) == 1):
             tensor.data = numbers  # type: ignore[assignment]
-            return outline
+            return raw
     request, inputs = decode(text, Request, "inputs", settings)
     if inputs is not None:
         request.inputs = _large_inputs(inputs, model)
@@ -218,7 +218,7 @@ def _with_files(
     else:
         raise InputError(f"Input {IMAGE!r} needs either data or a binary_data_size.")
     return Infer(
-        Asked("", count, sent),
+        RequestInfo("", count, sent),
         files,
         model.scorer.encode,
         model=model,
@@ -256,9 +256,11 @@ def _large_inputs(text: memoryview, model: ServedModel) -> list[Tensor]:
     if count > len(model.inputs) + _SPARE_INPUTS:
         raise _wrong_inputs(model)
     for item in decode_as(text, list[msgspec.Raw]):
-        tensor, data = decode_around(memoryview(item), Tensor, "data")
-        if len(item) - len(data) > WHOLE // count:
-            raise HttpError(413, f"The inputs take over {WHOLE} bytes, not counting their data.")
+        tensor, data = decode_all_but(memoryview(item), Tensor, "data")
+        if len(item) - len(data) > AT_ONCE_BYTES // count:
+            raise HttpError(
+                413, f"The inputs take over {AT_ONCE_BYTES} bytes, not counting their data."
+            )
         tensor.data = None if bytes(data[:4]) in (b"", b"null") else LongList(data)  # type: ignore[assignment]
         tensors.append(tensor)
     return tensors

@@ -24,9 +24,9 @@ from batchproof_service.http.protocol.call import (
     long_list,
     to_json,
 )
-from batchproof_service.http.protocol.decoding import Closed, decode, decode_as
+from batchproof_service.http.protocol.decoding import StrictStruct, decode, decode_as
 from batchproof_service.http.protocol.images import check_image_count
-from batchproof_service.http.protocol.numbers import decode_outline, read_numbers
+from batchproof_service.http.protocol.numbers import decode_raw, read_numbers
 from batchproof_service.http.protocol.rows import (
     Rows,
     as_sent,
@@ -35,14 +35,14 @@ from batchproof_service.http.protocol.rows import (
     row_batches,
 )
 from batchproof_service.http.protocol.structure import LongList
-from batchproof_service.models.decisions import Asked
+from batchproof_service.models.decision_log import RequestInfo
 from batchproof_service.models.queue import Run
 from batchproof_service.models.served import ServedModel
 
 _KEYS_BYTES = 64
 
 
-class Request(Closed):
+class Request(StrictStruct):
     """Rows to score."""
 
     instances: Annotated[
@@ -65,7 +65,7 @@ class Request(Closed):
     ] = None
 
 
-class _Outline(Request):
+class _RawRequest(Request):
     instances: msgspec.Raw  # type: ignore[assignment]
 
 
@@ -92,7 +92,7 @@ class Predict(Call):
 
     def reply(self, run: Run, rows: slice) -> Reply:
         model = self.model
-        if self.asked.rows * model.output_size > VALUES_AT_ONCE:  # Such a run is not shared.
+        if self.info.rows * model.output_size > VALUES_AT_ONCE:  # Such a run is not shared.
             return self.written(long_list(self._in_parts(run)))
         return self.written(self.shortened(run.answers(model.scorer)[rows]))
 
@@ -125,10 +125,10 @@ P = TypeVar("P", bound=Predict)
 
 def parse(body: bytes, headers: Headers, model: ServedModel, settings: Settings) -> Call:
     if found := _decode_matrix(body, model, settings):
-        outline, inputs = found
-        call = _call(Predict, outline, count_rows(inputs), model, settings)
+        raw, inputs = found
+        call = _call(Predict, raw, count_rows(inputs), model, settings)
         if settings.decision_log:
-            call.asked.sent = decode_as(memoryview(outline.instances), list[msgspec.Raw])
+            call.info.sent = decode_as(memoryview(raw.instances), list[msgspec.Raw])
         call.values, call.encode = [inputs], model.scorer.encode_flat
         return call
     request, text = decode(body, Request, "instances", settings)
@@ -140,7 +140,7 @@ def read(
 ) -> P:
     rows: Rows = request.instances if text is None else LongList(text)
     call = _call(kind, request, len(rows), model, settings)
-    call.asked.sent = as_sent(rows, settings)
+    call.info.sent = as_sent(rows, settings)
     if model.manifest.image:
         call.values = [row for batch in row_batches(rows, model, list[Any]) for row in batch]
         call.has_files = True
@@ -161,23 +161,23 @@ def _call(kind: type[P], request: Request, rows: int, model: ServedModel, settin
         raise HttpError(400, f"The request has {sizes}. Give one for each row.")
     if model.manifest.image:
         check_image_count(rows, model, settings)
-    call = kind(Asked("", rows, None, ids), [], model.scorer.encode, model)
+    call = kind(RequestInfo("", rows, None, ids), [], model.scorer.encode, model)
     if request.top_k is not None:
         call.top_k = TopK(model.scorer.output, request.top_k)
     if prompt is not None:
-        call.asked.prompt_name = prompt
+        call.info.prompt_name = prompt
         call.encode = partial(model.scorer.encode, prompt_name=prompt)
     return call
 
 
 def _decode_matrix(
     body: bytes, model: ServedModel, settings: Settings
-) -> tuple[_Outline, Tensors] | None:
+) -> tuple[_RawRequest, Tensors] | None:
     """The request and its unchecked inputs, if its rows are a plain matrix of numbers."""
     spec = model.numeric_input
     if spec is None or len(spec.shape) != 1 or body.rfind(b"{") > 0:  # It has rows by name.
         return None
-    request = decode_outline(body, _Outline, settings)
+    request = decode_raw(body, _RawRequest, settings)
     if request is None or request.prompt_name is not None:
         return None
     matrix = read_numbers(request.instances, spec.size)

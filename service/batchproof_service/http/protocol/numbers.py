@@ -12,7 +12,7 @@ import simdjson
 from batchproof.serving import Settings
 from batchproof.tensors import Array
 from batchproof_service.errors import HttpError
-from batchproof_service.http.protocol.decoding import WHOLE, count_byte, decode
+from batchproof_service.http.protocol.decoding import AT_ONCE_BYTES, count_byte, decode
 
 S = TypeVar("S", bound=msgspec.Struct)
 
@@ -20,9 +20,9 @@ S = TypeVar("S", bound=msgspec.Struct)
 _FEWEST_BYTES = 2**10
 
 
-def decode_outline(text: bytes, kind: type[S], settings: Settings) -> S | None:
+def decode_raw(text: bytes, kind: type[S], settings: Settings) -> S | None:
     """A request whose numbers are left as text, if it is valid and of a size that gains."""
-    if not _FEWEST_BYTES <= len(text) <= WHOLE:
+    if not _FEWEST_BYTES <= len(text) <= AT_ONCE_BYTES:
         return None
     try:
         return decode(text, kind, None, settings)[0]

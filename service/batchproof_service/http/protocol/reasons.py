@@ -52,13 +52,13 @@ class Explain(instances.Predict):
     summarize: bool = False
 
     def explain(self) -> None:
-        asked, explainer, inputs = self.asked, _explainer(self.model), self.tensors()
-        asked.explained = explainer.explain(inputs, asked.explain_class)
+        info, explainer, inputs = self.info, _explainer(self.model), self.tensors()
+        info.explained = explainer.explain(inputs, info.explain_class)
         if self.summarize:
-            explainer.summarize(inputs, asked.explained, asked.explain_class)
+            explainer.summarize(inputs, info.explained, info.explain_class)
 
     def reply(self, run: Run, rows: slice) -> Reply:
-        answers = self.asked.explained or ()
+        answers = self.info.explained or ()
         return self.written(long_list(self.shortened([answer]) for answer in answers))
 
     def row_bytes(self, outputs: list[TensorSpec]) -> int:
@@ -73,14 +73,14 @@ def parse(body: bytes, headers: Headers, model: ServedModel, settings: Settings)
     each = 1 + _explainer(model).made_up_rows
     request, text = decode(body, Request, "instances", settings)
     call = instances.read(Explain, request, text, model, settings)
-    if call.asked.rows > (most := settings.max_rows // each or 1):
+    if call.info.rows > (most := settings.max_rows // each or 1):
         raise HttpError(
             413,
             f"Explaining a row takes {each:,} rows, and a request may have {settings.max_rows:,}. "
-            f"This one asks for {call.asked.rows:,}. Send at most {most:,} at a time, or use "
+            f"This one asks for {call.info.rows:,}. Send at most {most:,} at a time, or use "
             "`batchproof predict --reasons`.",
         )
-    call.asked.explain_class, call.summarize = request.explain_class, request.summarize
+    call.info.explain_class, call.summarize = request.explain_class, request.summarize
     return call
 
 

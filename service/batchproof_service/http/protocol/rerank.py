@@ -12,10 +12,10 @@ from batchproof.schema.text_input import TextInput, Tokens
 from batchproof.serving import Settings
 from batchproof_service.errors import HttpError
 from batchproof_service.http.protocol.call import JSON, Call, Headers, Reply, to_json
-from batchproof_service.http.protocol.decoding import Closed, decode
+from batchproof_service.http.protocol.decoding import StrictStruct, decode
 from batchproof_service.http.protocol.rows import Rows, check_row_count, row_batches
 from batchproof_service.http.protocol.structure import LongList
-from batchproof_service.models.decisions import Asked
+from batchproof_service.models.decision_log import RequestInfo
 from batchproof_service.models.queue import Run
 from batchproof_service.models.served import ServedModel
 
@@ -31,7 +31,7 @@ class Document(msgspec.Struct, gc=False):
     text: str
 
 
-class RerankRequest(Closed):
+class RerankRequest(StrictStruct):
     """A query, and the documents to order by how well they answer it."""
 
     model: Annotated[str, Meta(description="NAME, or NAME/versions/V.")]
@@ -80,7 +80,7 @@ class Rerank(Call, kw_only=True):
         return to_json(RerankResponse(results, model.name, model.version, model.model_hash)), [JSON]
 
     def row_bytes(self, outputs: list[TensorSpec]) -> int:
-        return _RESULT_BYTES + self.shown_bytes // self.asked.rows
+        return _RESULT_BYTES + self.shown_bytes // self.info.rows
 
 
 def parse(body: bytes, headers: Headers, model: ServedModel, settings: Settings) -> Call:
@@ -98,8 +98,8 @@ def parse(body: bytes, headers: Headers, model: ServedModel, settings: Settings)
     given = chain.from_iterable(row_batches(rows, model, list[str | Document]))
     documents = [Document(x) if isinstance(x, str) else x for x in given]
     pairs = [(request.query, document.text) for document in documents]
-    asked, encode = Asked("", count, pairs), model.scorer.encode
+    info, encode = RequestInfo("", count, pairs), model.scorer.encode
     shown = len(to_json(documents)) if request.return_documents else 0
     return Rerank(
-        asked, pairs, encode, model=model, request=request, documents=documents, shown_bytes=shown
+        info, pairs, encode, model=model, request=request, documents=documents, shown_bytes=shown
     )

@@ -13,13 +13,13 @@ from batchproof.schema.values import name_key
 from batchproof.serving import Settings
 from batchproof.tensors import Tensors, count_rows
 from batchproof_service.errors import HttpError
-from batchproof_service.http.protocol.decoding import WHOLE, decode_as
+from batchproof_service.http.protocol.decoding import AT_ONCE_BYTES, decode_as
 from batchproof_service.http.protocol.structure import LongList, count_members, count_values
 from batchproof_service.models.served import ServedModel
 
 Rows = list[Any] | LongList
 
-# What a row over `WHOLE` bytes may hold, beyond what the model takes. The bytes are enough for a
+# What a row over `AT_ONCE_BYTES` may hold, beyond what the model takes. The bytes are enough for a
 # pair of the longest texts with every character escaped.
 _SPARE_VALUES = 2**16
 _SPARE_BYTES = 4 * 2**20
@@ -48,7 +48,7 @@ def row_batches(rows: Rows, model: ServedModel, kind: Any) -> Iterator[list[Any]
         yield rows
         return
     for text, first in rows.parts:
-        if len(text) <= WHOLE:
+        if len(text) <= AT_ONCE_BYTES:
             yield decode_as(b"".join((b"[", text, b"]")), kind)
         else:
             yield [decode_row(text, model, first, kind.__args__[0])]
@@ -116,6 +116,6 @@ def _without_ignored_keys(text: memoryview, model: ServedModel) -> memoryview | 
     kept = {
         key: raw
         for key, raw in members.items()
-        if len(key) <= WHOLE and (len(raw) <= _SPARE_VALUES or name_key(key) in read)
+        if len(key) <= AT_ONCE_BYTES and (len(raw) <= _SPARE_VALUES or name_key(key) in read)
     }
     return memoryview(msgspec.json.encode(kept))

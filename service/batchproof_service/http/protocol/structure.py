@@ -2,6 +2,9 @@
 
 Decoded JSON takes up to thirty times the memory of its text, in one call that holds the
 interpreter. So the text is scanned a block at a time, and a long list is decoded in parts.
+
+A `list[msgspec.Raw]` cannot stand in for this: it makes an object for each item before they can be
+counted, and an item may be two bytes long.
 """
 
 from collections.abc import Iterator

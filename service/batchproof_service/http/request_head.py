@@ -1,4 +1,4 @@
-"""What a request's line and headers settle, whichever front read them."""
+"""A request's line and headers: its route, its body's length, and any reason to refuse it."""
 
 import hmac
 import re

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 
-from batchproof.audit.recorder import Asked as Asked
 from batchproof.audit.recorder import Recorder
+from batchproof.audit.recorder import RequestInfo as RequestInfo
 from batchproof.audit.writer import Writer
 from batchproof.scorer import Scorer
 from batchproof.serving import Settings
@@ -15,7 +15,7 @@ from batchproof_service.errors import UnavailableError
 from batchproof_service.logs import log
 
 # It takes some requests, their rows and their outputs.
-Record = Callable[[Sequence[Asked], Tensors, Tensors], None]
+Record = Callable[[Sequence[RequestInfo], Tensors, Tensors], None]
 
 
 class DecisionLog:
@@ -30,8 +30,8 @@ class DecisionLog:
     def recorder(self, scorer: Scorer, log_columns: Sequence[str]) -> Record:
         recorder = Recorder(scorer, log_columns)
 
-        def record(asked: Sequence[Asked], inputs: Tensors, outputs: Tensors) -> None:
-            if not self.writer.write(recorder, asked, inputs, outputs):
+        def record(requests: Sequence[RequestInfo], inputs: Tensors, outputs: Tensors) -> None:
+            if not self.writer.write(recorder, requests, inputs, outputs):
                 raise UnavailableError("The decision log cannot be written, so no answer is given.")
 
         return record

@@ -1,4 +1,4 @@
-"""What can be asked about the server."""
+"""The server's health, and its name and version."""
 
 from fastapi import FastAPI
 
