@@ -146,6 +146,13 @@ def test_the_columns_take_what_the_pipeline_takes(tmp_path):
             ours.predict(row | {name: None})
 
 
+def test_a_column_may_have_more_categories_than_are_encoded_at_once(tmp_path):
+    rows = ROWS[["dose"]].assign(street=[f"rue n° {number}" for number in range(len(ROWS))])
+    columns = make_column_transformer((pre.OneHotEncoder(), ["street"]), remainder="passthrough")
+    model = fit(make_pipeline(columns, linear_model.Ridge()), rows, RISK)
+    assert_same_answers(exported(model, tmp_path, rows[:5]), model, rows)
+
+
 class Doubled(pre.StandardScaler):
     def transform(self, rows):
         return 2 * super().transform(rows)

@@ -21,7 +21,7 @@ from batchproof.compiler.made_up import Rows
 from batchproof.errors import BatchproofError, InputError, ParityError, counted
 from batchproof.schema import TableInput
 from batchproof.schema.answers import class_output
-from batchproof.schema.values import name_key
+from batchproof.schema.values import Markers, name_key
 from batchproof.scorer import Scorer
 from batchproof.tensors import Array, count_rows, join, take
 
@@ -106,6 +106,7 @@ def _expected(
     """The original's answers, and which rows they are for: it may raise at an unseen category."""
     assert isinstance(scorer.schema, TableInput)
     inputs = scorer.schema.encode(rows)
+    rows = _without_markers(rows, scorer.schema.table.missing)
     first_unseen = dict(reversed(scorer.schema.columns.unseen(inputs)))
     groups: dict[str | None, list[int]] = defaultdict(list)
     for row in range(count_rows(rows)):
@@ -138,6 +139,15 @@ def _expected(
             values, names = names, None
     origin, about = f"{library.name} on made-up rows", [about[row] for row in kept]
     return Expected(origin, take(inputs, kept), values, labels=names, about=about), np.array(kept)
+
+
+def _without_markers(rows: Rows, markers: Sequence[str] | None) -> Rows:
+    """The user has said that these numbers mean a missing value. The original may not know."""
+    among = Markers.of(markers).among
+    return {
+        name: np.where(among(cells), np.nan, cells) if cells.dtype.kind == "f" else cells
+        for name, cells in rows.items()
+    }
 
 
 def _answers(library: Library, rows: Rows) -> tuple[Array, list[Label]]:

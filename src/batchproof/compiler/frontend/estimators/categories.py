@@ -10,7 +10,13 @@ import numpy as np
 from scipy import sparse
 
 from batchproof.compiler.frontend.estimators import formulas
-from batchproof.compiler.frontend.estimators.features import Feature, Features, columns_of, join
+from batchproof.compiler.frontend.estimators.features import (
+    Feature,
+    Features,
+    columns_of,
+    join,
+    lacks_text,
+)
 from batchproof.compiler.frontend.estimators.rules import ANY, TRANSFORMS, rule, run
 from batchproof.compiler.frontend.original import is_blank
 from batchproof.compiler.ir.builder import Value
@@ -53,11 +59,7 @@ def look_up(column: Feature, categories: Sequence[Any], table: Array) -> Value:
     x, source = join([column]), column.source
     if not (source and source.is_text):
         if any(isinstance(category, str) for category in categories):
-            name = repr(source.name) if source else "a column"
-            raise BatchproofError(
-                f"The model was fitted on text in {name}, and the rows to calibrate with have "
-                "numbers there. Give them as the model was fitted on them."
-            )
+            raise lacks_text(column)
         keys = np.array([source.code(c) if source else c for c in categories], np.float64)
         # The first of the largest is the default, if nothing matches.
         found = x.op("Equal", np.append([np.nan, np.nan], keys)).cast(np.float64)

@@ -83,6 +83,9 @@ def _convert(step: Any, features: Features, options: Any = None) -> dict[str, Va
     from skl2onnx.common.data_types import DoubleTensorType, FloatTensorType
 
     has_trees = hasattr(step, "tree_") or hasattr(step, "estimators_")
+    for column in features.columns:  # Its trees lose their rule for a missing value.
+        if has_trees and column.source and not column.imputed:
+            column.source.needs_value = True
     problem: Exception | None = None
     for kind in [FloatTensorType] if has_trees else [DoubleTensorType, FloatTensorType]:
         try:

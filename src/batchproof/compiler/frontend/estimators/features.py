@@ -31,6 +31,7 @@ class InputColumn:
     is_text: bool
     blank: Any = np.nan  # how the user's frames hold a missing value: NaN or None
     used: bool = False
+    needs_value: bool = False  # whether we refuse a missing one, even if the model takes it
     categories: dict[Any, int] = field(default_factory=dict)
     landmarks: list[float] = field(default_factory=list)  # values within its range in training
 
@@ -56,6 +57,7 @@ class Feature:
     width: int  # of the matrix
     index: int
     source: InputColumn | None = None  # if it still holds that column's values
+    imputed: bool = False
     # Whether its last bits may differ from the library's, as after a logarithm or a sum.
     approximate: bool = False
     curve: Curve | None = None  # for an approximate one, if there is one
@@ -63,6 +65,14 @@ class Feature:
     @property
     def is_text(self) -> bool:
         return self.source is not None and self.source.is_text
+
+
+def lacks_text(column: Feature) -> BatchproofError:
+    name = repr(column.source.name) if column.source else "a column"
+    return BatchproofError(
+        f"The model was fitted on text in {name}, and the rows to calibrate with have none there. "
+        "Give them as the model was fitted on them."
+    )
 
 
 def columns_of(matrix: Value, width: int, *, approximate: bool = False) -> list[Feature]:

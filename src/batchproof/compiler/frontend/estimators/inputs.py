@@ -62,7 +62,7 @@ def _column_input(builder: Builder, column: Column) -> Value:
         return Value(builder, name)
     codes = Value(builder, name).op(
         "LabelEncoder",
-        keys_strings=list(column.categories),
+        keys_strings=[text.encode() for text in column.categories],
         values_floats=[float(i) if text else np.nan for i, text in enumerate(column.categories)],
         default_float=float(UNSEEN),
     )

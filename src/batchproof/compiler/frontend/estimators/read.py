@@ -128,7 +128,8 @@ def _describe(
 ) -> Column:
     """The model is asked whether it takes a missing value in the column, and an unseen category."""
     # pandas would round large whole numbers to make room for a NaN.
-    missing = not any(map(is_large, categories)) and _answers(model, rows, index, [source.blank])
+    needs_value = source.needs_value or any(map(is_large, categories))
+    missing = not needs_value and _answers(model, rows, index, [source.blank])
     if not (categories or source.is_text):
         return Column(source.name, "number", missing=missing)
     unseen = unseen_category(list(source.categories), is_text=source.is_text)

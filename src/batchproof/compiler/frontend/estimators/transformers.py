@@ -9,7 +9,13 @@ import numpy as np
 from scipy import special, stats
 
 from batchproof.compiler.frontend.estimators import formulas
-from batchproof.compiler.frontend.estimators.features import Feature, Features, columns_of, join
+from batchproof.compiler.frontend.estimators.features import (
+    Feature,
+    Features,
+    columns_of,
+    join,
+    lacks_text,
+)
 from batchproof.compiler.frontend.estimators.rules import ANY, INVERSES, TRANSFORMS, refuse, rule
 from batchproof.compiler.ir.builder import Value, integers
 from batchproof.tensors import Array
@@ -33,18 +39,17 @@ def impute(step: Any, features: Features) -> list[Feature]:
         if column.source and column.is_text:
             fills[index] = column.source.code(fill)
         elif isinstance(fill, str):
-            raise refuse(step, "fill_value")
+            raise lacks_text(column)
         else:
             fills[index] = features.dtype(fill)
     if step.strategy != "constant":
         features.note_landmarks([fill] for fill in fills)
     filled = missing.op("Where", fills, join(features.columns))
-    follows_curves = _is_nan(step.missing_values)
+    fills_nan = _is_nan(step.missing_values)
     columns = []
     for index in kept:
-        old = features.columns[index]
-        curve = old.curve if follows_curves else None
-        columns.append(replace(old, matrix=filled, width=len(features), index=index, curve=curve))
+        column = replace(features.columns[index], matrix=filled, width=len(features), index=index)
+        columns.append(replace(column, imputed=True) if fills_nan else replace(column, curve=None))
     if step.add_indicator:
         columns += indicate(step.indicator_, features)
     return columns
