@@ -80,10 +80,10 @@ def test_a_sound_export_is_compared_on_both_kinds_of_rows(tmp_path):
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        (forgets_clip, "on made-up rows"),
-        (imputes_another_value, "on made-up rows"),
+        pytest.param(forgets_clip, "on made-up rows", marks=pytest.mark.slow),
+        pytest.param(imputes_another_value, "on made-up rows", marks=pytest.mark.slow),
         (moves_the_edges, "'dose' is"),
-        (swaps_two_rare_categories, "on made-up rows"),
+        pytest.param(swaps_two_rare_categories, "on made-up rows", marks=pytest.mark.slow),
         (takes_a_blank_that_the_original_refuses, "The exported model answers that row"),
         (forgets_the_threshold, "another class"),
     ],

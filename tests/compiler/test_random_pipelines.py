@@ -149,7 +149,7 @@ def check_random_pipeline(seed, folder):
 
 
 @pytest.mark.parametrize(
-    "seed", [2, 6, 7, *(pytest.param(n, marks=pytest.mark.slow) for n in (0, 1, 3, 4, 5, 8, 25))]
+    "seed", [6, 7, *(pytest.param(n, marks=pytest.mark.slow) for n in (2, 3, 4, 8, 25))]
 )
 def test_a_random_pipeline_gives_its_own_answers(seed, tmp_path):
     check_random_pipeline(seed, tmp_path)

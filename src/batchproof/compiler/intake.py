@@ -76,6 +76,8 @@ def take_in(imported: Imported, options: ExportOptions) -> Intake:
     tokenizer = files.get(folder.TOKENIZER)
     if not tokenizer and (options.prompts or options.dimensions):
         raise BatchproofError("--prompt and --dimensions are for a model with a --tokenizer.")
+    if imported.classes or imported.text.pairs:
+        options.refuse(["dimensions"], "the model gives scores, and no embedding")
 
     asked = {x: getattr(options, x) for x in ("arithmetic", "precision", "shapes", "run_rows")}
     asked |= {**imported.options, **options.head()}
