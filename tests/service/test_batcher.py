@@ -150,6 +150,6 @@ def test_runs_follow_the_speed_of_the_model():
         return sizes.run_rows
 
     sizes = RunSizes(4, 64, may_be_quick=True)
-    assert sizes.quick_rows >= settle(1e-8) > 64
+    assert 64 < settle(1e-8) <= sizes.quick_rows
     assert 0.01 < settle(1e-3) * 1e-3 < 0.5, "a request would wait long, or runs would be tiny"
-    assert sizes.quick_rows < settle(60) == 4
+    assert 4 == settle(60) > sizes.quick_rows
