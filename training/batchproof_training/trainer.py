@@ -1,8 +1,7 @@
 """A table in, a bundle out: fit, freeze, fold, export."""
 
 import os
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +9,15 @@ import msgspec
 import numpy as np
 
 from batchproof.bundle import folder
-from batchproof.bundle.decision import NO_CUTOFF, Decision, Threshold, check_successor, cutoff_of
-from batchproof.bundle.manifest import Arithmetic, Label, Table
+from batchproof.bundle.decision import NO_CUTOFF, Decision, check_successor, cutoff_of
+from batchproof.bundle.manifest import Table
 from batchproof.bundle.stats import Input, Score, Stats, Verdict
 from batchproof.compiler.ir.evaluate import run_graph
 from batchproof.compiler.origin import file_input, record_origin
 from batchproof.compiler.pipeline import compile_model
 from batchproof.compiler.publish import pack, publish
 from batchproof.compiler.stages import Compiled
+from batchproof.options.training import TrainingOptions
 from batchproof.schema.columns import column_stats
 from batchproof.schema.table_input import FEATURES
 from batchproof.tables.chunk import Chunk
@@ -28,14 +28,11 @@ from batchproof_training.data.dataset import Dataset, encode, read_columns
 from batchproof_training.data.groups import Groups, find_groups
 from batchproof_training.data.guesses import Reading
 from batchproof_training.data.sources import as_chunk, content_hash
-from batchproof_training.data.target import Task, find_column, with_decision
+from batchproof_training.data.target import find_column, with_decision
 from batchproof_training.evaluation.scores import Outcomes, positive_class, score
 from batchproof_training.evaluation.verdict import judge
 from batchproof_training.fit.learning import Learned, learn
-from batchproof_training.fit.network import Norm
-from batchproof_training.fit.recipe import Freeze
 from batchproof_training.fit.to_onnx import describe
-from batchproof_training.options import TrainingOptions
 from batchproof_training.progress import Progress
 from batchproof_training.report.page import Part, judged_part, render_report
 
@@ -54,55 +51,39 @@ class Trained:
 def train(
     data: Any,
     *,
-    target: str | int = -1,
     out: str | os.PathLike[str],
-    task: Task | None = None,
-    norm: Norm = "batch",
-    hidden: Sequence[int] | None = None,
-    ignore: Sequence[str | int] = (),
-    seed: int = 0,
-    arithmetic: Arithmetic = "exact",
-    freeze: Freeze = "running",
-    epochs: int | None = None,
     test: Any = None,
-    category: Sequence[str | int] = (),
-    number: Sequence[str | int] = (),
-    missing: Sequence[str] | None = None,
-    weight: str | None = None,
-    group: str | int | None = None,
-    positive: Label | None = None,
-    threshold: Threshold = None,
-    encoding: str | None = None,
     verbose: bool = False,
+    **given: Any,
 ) -> Trained:
     """Train on a table, and write the model as the next version under `out`.
 
-    `data` and `test` are each a path, a DataFrame, or a pair of arrays `(x, y)`. `target` is a
-    column's name or position. The other options are those of `batchproof train`.
+    `data` and `test` are each a path, a DataFrame, or a pair of arrays `(x, y)`. The other keywords
+    are the options of `batchproof train`, which `TrainingOptions` lists. `target` is a column's
+    name or position, by default the last.
     """
-    given = locals()
-    options = TrainingOptions(
-        **{field.name: given[field.name] for field in fields(TrainingOptions)}
-    )
-    folder.check_destination(out := Path(out))
-    progress, tables = Progress(verbose), _read(data, test, options)
+    options, out = TrainingOptions(**given), Path(out)
+    folder.check_destination(out)
+    tables = _read(data, test, options)
     table, dataset = tables.table, tables.dataset
     check_successor(out, Decision.of_trained(table), drops_cutoff=options.threshold == NO_CUTOFF)
+    progress = Progress(verbose)
     progress.show_table(
-        table, tables.readings, len(dataset.target), tables.notices, guessed=not task
+        table, tables.readings, len(dataset.target), tables.notices, guessed=not options.task
     )
 
     # Fit, and freeze each norm's statistics. The result is plain ONNX, with its norms in place.
-    shape = {"hidden": hidden, "norm": norm, "freeze": freeze, "epochs": epochs}
     with progress.epochs() as on_epoch:
-        learned = learn(table, dataset, tables.groups.data, shape, seed, on_epoch)
+        learned = learn(table, dataset, tables.groups.data, options, on_epoch)
     trained_on, held = dataset.take(learned.trained_rows), dataset.take(learned.held_rows)
     origin = record_origin("train", tables.inputs, asdict(options))
     stats = Stats(len(trained_on.target), column_stats(table, trained_on.features), origin=origin)
     describe(learned.model, table, stats)
 
     # Fold the norms and make the sums exact, as for any other model.
-    compiled = compile_model(learned.model, arithmetic=arithmetic, rows={FEATURES: held.features})
+    compiled = compile_model(
+        learned.model, arithmetic=options.arithmetic, rows={FEATURES: held.features}
+    )
 
     # Score it, and judge it.
     parts = _parts(compiled, learned, tables)

@@ -52,8 +52,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND", parser_class=Parser)
     for command in _COMMANDS:
         name = command.__name__.rpartition(".")[2]
-        subparser = subparsers.add_parser(name, help=command.HELP, description=command.HELP)
-        command.add_arguments(subparser)
+        subparser = subparsers.add_parser(
+            name, help=command.HELP, description=command.HELP, add_arguments=command.add_arguments
+        )
         subparser.set_defaults(run=command.run)
     args = parser.parse_args(argv)
     try:

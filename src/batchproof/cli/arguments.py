@@ -1,6 +1,7 @@
-"""The parser, argument types and options that the commands share."""
+"""The parser that the commands share."""
 
 import argparse
+from collections.abc import Callable
 from typing import Any
 
 DEVICE_HELP = "auto, cpu, cuda or cuda:N (default: auto)"
@@ -8,11 +9,15 @@ _SWITCH_VALUES = {"true": True, "1": True, "false": False, "0": False}
 
 
 class Parser(argparse.ArgumentParser):
-    """A command's parser. Unlike argparse's own, it drops nothing that it is given."""
+    """A command's parser. Unlike argparse's own, it drops nothing that it is given.
 
-    def __init__(self, **options: Any) -> None:
+    `add_arguments` is called only if this command is chosen, so the others import nothing.
+    """
+
+    def __init__(self, add_arguments: Callable[["Parser"], None], **options: Any) -> None:
         super().__init__(allow_abbrev=False, **options)
         self.register("action", None, _StoreOnce)
+        self._add_arguments = add_arguments
         self.given: dict[str, Any] = {}  # the values so far, by destination
         self._switches: set[str] = set()
 
@@ -22,13 +27,13 @@ class Parser(argparse.ArgumentParser):
         self.add_argument(name, type=_switch, nargs="?", metavar="true|false", **options)
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        self._add_arguments(self)
         # argparse would take any word after a switch for its value, even the name of a folder.
         words = list(args)
         for place, word in enumerate(words):
             following = words[place + 1] if place + 1 < len(words) else ""
             if word in self._switches and following.lower() not in _SWITCH_VALUES:
                 words[place] = f"{word}=true"
-        self.given = {}
         return super().parse_known_args(words, namespace)
 
 
@@ -43,45 +48,7 @@ class _StoreOnce(argparse.Action):
         setattr(namespace, self.dest, value)
 
 
-class ByName(argparse.Action):
-    """Gathers an option's (name, value) pairs in a dict, and refuses a name that comes twice."""
-
-    def __call__(self, parser: Any, namespace: Any, pair: Any, flag: str | None = None) -> None:
-        name, value = pair
-        earlier = getattr(namespace, self.dest)
-        if name in earlier:
-            raise argparse.ArgumentError(self, f"is given twice for {name!r}")
-        setattr(namespace, self.dest, earlier | {name: value})
-
-
 def _switch(text: str) -> bool:
     if text.lower() not in _SWITCH_VALUES:
         raise argparse.ArgumentTypeError(f"expected true or false, not {text!r}")
     return _SWITCH_VALUES[text.lower()]
-
-
-def positive(text: str) -> int:
-    if not text.strip().isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a whole number above 0, not {text!r}")
-    return int(text)
-
-
-def sizes(text: str) -> tuple[int, ...]:
-    return tuple(map(positive, text.split(",")))
-
-
-def add_shape(parser: argparse.ArgumentParser) -> None:
-    def shape(text: str) -> tuple[str, tuple[int, ...]]:
-        name, equals, rest = text.rpartition("=")
-        if not equals:
-            raise argparse.ArgumentTypeError(f"expected INPUT=3,224,224, not {text!r}")
-        return name, (0,) if rest == "0" else sizes(rest)
-
-    parser.add_argument(
-        "--shape",
-        type=shape,
-        action=ByName,
-        default={},
-        metavar="INPUT=N,...",
-        help="the shape of one row, for an input whose size is left open",
-    )

@@ -2,8 +2,8 @@ import argparse
 import csv
 from pathlib import Path
 
-from batchproof.cli.arguments import ByName, add_shape, positive, sizes
 from batchproof.errors import BatchproofError
+from batchproof.options.flags import SHAPE, ByName, positive_int, sizes
 from batchproof.terminal import say, stages
 
 HELP = "Bring a model of your own: make it exact, check it against the original, and write it."
@@ -75,10 +75,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the rows that reasons compare with, such as approved applicants; up to 100 are "
         "kept in the model (default: one typical row of --calibrate)",
     )
-    add_shape(parser)
+    add("--shape", default={}, **SHAPE)
     add(
         "--max-length",
-        type=positive,
+        type=positive_int,
         metavar="N",
         help="leave one axis of the inputs open, up to N (default with --tokenizer: 512)",
     )
@@ -112,7 +112,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--std", type=_numbers, metavar="R,G,B", help="to divide them by")
     add("--resample", choices=["bilinear", "bicubic"], help="how to resize (default: bilinear)")
     add(
-        "--run-rows", type=positive, metavar="N", help="rows in a run; float32 pads every run to it"
+        "--run-rows",
+        type=positive_int,
+        metavar="N",
+        help="rows in a run; float32 pads every run to it",
     )
 
 

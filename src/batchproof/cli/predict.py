@@ -7,8 +7,9 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 
-from batchproof.cli.arguments import DEVICE_HELP, positive
+from batchproof.cli.arguments import DEVICE_HELP
 from batchproof.errors import BatchproofError
+from batchproof.options.flags import positive_int
 from batchproof.terminal import warn
 
 HELP = "Score every row of a file, in order."
@@ -25,8 +26,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=".csv, .tsv, .jsonl or .parquet (default: print CSV)",
     )
     add("--keep", action="append", default=[], metavar="COLUMN", help="copy a column to the output")
-    add("--top-k", type=positive, metavar="K", help="write only the K best classes, best first")
-    add("--reasons", type=positive, default=0, metavar="K", help="add each row's K main reasons")
+    add("--top-k", type=positive_int, metavar="K", help="write only the K best classes, best first")
+    add(
+        "--reasons", type=positive_int, default=0, metavar="K", help="add each row's K main reasons"
+    )
     add("--explain-class", metavar="CLASS", help="give reasons for it (default: the predicted one)")
     add("--prompt-name", metavar="NAME", help="put this prompt of the model before each text")
     add("--stamp", action="store_true", help="add the model's version and hash as columns")

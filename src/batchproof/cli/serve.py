@@ -7,8 +7,9 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from batchproof.cli.arguments import Parser, positive
+from batchproof.cli.arguments import Parser
 from batchproof.errors import BatchproofError
+from batchproof.options.flags import positive_int
 from batchproof.serving import Settings, api_key
 
 HELP = "Serve a folder of models over HTTP."
@@ -23,33 +24,40 @@ def add_arguments(parser: Parser) -> None:
         "BATCHPROOF_API_KEY set, every route but health needs that bearer key."
     )
 
-    def option(
-        name: str, default: object, meaning: str, add: Any = parser.add_argument, **more: Any
-    ) -> None:
-        # argparse converts a default that is text, so a variable is checked as its flag would be.
-        value = os.environ.get(_PREFIX + name.lstrip("-").replace("-", "_").upper()) or default
-        meaning += "" if default in (None, "") else f" (default: {default})"
-        add(name, default=value, help=meaning, **more)
-
-    option("models", "models", "the folder of models", type=Path, nargs="?")
-    option("--host", "127.0.0.1", "the address to listen on")
-    option("--port", 8000, "the port; 0 picks a free one", type=_whole(65535), metavar="N")
+    _add(parser, "models", "models", "the folder of models", type=Path, nargs="?")
+    _add(parser, "--host", "127.0.0.1", "the address to listen on")
+    _add(parser, "--port", 8000, "the port; 0 picks a free one", type=_up_to(65535), metavar="N")
     drain = "how long to serve on, not ready, after SIGTERM"
-    option("--drain-seconds", 1, drain, type=_whole(3600), metavar="N")
-    forms: dict[object, dict[str, Any]] = {  # by a setting's name or, failing that, its type
-        "decision_log": {"metavar": "FOLDER"},
-        "root_path": {"type": lambda text: text or "/"},  # Empty, it says that there is none.
-        str: {},
-        bool: {"add": parser.add_switch},
-        float: {"type": _seconds, "metavar": "N"},
-    }
+    _add(parser, "--drain-seconds", 1, drain, type=_up_to(3600), metavar="N")
     for field in dataclasses.fields(Settings):
-        form = forms.get(type(field.default), {"type": positive, "metavar": "N"})
-        flag = f"--{field.name.replace('_', '-')}"
+        flag, help = "--" + field.name.replace("_", "-"), field.metadata["help"]
         if field.name == "log_column":  # As a default, its variable would be added to the flags.
-            parser.add_argument(flag, action="append", metavar="NAME", help=field.metadata["help"])
+            parser.add_argument(flag, action="append", metavar="NAME", help=help)
         else:
-            option(flag, field.default, field.metadata["help"], **forms.get(field.name, form))
+            _add(parser, flag, field.default, help, **_parsing(field))
+
+
+def _add(parser: Parser, name: str, default: object, help: str, **parsing: Any) -> None:
+    """Add an argument whose environment variable, if it is set, replaces its default."""
+    if default not in (None, ""):
+        help += f" (default: {default})"
+    # argparse converts a default that is text, so a variable is checked as its flag would be.
+    variable = _PREFIX + name.lstrip("-").replace("-", "_").upper()
+    add = parser.add_switch if isinstance(default, bool) else parser.add_argument
+    add(name, default=os.environ.get(variable) or default, help=help, **parsing)
+
+
+def _parsing(setting: dataclasses.Field[Any]) -> dict[str, Any]:
+    """The keywords of `add_argument`. Most follow from the type of the setting's default."""
+    if setting.name == "decision_log":
+        return {"metavar": "FOLDER"}
+    if setting.name == "root_path":
+        return {"type": lambda text: text or "/"}  # An empty one says that there is none.
+    if isinstance(setting.default, bool | str):
+        return {}
+    if isinstance(setting.default, float):
+        return {"type": _seconds, "metavar": "N"}
+    return {"type": positive_int, "metavar": "N"}
 
 
 def run(args: argparse.Namespace) -> None:
@@ -79,14 +87,17 @@ def _check_variables(args: argparse.Namespace) -> None:
     if os.environ.get(f"{_PREFIX}DECISION_LOG") == "" and not args.decision_log:
         raise BatchproofError(f"{_PREFIX}DECISION_LOG is empty. Give it a folder, or unset it.")
     known = [*_SECRETS, *(name.upper() for name in vars(args) if name != "run")]
-    for name in (x.removeprefix(_PREFIX) for x in os.environ if x.startswith(_PREFIX)):
-        if name not in known and (close := get_close_matches(name.upper(), known, 1, cutoff=0.8)):
+    for variable in os.environ:
+        name = variable.removeprefix(_PREFIX)
+        if not variable.startswith(_PREFIX) or name in known:
+            continue
+        if close := get_close_matches(name.upper(), known, 1, cutoff=0.8):
             raise BatchproofError(
-                f"{_PREFIX}{name} is not a variable that is read. Is it {_PREFIX}{close[0]}?"
+                f"{variable} is not a variable that is read. Is it {_PREFIX}{close[0]}?"
             )
 
 
-def _whole(most: int) -> Callable[[str], int]:
+def _up_to(most: int) -> Callable[[str], int]:
     def parse(text: str) -> int:
         if not text.isdecimal() or int(text) > most:
             raise argparse.ArgumentTypeError(f"expected a whole number up to {most}, not {text!r}")

@@ -3,8 +3,9 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from batchproof.cli.arguments import DEVICE_HELP, add_shape, positive
+from batchproof.cli.arguments import DEVICE_HELP
 from batchproof.errors import BatchproofError
+from batchproof.options.flags import SHAPE, positive_int
 from batchproof.terminal import aligned, say
 
 if TYPE_CHECKING:
@@ -27,10 +28,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--data", type=Path, metavar="DATA", help="rows to use instead of generated ones")
     add("--json", action="store_true", help="print the result as JSON")
-    add_shape(parser)
+    add("--shape", default={}, **SHAPE)
     add(
         "--max-length",
-        type=positive,
+        type=positive_int,
         metavar="N",
         help="for a file or another server: leave one size open up to N, and vary the padding",
     )

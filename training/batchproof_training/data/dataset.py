@@ -8,9 +8,8 @@ import numpy as np
 
 from batchproof.bundle.manifest import Label, Table
 from batchproof.errors import BatchproofError, InputError, brief
-from batchproof.schema import (
-    TableInput,
-)
+from batchproof.options.training import Task
+from batchproof.schema import TableInput
 from batchproof.schema.names import match_names
 from batchproof.schema.table_input import FEATURES
 from batchproof.schema.values import (
@@ -27,7 +26,6 @@ from batchproof.tensors import Array
 from batchproof_training.data.guesses import Kind, Reading, read_column
 from batchproof_training.data.raw_column import RawColumn
 from batchproof_training.data.target import (
-    Task,
     encode_target,
     find_classes,
     find_column,

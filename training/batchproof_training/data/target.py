@@ -6,13 +6,13 @@ from collections import Counter
 from collections.abc import Sequence
 from difflib import get_close_matches
 from itertools import compress
-from typing import Literal
 
 import numpy as np
 from msgspec.structs import replace
 
 from batchproof.bundle.manifest import Column, Label, Table
 from batchproof.errors import BatchproofError, InputError, brief, counted
+from batchproof.options.training import Task
 from batchproof.schema.answers import class_index
 from batchproof.schema.categories import UNSEEN, Categories, spelling_matters
 from batchproof.schema.values import convert_each, name_key, tidy
@@ -20,8 +20,6 @@ from batchproof.tables.chunk import Chunk
 from batchproof.tensors import Array
 from batchproof_training.data.guesses import FEWEST_TO_NAME, have_leading_zeros, mostly_numbers
 from batchproof_training.data.raw_column import RawColumn, listed, lookalikes
-
-Task = Literal["classification", "regression"]
 
 MOST_CLASSES = 1000
 _FEW_VALUES = 20

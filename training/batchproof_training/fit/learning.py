@@ -1,14 +1,14 @@
 """From a dataset to a frozen network, as ONNX with its norms still in place."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import onnx
 
 from batchproof.bundle.manifest import Table
 from batchproof.compiler.ir.portable import average, deviation, exp, total
+from batchproof.options.training import TrainingOptions
 from batchproof.tensors import Array
 from batchproof_training.data.dataset import Dataset
 from batchproof_training.fit.features import learn_features
@@ -37,14 +37,21 @@ def learn(
     table: Table,
     dataset: Dataset,
     groups: Array,
-    options: Mapping[str, Any],
-    seed: int,
+    options: TrainingOptions,
     on_epoch: Callable[[Epoch], object],
 ) -> Learned:
-    """`options` are the keywords of `choose_recipe`."""
-    features, rng = learn_features(table, dataset.features), np.random.default_rng(seed)
+    rng = np.random.default_rng(options.seed)
+    features = learn_features(table, dataset.features)
     x, y = features.apply(dataset.features), dataset.target
-    recipe = choose_recipe(len(x), x.shape[1], len(table.classes), **options)
+    recipe = choose_recipe(
+        len(x),
+        x.shape[1],
+        len(table.classes),
+        hidden=options.hidden,
+        norm=options.norm,
+        freeze=options.freeze,
+        epochs=options.epochs,
+    )
     folds = deal_folds(y, groups, recipe, rng)
     mean, spread = float(average(y)), deviation(y) or 1.0
     y = y.astype(int) if table.classes else ((y - mean) / spread).astype(np.float32)

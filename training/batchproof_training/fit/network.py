@@ -8,6 +8,7 @@ from typing import Literal
 import numpy as np
 
 from batchproof.compiler.ir.portable import average, exp, operand, total
+from batchproof.options.training import Norm
 from batchproof.tensors import Array
 from batchproof_training.fit.norms import (
     OVER_BATCH,
@@ -17,8 +18,6 @@ from batchproof_training.fit.norms import (
     normalise,
     normalise_backward,
 )
-
-Norm = Literal["batch", "layer", "none"]
 
 
 @dataclass(frozen=True)

@@ -3,16 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Literal
 
 import numpy as np
 
 from batchproof.errors import BatchproofError
+from batchproof.options.training import Freeze, Norm
 from batchproof.tensors import Array
-from batchproof_training.fit.network import Norm
 from batchproof_training.fit.optimisation import Loss, cross_entropy, squared_error
-
-Freeze = Literal["population", "running"]
 
 HIDDEN, MEMBER_HIDDEN, MEMBERS = (256, 256), (64, 64), 5
 FEWEST_ROWS = 5
