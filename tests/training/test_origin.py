@@ -1,4 +1,5 @@
 import hashlib
+from dataclasses import fields
 
 import numpy as np
 import onnx
@@ -8,6 +9,7 @@ from batchproof.bundle.stats import Input
 from batchproof.bundle.summary import origin_lines
 from batchproof.compiler.export import export_model
 from batchproof.compiler.origin import file_input
+from batchproof.options.training import TrainingOptions
 from batchproof_training import train
 from tests.graphs import simple
 from tests.loans import OUTCOME, loans
@@ -25,7 +27,7 @@ def test_the_record_is_enough_to_train_the_model_again_under_another_name(tmp_pa
     origin = first.stats().origin
     assert origin.inputs == (Input("data", "loans.csv", sha256(data), 600),)
     assert origin.libraries["numpy"] == np.__version__
-    assert origin.options.keys() == train.__kwdefaults__.keys() - {"test", "verbose"}
+    assert list(origin.options) == [field.name for field in fields(TrainingOptions)]
     assert sha256(data) in first.read("report.html").decode()
     assert not any(str(tmp_path).encode() in first.read(name) for name in first.manifest.files)
 
