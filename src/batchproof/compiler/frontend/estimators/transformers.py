@@ -133,7 +133,7 @@ def unscale_from_range(step: Any, features: Features) -> Features:
 @rule(TRANSFORMS, "MaxAbsScaler", "clip")
 def scale_by_largest(step: Any, features: Features) -> Features:
     features = _divide(features, step.scale_)
-    return features.clip(-1, 1) if getattr(step, "clip", False) else features
+    return features.clip(-1, 1) if step.clip else features
 
 
 @rule(INVERSES, "MaxAbsScaler", ANY)
