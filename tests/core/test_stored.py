@@ -3,6 +3,8 @@
 import json
 import pickle
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -59,6 +61,13 @@ def test_a_stored_source_can_be_exported_again(cli, tmp_path):
 def test_a_stored_pickle_gives_the_bits_it_gave(name):
     model, then = pickle.loads((MODELS[name] / "model.pickle").read_bytes()), recorded(name)
     assert json.dumps(model.predict(then["rows"])) == json.dumps(then["answers"])
+
+
+def test_the_oldest_pickle_loads_in_a_process_that_has_imported_nothing():
+    script = "import pickle, sys; print(pickle.load(sys.stdin.buffer).model_hash)"
+    stored = (MODELS["format-1/categories"] / "model.pickle").read_bytes()
+    printed = subprocess.check_output([sys.executable, "-c", script], input=stored)
+    assert printed.decode().strip() == recorded("format-1/categories")["hash"]
 
 
 @pytest.mark.parametrize("name", [name for name in MODELS if "reasons" in recorded(name)])
