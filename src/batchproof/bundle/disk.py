@@ -36,7 +36,8 @@ def sync_folder(path: Path) -> None:
 def locked(path: Path, *, wait: bool = True) -> Iterator[None]:
     """Keep out other threads and processes. The system frees the lock if its holder dies.
 
-    Without `wait`, a lock that another holds raises OSError.
+    Without `wait`, a lock that another holds raises OSError. The library filelock would not do: it
+    cannot lock a file that another user made, and several users may share a model's folder.
     """
     try:
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)

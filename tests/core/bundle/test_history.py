@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from batchproof import BatchproofError, load
+from batchproof.bundle.disk import locked
 from batchproof.bundle.folder import name_version, open_bundle, promote, versions, write_bundle
 from batchproof.bundle.history import read_history
 from tests.graphs import export, simple
@@ -24,6 +25,21 @@ sys.addaudithook(
     and os._exit(9)
 )
 write_bundle(model, bundle.manifest, bundle.held)
+"""
+
+
+# Exits with 3 if the lock is held. Root may write to any file, so it first becomes another user.
+OTHER_USERS_LOCK = """
+import fcntl, os, pathlib, sys
+from batchproof.bundle.disk import locked
+os.chdir(sys.argv[1])
+if os.getuid() == 0:
+    os.setuid(65534)
+try:
+    with locked(pathlib.Path("lock"), wait=False):
+        pass
+except BlockingIOError:
+    sys.exit(3)
 """
 
 
@@ -72,6 +88,16 @@ def test_a_killed_writer_leaves_no_lock_and_loses_no_promotion(model, rename, ne
     command = [sys.executable, "-c", DYING_WRITER, model, str(rename)]
     assert subprocess.run(command, check=False).returncode == 9
     assert (write_again(model), open_bundle(model).version) == (next_one, "2")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no user ids")
+def test_a_lock_works_for_a_user_who_cannot_write_to_its_file(tmp_path):
+    command = [sys.executable, "-c", OTHER_USERS_LOCK, tmp_path]
+    tmp_path.chmod(0o755)
+    with locked(tmp_path / "lock"):
+        (tmp_path / "lock").chmod(0o444)
+        assert subprocess.run(command, check=False).returncode == 3
+    assert subprocess.run(command, check=False).returncode == 0
 
 
 def test_load_predict_and_inspect_follow_the_promotion(cli, model, tmp_path):
