@@ -19,7 +19,7 @@ _SCORES_KEPT = 16
 
 class Additive:
     def __init__(self, terms: Terms, reference: Tensors, width: int) -> None:
-        self._terms, self._width = terms, width
+        self._terms = terms
         self._session = open_session(terms.graph)
         self._reference = self._features(reference)
         self._score = lru_cache(_SCORES_KEPT)(
@@ -33,12 +33,14 @@ class Additive:
         return np.stack([self._score(i).at(features) for i in range(len(self._terms.bias))], axis=1)
 
     def attribute(self, inputs: Tensors, entries: Array) -> list[Attribution]:
-        features, found = self._features(inputs), dict[int, Attribution]()
+        features = self._features(inputs)
+        found: dict[int, Attribution] = {}
         for entry in np.unique(entries).tolist():
             rows, score = np.flatnonzero(entries == entry), self._score(entry)
-            each = zip(score.contributions(features[rows]), score.at(features[rows]), strict=True)
-            made = (Attribution(effects, at.item(), score.at_reference) for effects, at in each)
-            found |= zip(rows.tolist(), made, strict=True)
+            contributions = score.contributions(features[rows])
+            at_rows = score.at(features[rows]).tolist()
+            for index, row in enumerate(rows.tolist()):
+                found[row] = Attribution(contributions[index], at_rows[index], score.at_reference)
         return [found[row] for row in range(len(entries))]
 
     def _features(self, inputs: Tensors) -> Array:
@@ -56,9 +58,9 @@ class _Score:
             for feature, weight in enumerate(terms.linear[:, entry].tolist())
             if weight
         ]
-        self._trees = terms.trees and TreeSum(
-            terms.trees, terms.from_targets[:, entry], terms.columns, width
-        )
+        self._trees = None
+        if terms.trees:
+            self._trees = TreeSum(terms.trees, terms.from_targets[:, entry], terms.columns, width)
         self.at_reference = mean(self.at(reference))
 
     def at(self, features: Array) -> Array:
@@ -71,6 +73,6 @@ class _Score:
         total = np.zeros((len(features), self._width))
         if self._trees:
             total += self._trees.contributions(features, self._reference)
-        for feature, column, weight, usual in self._linear:
-            total[:, column] += weight * (features[:, feature] - usual)
+        for feature, column, weight, reference_mean in self._linear:
+            total[:, column] += weight * (features[:, feature] - reference_mean)
         return total

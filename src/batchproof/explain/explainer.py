@@ -39,11 +39,14 @@ class Explainer:
         self._scorer, manifest = scorer, scorer.manifest
         self._schema = named_table(scorer.schema)
         self._output = score_output(manifest.outputs, manifest.prediction)
-        self._named = class_output(scorer.output)
+        self._class_output = class_output(scorer.output)
+        self._is_probability = (
+            self._class_output is not None and self._class_output.prefix == "probability"
+        )
         self.basis = basis = _basis(scorer, self._schema)
-        (self._usual,) = self._schema.decode(basis.typical)
+        (self._typical,) = self._schema.decode(basis.typical)
         # Bundles of formats 1 and 2 keep the reasons that they gave, and their keys too.
-        self._unchanged = manifest.format < 3
+        self._before_format_3 = manifest.format < 3
         try:
             outputs = scorer.run(scorer.schema.check(basis.reference))
         except InputError as error:
@@ -58,7 +61,7 @@ class Explainer:
             self._score_size = float(np.abs(outputs[self._output.name]).max())
         self._reference_spread = float(outputs[self._output.name].std(axis=0).max())
         self.estimates = not basis.terms and self._schema.width > shapley.MOST_ENUMERATED
-        self.states_errors = self.estimates and not self._unchanged
+        self.states_errors = self.estimates and not self._before_format_3
         self.method, self._method = self._choose_method()
         self.made_up_rows = self._method.made_up_rows  # for each row, before any doubling
 
@@ -71,7 +74,8 @@ class Explainer:
     def each(self, inputs: Tensors, explain_class: Label | None) -> Iterator[Answer]:
         """The same answers, as they are worked out."""
         chosen = self.entry_of(explain_class)
-        if not (total := count_rows(inputs)):
+        total = count_rows(inputs)
+        if not total:
             return
         outputs = self._scorer.run(inputs)
         answers = self._scorer.answers(inputs, outputs)
@@ -84,20 +88,23 @@ class Explainer:
             except InputError as error:
                 raise error.shifted(start) from None
             rows = self._schema.decode(take(inputs, part))
-            for answer, row, entry, one in zip(
+            for answer, row, entry, attribution in zip(
                 answers[part], rows, entries[part].tolist(), found, strict=True
             ):
-                answer[REASONS] = self._reasons(row, one)
-                answer[EXPLAINED] = self._explained(entry, one)
+                answer[REASONS] = self._reasons(row, attribution)
+                answer[EXPLAINED] = self._explained(entry, attribution)
                 yield answer
 
     def entry_of(self, explain_class: Label | None) -> int | None:
-        """An output of several values and no classes has their places for names."""
+        """The index in the output to explain, or None for each row's predicted class.
+
+        If an output has several values and no classes, its indices stand for classes.
+        """
         if explain_class is None:
             return self._schema.table.positive
         if self._output.size == 1:
             raise InputError(f"There is no class {brief(explain_class)}: the model gives a value.")
-        classes = self._named.classes if self._named else range(self._output.size)
+        classes = self._class_output.classes if self._class_output else range(self._output.size)
         return class_index(classes, explain_class)
 
     def real_reasons(self, answer: Answer) -> list[Reason]:
@@ -120,11 +127,14 @@ class Explainer:
 
     def _summary(self, row: Tensors, entry: int, answer: Answer) -> dict[str, Any]:
         def agreement(reason: Reason) -> float:
-            return float(self._over_typical(row, entry, reason["column"]) * reason["contribution"])
+            """Positive if the value moves the output the way that its contribution says."""
+            change = self._change_from_typical(row, entry, reason["column"])
+            return float(change * reason["contribution"])
 
         def credible(reason: Reason) -> bool:
             """A column can raise a class's margin, and another's so much more that it loses."""
-            return self._scale != "margin" or not agreement(reason) < 0
+            contradicted = self._scale == "margin" and agreement(reason) < 0
+            return not contradicted
 
         def comparable(reason: Reason) -> bool:
             """Against several rows, a value can count one way, and against the typical another."""
@@ -132,22 +142,22 @@ class Explainer:
             return differs and (count_rows(self.basis.reference) == 1 or agreement(reason) > 0)
 
         real = self.real_reasons(answer)
-        if all_slight(real, self._unit(answer[EXPLAINED])):
+        if all_slight(real, self._noticeable_change(answer[EXPLAINED])):
             real = []
-        main = main_reasons(real, of_class=self._named is not None, credible=credible)
+        main = main_reasons(real, of_class=self._class_output is not None, credible=credible)
         return {
-            "class": self._named.classes[entry] if self._named else None,
+            "class": self._class_output.classes[entry] if self._class_output else None,
             "estimate": answer[EXPLAINED].get("estimate", self.estimates),
             "counted": [reason["column"] for reason in real],
             "main": [reason["column"] for reason in main],
             "comparable": [reason["column"] for reason in main if comparable(reason)],
         }
 
-    def _unit(self, explained: Answer) -> float:
+    def _noticeable_change(self, explained: Answer) -> float:
         """A change of score that anyone would notice: 1 in log-odds, or a value's usual spread."""
         if self._scale != "output":
             return 1.0
-        if self._named and self._named.prefix == "probability":
+        if self._is_probability:
             return float(max(p * (1 - p) for p in (explained["at_row"], explained["at_reference"])))
         return self._usual_spread
 
@@ -156,7 +166,7 @@ class Explainer:
         recorded = self._scorer.bundle.stats().outputs
         return recorded[0].std if recorded else self._reference_spread
 
-    def _over_typical(self, row: Tensors, entry: int, column: str) -> float:
+    def _change_from_typical(self, row: Tensors, entry: int, column: str) -> float:
         """How far the model's output lies above what it gives with the typical value there."""
         kept = np.ones((2, self._schema.width), bool)
         kept[1, self._schema.names.index(column)] = False
@@ -174,20 +184,20 @@ class Explainer:
             return f"Shapley values from the {source}", Additive(terms, basis.reference, width)
         mixtures = Mixtures(self._scorer, self._schema, self._output, basis.reference)
         if not self.estimates:
-            every = Planned(mixtures, shapley.every_order(width))
-            return _EVERY_ORDER, every
-        if self._unchanged:
+            return _EVERY_ORDER, Planned(mixtures, shapley.every_order(width))
+        if self._before_format_3:
             pairs = shapley.FIRST_PAIRS
             fixed = Planned(mixtures, shapley.paired_orders(shapley.orders(width, range(pairs))))
             return f"Shapley values over {2 * pairs} fixed orders of the columns", fixed
-        method = "Shapley values estimated from some orders of the columns"
-        chances = self._named is not None and self._named.prefix == "probability"
-        return method, Estimated(mixtures, self._weigh, probabilities=chances)
+        estimated = Estimated(mixtures, self._weigh, probabilities=self._is_probability)
+        return "Shapley values estimated from some orders of the columns", estimated
 
     def _predicted(self, outputs: Tensors) -> Array:
         """Which entry of the output each row's score is: its class's, or else the largest."""
         scores = outputs[self._output.name].reshape(-1, self._output.size)
-        return predicted_classes(scores, self._named.threshold if self._named else None)
+        return predicted_classes(
+            scores, self._class_output.threshold if self._class_output else None
+        )
 
     def _weigh(self, contributions: Array) -> Array:
         """What speaks most for the class comes first. For a value, what moves it most."""
@@ -195,7 +205,12 @@ class Explainer:
 
     def _reasons(self, row: dict[str, Any], found: Attribution) -> list[dict[str, Any]]:
         reasons = [
-            {"column": name, "value": value, "reference": self._usual[name], "contribution": effect}
+            {
+                "column": name,
+                "value": value,
+                "reference": self._typical[name],
+                "contribution": effect,
+            }
             for (name, value), effect in zip(row.items(), found.contributions.tolist(), strict=True)
         ]
         if found.errors is not None:
@@ -212,10 +227,10 @@ class Explainer:
             "reference": self.basis.about,
             "method": self.method,
         }
-        if self._unchanged:
+        if self._before_format_3:
             return about
-        if self._named:
-            about["class"] = self._named.classes[entry]
+        if self._class_output:
+            about["class"] = self._class_output.classes[entry]
         about["estimate"] = found.errors is not None
         if about["estimate"]:
             about |= {"orders": found.orders, "settled": found.settled}
@@ -225,10 +240,12 @@ class Explainer:
 
     def _score_name(self, entry: int) -> str:
         scale = self._scale
-        if self._named:
-            kind = self._named.prefix if scale == "output" else scale
-            return f"{kind} of {self._named.classes[entry]}"
-        name = self._output.name + f"[{entry}]" * (self._output.size > 1)
+        if self._class_output:
+            kind = self._class_output.prefix if scale == "output" else scale
+            return f"{kind} of {self._class_output.classes[entry]}"
+        name = self._output.name
+        if self._output.size > 1:
+            name += f"[{entry}]"
         return name if scale == "output" else f"{scale} of {name}"
 
 

@@ -7,9 +7,9 @@ from batchproof.explain.shapley import MARGIN
 
 Reason = dict[str, Any]
 
-MOST_TOLD = 4
-_LEAST_TOLD = 0.1  # of the largest contribution either way
-# Of the score's unit. Typing the reference's values to three or four digits does less.
+_MOST_REASONS = 4
+_SMALLEST_SHARE = 0.1  # of the largest contribution either way
+# Of a noticeable change. Typing the reference's values to three or four digits does less.
 _SLIGHT = 0.02
 # Scores and inputs are float32, whose last few bits are rounding.
 _ROUNDING = 2**-20
@@ -21,9 +21,9 @@ def above_rounding(reasons: Sequence[Reason], size: float) -> list[Reason]:
     return [reason for reason in reasons if abs(reason["contribution"]) > _ROUNDING * largest]
 
 
-def all_slight(reasons: Sequence[Reason], unit: float) -> bool:
+def all_slight(reasons: Sequence[Reason], noticeable: float) -> bool:
     """Whether the row is the reference in all but its last digits, as far as the score can tell."""
-    return all(abs(reason["contribution"]) < _SLIGHT * unit for reason in reasons)
+    return all(abs(reason["contribution"]) < _SLIGHT * noticeable for reason in reasons)
 
 
 def main_reasons(
@@ -34,9 +34,11 @@ def main_reasons(
     main = [
         reason
         for reason in ranked
-        if abs(reason["contribution"]) >= _LEAST_TOLD * abs(ranked[0]["contribution"])
+        if abs(reason["contribution"]) >= _SMALLEST_SHARE * abs(ranked[0]["contribution"])
         and abs(reason["contribution"]) > MARGIN * reason.get("error", 0.0)
         and credible(reason)
     ]
     towards = [reason for reason in main if reason["contribution"] > 0]
-    return (towards if of_class and towards else main)[:MOST_TOLD]
+    if of_class and towards:
+        main = towards
+    return main[:_MOST_REASONS]

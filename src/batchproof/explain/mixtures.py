@@ -23,29 +23,34 @@ class Mixtures:
         self.references = list(split(reference, 1))
         self.width = schema.width
         specs = (*scorer.manifest.inputs, *scorer.manifest.outputs)
-        self._room = max(1, RUN_BYTES // sum(spec.row_bytes for spec in specs))
+        self._run_rows = max(1, RUN_BYTES // sum(spec.row_bytes for spec in specs))
 
     def scores(
         self, plan: Plan, inputs: Tensors, entries: Array, rows: Array, reference: Tensors
     ) -> Array:
-        """[rows, coalitions], for those `rows` of `inputs`."""
-        scores = np.empty((len(rows), plan.count + 1))
-        step = max(1, self._room // (plan.count + 1))
-        for start in range(0, plan.count + 1, self._room):
-            kept = plan.members(np.arange(start, min(start + self._room, plan.count + 1)))
-            for first in range(0, len(rows), step):
-                some = rows[first : first + step]
-                mixed = mix(self._schema, take(inputs, some), reference, kept)
-                try:
-                    outputs = self._scorer.run(mixed)
-                except InputError as error:
-                    problem = "The model refuses a mixture of this row and the reference row."
-                    row = int(some[(error.row or 0) // len(kept)])
-                    raise InputError(f"{problem} {error.problem}", row) from None
-                values = outputs[self._output.name].reshape(len(some), len(kept), -1)
-                own = values[np.arange(len(some)), :, entries[some]]
-                scores[first : first + step, start : start + self._room] = own
+        """[rows, coalitions], for those `rows` of `inputs`, each at its entry of the output."""
+        coalitions = plan.count + 1
+        scores = np.empty((len(rows), coalitions))
+        rows_at_once = max(1, self._run_rows // coalitions)
+        for start in range(0, coalitions, self._run_rows):
+            stop = min(start + self._run_rows, coalitions)
+            kept = plan.members(np.arange(start, stop))
+            for first in range(0, len(rows), rows_at_once):
+                part = slice(first, first + rows_at_once)
+                scores[part, start:stop] = self._run(inputs, entries, rows[part], reference, kept)
         return scores
+
+    def _run(
+        self, inputs: Tensors, entries: Array, rows: Array, reference: Tensors, kept: Array
+    ) -> Array:
+        try:
+            outputs = self._scorer.run(mix(self._schema, take(inputs, rows), reference, kept))
+        except InputError as error:
+            problem = "The model refuses a mixture of this row and the reference row."
+            row = int(rows[(error.row or 0) // len(kept)])
+            raise InputError(f"{problem} {error.problem}", row) from None
+        values = outputs[self._output.name].reshape(len(rows), len(kept), -1)
+        return np.asarray(values[np.arange(len(rows)), :, entries[rows]])
 
 
 def mix(schema: TableInput, rows: Tensors, reference: Tensors, kept: Array) -> Tensors:
@@ -74,10 +79,14 @@ class Planned:
 
     def attribute_some(self, inputs: Tensors, entries: Array, rows: Array) -> list[Attribution]:
         references = self._mixtures.references
-        total, starts = np.zeros((len(rows), self._mixtures.width)), []
-        for reference in references:
+        total = np.zeros((len(rows), self._mixtures.width))
+        at_references = np.empty((len(rows), len(references)))
+        for index, reference in enumerate(references):
             scores = self._mixtures.scores(self._plan, inputs, entries, rows, reference)
             total += shapley.contributions(self._plan, scores)
-            starts.append(scores[:, 0].copy())
-        each = zip(total / len(references), scores[:, -1].tolist(), np.array(starts).T, strict=True)
-        return [Attribution(effects, at_row, mean(start)) for effects, at_row, start in each]
+            at_references[:, index] = scores[:, 0]
+        at_rows = scores[:, -1].tolist()
+        return [
+            Attribution(total[row] / len(references), at_rows[row], mean(at_references[row]))
+            for row in range(len(rows))
+        ]

@@ -15,14 +15,21 @@ from batchproof.tensors import Array, Tensors
 
 
 def typical_row(schema: TableInput, rows: Tensors) -> Tensors:
-    columns = enumerate(schema.table.columns)
-    return _row(schema, [_typical(c, schema.columns.values(rows, index)) for index, c in columns])
+    values = [
+        _typical_value(column, schema.columns.values(rows, index))
+        for index, column in enumerate(schema.table.columns)
+    ]
+    return _row(schema, values)
 
 
 def basis_from_stats(schema: TableInput, stats: Sequence[ColumnStats]) -> Basis:
     """For a bundle that holds no reference rows."""
-    each = zip(schema.table.columns, stats, schema.columns.positions, strict=True)
-    row = _row(schema, [_usual(c, seen, np.dtype(spec.dtype)) for c, seen, (spec, _) in each])
+    dtypes = [np.dtype(spec.dtype) for spec, _ in schema.columns.positions]
+    values = [
+        _value_from_stats(column, seen, dtype)
+        for column, seen, dtype in zip(schema.table.columns, stats, dtypes, strict=True)
+    ]
+    row = _row(schema, values)
     data = "calibration" if schema.table.imported else "training"
     return Basis(f"each number at its mean and each category at its commonest, in {data}", row, row)
 
@@ -34,7 +41,7 @@ def _row(schema: TableInput, values: list[Any]) -> Tensors:
     }
 
 
-def _typical(column: Column, values: Array) -> Any:
+def _typical_value(column: Column, values: Array) -> Any:
     present = np.sort(values[~np.isnan(values)])
     if not present.size:
         return math.nan
@@ -53,7 +60,7 @@ def mean(values: Array) -> float:
     return first + math.fsum((values.astype(np.float64) - first).tolist()) / len(values)
 
 
-def _usual(column: Column, seen: ColumnStats, dtype: np.dtype[Any]) -> float:
+def _value_from_stats(column: Column, seen: ColumnStats, dtype: np.dtype[Any]) -> float:
     floating = dtype.kind == "f"
     if seen.missing == 1 and column.missing and floating:
         return math.nan
@@ -66,5 +73,6 @@ def _usual(column: Column, seen: ColumnStats, dtype: np.dtype[Any]) -> float:
         return UNSEEN
     commonest = seen.shares.index(max(seen.shares))
     if column.kind == "code":
-        return (float if floating else int)(column.categories[commonest])
+        code = column.categories[commonest]
+        return float(code) if floating else int(code)
     return commonest

@@ -53,16 +53,20 @@ class Plan:
 
 
 def every_order(columns: int) -> Plan:
-    """A coalition's number has a bit for each column. One of s others precedes in s!(n-1-s)!."""
-    bits, others = 1 << np.arange(columns), np.arange(2 ** (columns - 1))[:, None]
+    """All the coalitions. A coalition's number has a bit for each column that is in it.
+
+    A given set of s other columns comes before a column in s! (n - 1 - s)! of the orders.
+    """
+    bits = 1 << np.arange(columns)
+    others = np.arange(2 ** (columns - 1))[:, None]
     before = others % bits + others // bits * 2 * bits  # with a zero put in at the column's bit
     sizes = [term.bit_count() for term in range(len(others))]
     return Plan(
-        2**columns - 1,
-        lambda numbers: numbers[:, None] & bits != 0,
-        before,
-        before + bits,
-        [factorial(size) * factorial(columns - 1 - size) for size in sizes],
+        count=2**columns - 1,
+        members=lambda numbers: (numbers[:, None] & bits) != 0,
+        before=before,
+        after=before + bits,
+        weights=[factorial(size) * factorial(columns - 1 - size) for size in sizes],
     )
 
 
@@ -71,24 +75,33 @@ def orders(columns: int, numbers: range) -> Array:
     return np.array([_places(columns, number) for number in numbers], np.int32)
 
 
+def with_reverses(places: Array) -> Array:
+    """The orders, and then the reverse of each."""
+    return np.concatenate([places, places.shape[1] - 1 - places])
+
+
 def paired_orders(forward: Array) -> Plan:
-    """Each order comes with its reverse, which shares any interaction of two columns evenly."""
-    columns = forward.shape[1]
-    places = np.concatenate([forward, columns - 1 - forward])
-    inner = columns - 1  # the coalitions along an order that are neither empty nor full
-    count, first = 1 + len(places) * inner, np.arange(len(places))[:, None] * inner
+    """Each order comes with its reverse, which shares any interaction of two columns evenly.
+
+    Between the empty coalition and the full one are those of the first order, then the second's.
+    """
+    places = with_reverses(forward)
+    per_order = forward.shape[1] - 1  # the coalitions that are neither empty nor full
+    count = 1 + len(places) * per_order
+    starts = np.arange(len(places))[:, None] * per_order
 
     def members(numbers: Array) -> Array:
-        order, last = np.divmod(numbers[:, None] - 1, inner)
-        along = (places[order[:, 0] % len(places)] <= last) & (order >= 0)
-        return np.asarray(along | (order == len(places)))
+        order, last_place = np.divmod(numbers[:, None] - 1, per_order)
+        is_empty, is_full = order < 0, order == len(places)
+        has_joined = places[order[:, 0] % len(places)] <= last_place
+        return np.asarray((has_joined & ~is_empty) | is_full)
 
     return Plan(
-        count,
-        members,
-        np.where(places == 0, 0, first + places),
-        np.where(places == inner, count, first + places + 1),
-        [1] * len(places),
+        count=count,
+        members=members,
+        before=np.where(places == 0, 0, starts + places),
+        after=np.where(places == per_order, count, starts + places + 1),
+        weights=[1] * len(places),
     )
 
 
@@ -121,10 +134,12 @@ def mean_and_error(effects: Array) -> tuple[Array, Array]:
 def settled_places(weights: Array, errors: Array) -> Array:
     """For each row, how many of the largest weights stay above all later ones, errors and all."""
     ranked = np.argsort(-weights, axis=1, kind="stable")
-    weights, reach = (np.take_along_axis(x, ranked, 1) for x in (weights, MARGIN * errors))
-    rivals = np.maximum.accumulate((weights + reach)[:, :0:-1], axis=1)[:, ::-1]
-    sure = np.logical_and.accumulate((weights - reach)[:, :-1] >= rivals, axis=1)
-    return np.asarray(sure.sum(axis=1) + sure[:, -1])
+    lowest = np.take_along_axis(weights - MARGIN * errors, ranked, 1)
+    highest = np.take_along_axis(weights + MARGIN * errors, ranked, 1)
+    highest_from_here_on = np.maximum.accumulate(highest[:, ::-1], axis=1)[:, ::-1]
+    stays_ahead = lowest[:, :-1] >= highest_from_here_on[:, 1:]
+    settled = np.logical_and.accumulate(stays_ahead, axis=1)
+    return np.asarray(settled.sum(axis=1) + settled[:, -1])  # The last is settled with the others.
 
 
 def ordered_sum(values: Array, axis: int) -> Array:

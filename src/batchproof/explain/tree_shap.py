@@ -32,83 +32,97 @@ class TreeSum:
         self._values = np.bincount(trees.leaf, trees.value * from_targets[trees.target], nodes)
         # A tree's nodes lie together, from its root on.
         self._roots = trees.roots[np.logical_or.reduceat(self._values != 0, trees.roots)]
-        self._room = max(1, MOST_BRANCHES // int(np.diff(trees.roots, append=nodes).max()))
+        largest_tree = int(np.diff(trees.roots, append=nodes).max())
+        self._walks_at_once = max(1, MOST_BRANCHES // largest_tree)
 
     def scores(self, features: Array) -> Array:
-        total, step = np.zeros(len(features)), max(1, MOST_BRANCHES // 32 // len(features))
-        for start in range(0, len(self._roots), step):
-            roots = self._roots[start : start + step]
-            row, node = np.arange(len(features)).repeat(len(roots)), np.tile(roots, len(features))
-            while (node != (below := self._below(node, features, row))).any():
-                node = below
+        total = np.zeros(len(features))
+        trees_at_once = max(1, MOST_BRANCHES // 32 // len(features))
+        for start in range(0, len(self._roots), trees_at_once):
+            roots = self._roots[start : start + trees_at_once]
+            row = np.arange(len(features)).repeat(len(roots))
+            node = np.tile(roots, len(features))
+            child = self._child(node, features, row)
+            while (child != node).any():
+                node, child = child, self._child(child, features, row)
             np.add.at(total, row, self._values[node])
         return total
 
     def contributions(self, features: Array, reference: Array) -> Array:
-        """[rows, columns]"""
-        total, pairs = np.zeros((len(features), self._width)), len(reference) * len(self._roots)
-        step = max(1, self._room // max(1, pairs))
-        for first in range(0, len(features), step):
-            rows = features[first : first + step]
-            for start in range(0, pairs, self._room):
-                pair = np.arange(start, min(start + self._room, pairs))
-                tree, other = np.divmod(np.tile(pair, len(rows)), len(reference))
-                self._share(
-                    np.concatenate([rows, reference]),
-                    total[first : first + step],
-                    self._roots[tree],
-                    np.arange(len(rows)).repeat(len(pair)),
-                    len(rows) + other,
+        """[rows, columns]. A walk takes one row and one reference row through one tree."""
+        total = np.zeros((len(features), self._width))
+        walks_per_row = len(reference) * len(self._roots)
+        rows_at_once = max(1, self._walks_at_once // max(1, walks_per_row))
+        for first in range(0, len(features), rows_at_once):
+            part = slice(first, first + rows_at_once)
+            rows = features[part]
+            for start in range(0, walks_per_row, self._walks_at_once):
+                walks = np.arange(start, min(start + self._walks_at_once, walks_per_row))
+                tree, reference_row = np.divmod(np.tile(walks, len(rows)), len(reference))
+                self._add_contributions(
+                    total[part],
+                    table=np.concatenate([rows, reference]),
+                    node=self._roots[tree],
+                    row=np.arange(len(rows)).repeat(len(walks)),
+                    other=len(rows) + reference_row,
                 )
         return total / len(reference)
 
-    def _share(self, table: Array, total: Array, node: Array, row: Array, other: Array) -> None:
-        """Add to `total` what `row` of `table` owes to each column, against its row `other`."""
-        # For each branch, the columns that it forked on, from 1. The reference's are negative.
-        path, generations = np.zeros((0, len(node)), np.int32), []
-        while node.size:
+    def _add_contributions(
+        self, total: Array, table: Array, node: Array, row: Array, other: Array
+    ) -> None:
+        """Each branch starts at a `node`, with a `row` of `table` and a reference row, `other`."""
+        # [forks so far, branches]: the columns that a branch forked on, counted from 1. They are
+        # negative where it took the reference's side.
+        path = np.zeros((0, len(node)), np.int32)
+        generations = []
+        while node.size:  # Down the trees, where each fork makes two branches.
             node, own, theirs = self._to_next_fork(table, node, row, other, path)
             forks = np.flatnonzero(own != theirs)
             column = self._columns[self._trees.feature[node[forks]]]
             weights = _weights(len(path))[:, (path > 0).sum(axis=0)]
             generations.append((self._values[node] * weights, forks, row[forks], column))
             node = np.concatenate([own[forks], theirs[forks]])
-            both = np.tile(forks, 2)
-            row, other = row[both], other[both]
-            path = np.vstack([path[:, both], np.concatenate([column + 1, -1 - column])])
+            parents = np.tile(forks, 2)
+            row, other = row[parents], other[parents]
+            path = np.vstack([path[:, parents], np.concatenate([column + 1, -1 - column])])
 
-        behind: Array = np.zeros((2, 0))
+        # Back up the trees, adding the shares of all the leaves below each fork.
+        below: Array = np.zeros((2, 0))
         for shares, forks, row, column in reversed(generations):
-            ours, others = np.split(behind, 2, axis=1)
-            effects = np.bincount(row * self._width + column, ours[0] - others[1], total.size)
-            total += effects.reshape(total.shape)
-            shares[:, forks] = ours + others
-            behind = shares
+            row_side, reference_side = np.split(below, 2, axis=1)
+            effects = row_side[0] - reference_side[1]
+            sums = np.bincount(row * self._width + column, effects, total.size)
+            total += sums.reshape(total.shape)
+            shares[:, forks] = row_side + reference_side
+            below = shares
 
     def _to_next_fork(
         self, table: Array, node: Array, row: Array, other: Array, path: Array
     ) -> tuple[Array, Array, Array]:
         """Where each branch forks or ends, and where its two rows go from there."""
-        stops, going = np.empty((3, len(node)), node.dtype), np.arange(len(node))
-        while going.size:
-            own, theirs = self._below(node, table, row), self._below(node, table, other)
+        stops = np.empty((3, len(node)), node.dtype)
+        branches = np.arange(len(node))  # those that have not yet stopped
+        while branches.size:
+            own, theirs = self._child(node, table, row), self._child(node, table, other)
             apart = np.flatnonzero(own != theirs)
             # At a column that it has forked on before, a branch keeps to its side.
             column = self._columns[self._trees.feature[node[apart]]] + 1
-            earlier = path[:, going[apart]]
-            kept, lost = (apart[(earlier == side).any(axis=0)] for side in (column, -column))
-            theirs[kept], own[lost] = own[kept], theirs[lost]
-            stopped = (own != theirs) | (self._trees.true[own] == own)
-            done, on = np.flatnonzero(stopped), np.flatnonzero(~stopped)
-            stops[:, going[done]] = (
-                np.where(own == theirs, own, node)[done],
-                own[done],
-                theirs[done],
-            )
-            going, node, row, other = going[on], own[on], row[on], other[on]
+            earlier = path[:, branches[apart]]
+            follows_row = apart[(earlier == column).any(axis=0)]
+            follows_reference = apart[(earlier == -column).any(axis=0)]
+            theirs[follows_row] = own[follows_row]
+            own[follows_reference] = theirs[follows_reference]
+
+            forked = own != theirs
+            stopped = forked | (self._trees.true[own] == own)
+            done, going = np.flatnonzero(stopped), np.flatnonzero(~stopped)
+            stops[:, branches[done]] = np.where(forked, node, own)[done], own[done], theirs[done]
+            branches, node, row, other = branches[going], own[going], row[going], other[going]
         return stops[0], stops[1], stops[2]
 
-    def _below(self, node: Array, table: Array, row: Array) -> Array:
+    def _child(self, node: Array, table: Array, row: Array) -> Array:
+        """Where each row goes from its node. A leaf is its own child."""
         trees = self._trees
         values = table.take(row * table.shape[1] + trees.feature.take(node))
         holds = (values >= trees.low.take(node)) & (values <= trees.high.take(node))
@@ -117,6 +131,9 @@ class TreeSum:
 
 
 def _weights(forks: int) -> Array:
-    """For each `a`: a leaf's share to a column of the row's, and to one of the reference's."""
-    sides = [[a, forks - a] for a in range(forks + 1)]
-    return np.array([[n and 1 / (n * comb(forks, n)) for n in both] for both in sides], float).T
+    """[2, forks + 1]: for each `a`, a leaf's share to one of the a, and to one of the b."""
+    weights = np.zeros((2, forks + 1))
+    for a in range(1, forks + 1):
+        weights[0, a] = 1 / (a * comb(forks, a))
+    weights[1] = weights[0, ::-1]  # b = forks - a
+    return weights

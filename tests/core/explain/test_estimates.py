@@ -65,10 +65,10 @@ def test_control_the_first_orders_alone_misplace_reasons(folder, truth, monkeypa
     assert misplaced(load(folder).explain(ROWS, explain_class=1), truth) > 5
 
 
-def test_the_stand_in_takes_error_off_a_probability(folder, truth, monkeypatch):
+def test_the_control_variate_takes_error_off_a_probability(folder, truth, monkeypatch):
     monkeypatch.setattr(estimate, "MOST_ROWS", 0)
     ours = effects(load(folder).explain(ROWS, explain_class=1))
-    monkeypatch.setattr(control_variate.StandIn, "luck", lambda *_: 0)
+    monkeypatch.setattr(control_variate.ControlVariate, "sampling_error", lambda *_: 0)
     bare = effects(load(folder).explain(ROWS, explain_class=1))
     assert np.linalg.norm(ours - truth) < 0.9 * np.linalg.norm(bare - truth)
 
