@@ -21,7 +21,7 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 
 import batchproof
 from batchproof.compiler.frontend.sources import import_source
-from batchproof.compiler.options import ExportOptions
+from batchproof.options.exporting import ExportOptions
 from batchproof.runtime.cores import usable_cores
 from batchproof.runtime.session import open_session
 from batchproof.serving import launch

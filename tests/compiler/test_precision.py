@@ -13,6 +13,7 @@ from batchproof.bundle.folder import MODEL
 from batchproof.compiler import arithmetic
 from batchproof.compiler.lowering import narrow
 from batchproof.compiler.pipeline import compile_model
+from batchproof.options.exporting import ExportOptions
 from batchproof.runtime.engine import Engine
 from batchproof.tensors import changed_rows
 from tests.batches import alone, batchings, changed
@@ -186,7 +187,7 @@ def test_a_model_with_nothing_to_gain_stays_at_full_and_says_so():
 
 def test_float32_takes_no_precision():
     with pytest.raises(BatchproofError, match="--precision is for exact arithmetic"):
-        compile_model(dense(), arithmetic="float32", precision="int8")
+        ExportOptions(arithmetic="float32", precision="int8")
 
 
 @each_precision

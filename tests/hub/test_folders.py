@@ -13,7 +13,7 @@ from batchproof import BatchproofError, export, load
 from batchproof.compiler.frontend.download import download
 from batchproof.compiler.frontend.settings import class_names
 from batchproof.compiler.frontend.sources import import_source
-from batchproof.compiler.options import ExportOptions
+from batchproof.options.exporting import ExportOptions
 from tests.bert import WIDTH, bert
 from tests.graphs import plain
 from tests.hub.folders import EMBEDDER, MODULES, folder_of

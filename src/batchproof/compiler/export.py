@@ -21,7 +21,6 @@ from batchproof.compiler.frontend.imported import Imported
 from batchproof.compiler.frontend.sources import import_source
 from batchproof.compiler.intake import Intake, take_in
 from batchproof.compiler.judge import judge
-from batchproof.compiler.options import ExportOptions
 from batchproof.compiler.origin import record_origin
 from batchproof.compiler.pipeline import compile_model
 from batchproof.compiler.publish import pack, publish
@@ -29,6 +28,7 @@ from batchproof.compiler.reasons import describe_reasons, find_basis
 from batchproof.compiler.stages import Compiled
 from batchproof.errors import BatchproofError
 from batchproof.memory import release_memory
+from batchproof.options.exporting import ExportOptions
 from batchproof.schema import (
     TableInput,
 )

@@ -17,11 +17,11 @@ from batchproof.compiler.frontend.classes import classes_in, decide
 from batchproof.compiler.frontend.column_checks import check_markers, check_order, landmarks_in
 from batchproof.compiler.frontend.imported import Imported
 from batchproof.compiler.onnx_file import input_specs, read_onnx
-from batchproof.compiler.options import ExportOptions
 from batchproof.compiler.origin import file_input, source_inputs
 from batchproof.compiler.pipeline import carried
 from batchproof.compiler.reasons import Reference, read_reference
 from batchproof.errors import BatchproofError, InputError
+from batchproof.options.exporting import ExportOptions
 from batchproof.schema import (
     Schema,
     TableInput,

@@ -11,6 +11,8 @@ def option(default: object, help: str, *, flag: str | None = None, **parsing: An
     `parsing` holds the keywords of argparse's `add_argument`.
     """
     metadata = {"flag": flag, "parsing": {"help": help, **parsing}}
+    if isinstance(default, dict):
+        return dataclasses.field(default_factory=default.copy, metadata=metadata)
     return dataclasses.field(default=default, metadata=metadata)
 
 

@@ -15,9 +15,9 @@ from batchproof.compiler.frontend.classic import classes_of
 from batchproof.compiler.frontend.imported import Imported, plain_labels
 from batchproof.compiler.ir.graph import OPSET, Node
 from batchproof.compiler.onnx_file import read_onnx
-from batchproof.compiler.options import ExportOptions
 from batchproof.compiler.origin import source_inputs
 from batchproof.errors import BatchproofError, brief
+from batchproof.options.exporting import ExportOptions
 from batchproof.schema.answers import PROBABILITIES, class_index
 from batchproof.schema.values import name_key
 from batchproof.tensors import Array, Tensors

@@ -35,9 +35,9 @@ from batchproof.compiler.frontend.settings import (
     read_json,
     unknown_setting,
 )
-from batchproof.compiler.options import ExportOptions
 from batchproof.compiler.origin import folder_input
 from batchproof.errors import BatchproofError, first_line
+from batchproof.options.exporting import ExportOptions
 from batchproof.tensors import Array
 
 _SETTINGS = "config_sentence_transformers.json"

@@ -29,8 +29,8 @@ from batchproof.compiler.frontend.settings import (
     read_json,
     unknown_setting,
 )
-from batchproof.compiler.options import ExportOptions
 from batchproof.errors import BatchproofError, ParityError, first_line
+from batchproof.options.exporting import ExportOptions
 from batchproof.tensors import Array
 
 _PROCESSOR = "preprocessor_config.json"

@@ -18,9 +18,9 @@ from batchproof.compiler.frontend.recipes import checked_recipe, for_each_channe
 from batchproof.compiler.frontend.settings import kept_apart
 from batchproof.compiler.ir.evaluate import runtime_errors
 from batchproof.compiler.onnx_file import read_onnx
-from batchproof.compiler.options import ExportOptions
 from batchproof.compiler.origin import source_inputs
 from batchproof.errors import BatchproofError, brief
+from batchproof.options.exporting import ExportOptions
 from batchproof.runtime.session import open_session, run_session
 from batchproof.schema.image_input import IMAGE, PIXELS, ImageInput
 from batchproof.schema.pixels import made_up_files

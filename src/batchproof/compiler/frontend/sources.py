@@ -14,9 +14,9 @@ from batchproof.compiler.frontend.images import (
     with_asked_images,
 )
 from batchproof.compiler.frontend.imported import Imported, Progress
-from batchproof.compiler.options import ExportOptions
 from batchproof.compiler.origin import file_input
 from batchproof.errors import BatchproofError
+from batchproof.options.exporting import ExportOptions
 
 _IN_PYTHON = "load it in Python and pass the object to batchproof.export(model, out=...)."
 _PICKLE = (
