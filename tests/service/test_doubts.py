@@ -7,7 +7,8 @@ import pytest
 
 from batchproof import load
 from batchproof.bundle.folder import open_bundle
-from batchproof.schema.answers import PROBABILITIES, output_for
+from batchproof.bundle.signature import PROBABILITIES
+from batchproof.schema.answers import output_for
 from tests.loans import loans, records
 from tests.wire import eventually, metric, predict
 

@@ -9,7 +9,7 @@ from sklearn.linear_model import LinearRegression, LogisticRegression
 
 import batchproof
 from batchproof.compiler.export import export_model
-from tests.graphs import simple
+from tests.graphs import graph
 from tests.loans import loans
 
 NUMBERS = ["age", "rate"]
@@ -75,8 +75,10 @@ def test_an_imported_classifier_is_judged_by_its_own_labels(evaluate, imported, 
     assert f" AUC {auc:.4f}" in out
 
 
-def test_logits_are_judged_under_their_classes_names(evaluate, later, tmp_path):
-    logits = simple(2, "y = MatMul(x, w)", w=np.array([[0.0, 0.0], [0.0, 1.0]]))
+@pytest.mark.parametrize("outputs", ["float[N,2] y", "float[N,3] embedding, float[N,2] y"])
+def test_logits_are_judged_under_their_classes_names(evaluate, later, tmp_path, outputs):
+    body = "y = MatMul(x, w); embedding = MatMul(x, e)"
+    logits = graph(f"(float[N,2] x) => ({outputs})", body, w=np.diag([0.0, 1.0]), e=(2, 3))
     (source := tmp_path / "logits.onnx").write_bytes(logits.SerializeToString())
     batchproof.export(source, out=tmp_path / "m", columns=NUMBERS, classes=["repaid", "default"])
     auc = metrics.roc_auc_score(later.outcome == "default", later.rate)

@@ -8,6 +8,7 @@ from typing import Final, Literal
 
 from batchproof.bundle.folder import replaced_at_once
 from batchproof.bundle.manifest import Label, Manifest, Table
+from batchproof.bundle.signature import Signature, signature_of, trained_signature
 from batchproof.errors import BatchproofError, brief
 
 # The option `threshold`: a probability, no cutoff on purpose, or nothing said.
@@ -44,21 +45,21 @@ class Decision:
 
     @classmethod
     def of(cls, manifest: Manifest) -> "Decision":
-        if manifest.table and not manifest.table.imported:
-            return cls.of_trained(manifest.table)
-        given = manifest.prediction
-        if given is None:
-            return cls()
-        positive = None if given.positive is None else given.classes[given.positive]
-        return cls(given.classes, positive, given.threshold, positive if given.threshold else None)
+        return cls._of(signature_of(manifest))
 
     @classmethod
     def of_trained(cls, table: Table) -> "Decision":
-        positive = None if table.positive is None else table.classes[table.positive]
-        if table.threshold is None:
-            return cls(table.classes, positive)
-        index, cutoff = table.threshold
-        return cls(table.classes, positive, cutoff, table.classes[index])
+        return cls._of(trained_signature(table))
+
+    @classmethod
+    def _of(cls, signature: Signature) -> "Decision":
+        positive = None if signature.positive is None else signature.classes[signature.positive]
+        return cls(
+            signature.classes,
+            positive=positive if signature.positive_named else None,
+            cutoff=signature.threshold,
+            cutoff_class=positive if signature.threshold else None,
+        )
 
 
 def check_successor(

@@ -219,15 +219,6 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     image: ImageRecipe | None = None
 
     @property
-    def positive(self) -> int | None:
-        """The index of the class that is decided on, if `--positive` or `--threshold` set one."""
-        if self.prediction:
-            return self.prediction.positive
-        if self.table is None:
-            return None
-        return self.table.threshold[0] if self.table.threshold else self.table.positive
-
-    @property
     def open_inputs(self) -> OpenAxes:
         return open_axes(self.inputs)
 

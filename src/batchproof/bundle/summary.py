@@ -9,6 +9,7 @@ from pathlib import Path
 from batchproof.bundle.folder import survey, version_hashes
 from batchproof.bundle.history import History, Written
 from batchproof.bundle.manifest import PROMISES, Column, ImageRecipe, Manifest, Text, text_inputs
+from batchproof.bundle.signature import Signature, signature_of
 from batchproof.bundle.stats import ColumnStats, Input, Origin, Parity, Stats
 from batchproof.errors import counted
 from batchproof.terminal import aligned
@@ -133,20 +134,25 @@ def column_lines(manifest: Manifest) -> list[str]:
 
 def meaning_lines(manifest: Manifest) -> list[str]:
     """What an imported model's classes and prompts are."""
-    lines, given, text = [], manifest.prediction, manifest.text or Text()
-    if given and given.classes:
-        names, more = given.classes[:_MOST_CLASSES], len(given.classes) - _MOST_CLASSES
+    lines, signature, text = [], signature_of(manifest), manifest.text or Text()
+    if signature.classes and signature.target is None:
+        names, more = signature.classes[:_MOST_CLASSES], len(signature.classes) - _MOST_CLASSES
         rest = f", and {more:,} more" if more > 0 else ""
-        between = "; " if any("," in str(name) for name in names) else ", "
-        lines.append(f"Classes: {between.join(map(str, names))}{rest}")
-    if given and given.positive is not None:
-        cutoff = f", predicted from a probability of {given.threshold}" if given.threshold else ""
-        lines.append(f"Positive class: {given.classes[given.positive]}{cutoff}")
+        lines += [f"Classes: {', '.join(map(str, names))}{rest}", *_positive_lines(signature)]
     if image := manifest.image:
         lines.append(_recipe_line(image))
     for name, prompt in text.prompts.items():
         lines.append(f"Prompt {name}{' (the default)' * (name == text.default_prompt)}: {prompt!r}")
     return lines + ["It takes pairs of texts."] * bool(text.pairs)
+
+
+def _positive_lines(signature: Signature) -> list[str]:
+    if signature.positive is None:
+        return []
+    line = f"Positive class: {signature.classes[signature.positive]}"
+    if signature.threshold:
+        line += f", predicted from a probability of {signature.threshold}"
+    return [line]
 
 
 def _recipe_line(image: ImageRecipe) -> str:
@@ -191,16 +197,11 @@ def signature_lines(manifest: Manifest, stats: Stats) -> list[str]:
     unnamed = "" if table.named else ", read by position"
     lines += [f"Columns ({len(table.columns)}{unnamed}):", *aligned(columns)]
     lines += ["  ..."] * (len(table.columns) > _MOST_COLUMNS)
-    if table.imported:
+    signature = signature_of(manifest)
+    if signature.target is None:
         return lines
-    answer = f"one of {', '.join(map(str, table.classes))}" if table.classes else "a number"
-    lines.append(f"Predicts {table.target}: {answer}")
-    if manifest.positive is not None:
-        cutoff = (
-            f", predicted from a probability of {table.threshold[1]}" if table.threshold else ""
-        )
-        lines.append(f"Positive class: {table.classes[manifest.positive]}{cutoff}")
-    return lines
+    answer = f"one of {', '.join(map(str, signature.classes))}" if signature.classes else "a number"
+    return [*lines, f"Predicts {signature.target}: {answer}", *_positive_lines(signature)]
 
 
 def _column_detail(column: Column, seen: ColumnStats | None, *, imported: bool) -> str:

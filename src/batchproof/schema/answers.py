@@ -1,21 +1,19 @@
 """A model's output tensors as answers: one for each row, or a column for each value."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from batchproof.bundle.manifest import Label, Manifest, TensorSpec
+from batchproof.bundle.signature import PROBABILITIES, signature_of
 from batchproof.errors import InputError, brief
 from batchproof.schema.values import name_key
 from batchproof.tensors import Array, Tensors
 
 Answer = dict[str, Any]
 
-# A trained model's only output is one of these.
-PROBABILITIES = "probabilities"
-VALUE = "value"
 # What pooling gives.
 EMBEDDING = "embedding"
 # The key of an answer whose text was cut.
@@ -49,7 +47,7 @@ def predicted_classes(probabilities: Array, threshold: tuple[int, float] | None)
 class ClassOutput:
     classes: Sequence[Label]
     threshold: tuple[int, float] | None
-    output: str = PROBABILITIES
+    output: str
     key: str = PROBABILITIES  # of the scores in an answer
     prefix: str = "probability"  # of their columns
 
@@ -70,7 +68,7 @@ class ClassOutput:
 
 @dataclass(frozen=True)
 class ValueOutput:
-    output: str = VALUE
+    output: str
 
     def answers(self, outputs: Tensors) -> list[Answer]:
         return [{"prediction": value} for value in outputs[self.output].ravel().tolist()]
@@ -90,12 +88,11 @@ class TensorOutput:
         columns = {"prediction": columns[self.specs[0].name], **columns}
         return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
-    def columns(self, outputs: Tensors, first: str = "prediction") -> AnswerColumns:
+    def columns(self, outputs: Tensors, *, first_is_prediction: bool = True) -> AnswerColumns:
         columns: AnswerColumns = {}
         for spec in self.specs:
-            columns |= _spread(
-                spec.name if columns else first or spec.name, outputs[spec.name], spec
-            )
+            name = "prediction" if first_is_prediction and not columns else spec.name
+            columns |= _spread(name, outputs[spec.name], spec)
         return columns
 
 
@@ -112,11 +109,11 @@ class NamedOutput:
         return [self._merged(*pair) for pair in both]
 
     def columns(self, outputs: Tensors) -> AnswerColumns:
-        own = self.tensors.columns(outputs, first="" if self.decides else "prediction")
+        own = self.tensors.columns(outputs, first_is_prediction=not self.decides)
         return self._merged(own, self.classes.columns(outputs))
 
     def _merged(self, own: dict[str, Any], named: dict[str, Any]) -> dict[str, Any]:
-        if self.decides:
+        if self.decides:  # The class replaces the first output as the prediction, and comes first.
             return {"prediction": None} | own | named
         return own | {key: value for key, value in named.items() if key != "prediction"}
 
@@ -125,21 +122,19 @@ Output = ClassOutput | ValueOutput | TensorOutput | NamedOutput
 
 
 def output_for(manifest: Manifest) -> Output:
-    table, given = manifest.table, manifest.prediction
-    if table and not table.imported:
-        return ClassOutput(table.classes, table.threshold) if table.classes else ValueOutput()
-    if given is None:
-        return TensorOutput(manifest.outputs)
-    if not given.classes:
-        return ValueOutput(given.output)
-    threshold = (given.positive or 0, given.threshold) if given.threshold else None
-    if given.form == "alone":
-        return ClassOutput(given.classes, threshold, given.output)
-    words = (
-        ("class_probabilities", "probability") if given.probabilities else ("class_scores", "score")
-    )
-    classes = ClassOutput(given.classes, threshold, given.output, *words)
-    return NamedOutput(TensorOutput(manifest.outputs), classes, given.form == "first")
+    signature, tensors = signature_of(manifest), TensorOutput(manifest.outputs)
+    if signature.form == "tensors" or signature.scores is None:
+        return tensors
+    if not signature.classes:
+        return ValueOutput(signature.scores.name)
+    classes = ClassOutput(signature.classes, signature.cutoff, signature.scores.name)
+    if signature.form == "alone":
+        return classes
+    if signature.probabilities:
+        classes = replace(classes, key="class_probabilities")
+    else:
+        classes = replace(classes, key="class_scores", prefix="score")
+    return NamedOutput(tensors, classes, decides=signature.form == "first")
 
 
 def class_output(output: Output) -> ClassOutput | None:

@@ -6,6 +6,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from batchproof.bundle.manifest import PASSED, Column, Manifest, Table
+from batchproof.bundle.signature import signature_of
 from batchproof.bundle.stats import Stats
 from batchproof.schema.answers import class_output, output_for, predicted_classes
 from batchproof.schema.columns import column_stats
@@ -31,7 +32,8 @@ class ScoreColumns:
         if named:
             self._entry = None
             if self.width == 2:  # The class that is decided on, or else the last.
-                self._entry = 1 if manifest.positive is None else manifest.positive
+                positive = signature_of(manifest).positive
+                self._entry = 1 if positive is None else positive
             whose = "the likeliest class" if self._entry is None else named.classes[self._entry]
             columns.append(Column(f"{named.prefix} of {whose}", "number"))
             if self.width <= _MOST_CLASSES:

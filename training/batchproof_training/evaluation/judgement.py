@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from batchproof.bundle.folder import Bundle
+from batchproof.bundle.signature import signature_of
 from batchproof.bundle.stats import Stats
 from batchproof.compiler.origin import file_input
 from batchproof.errors import BatchproofError
@@ -13,7 +14,7 @@ from batchproof.schema.values import name_key
 from batchproof.scorer import Scorer
 from batchproof_training.evaluation.bootstrap import intervals
 from batchproof_training.evaluation.labelled import Labelled, run_over
-from batchproof_training.evaluation.meaning import Meaning, gives_classes, interpret
+from batchproof_training.evaluation.meaning import gives_classes, interpret
 from batchproof_training.evaluation.scores import Outcomes, score
 from batchproof_training.evaluation.verdict import judge
 
@@ -22,14 +23,13 @@ _FEWEST_ROWS = 30  # Resamples of fewer vary too little, and one row's do not va
 
 @dataclass(frozen=True)
 class Judgement:
-    meaning: Meaning
+    outcomes: Outcomes
     notices: list[str]
     fair: bool = True  # whether the file is another than the one that the model was trained on
 
     def stats(self) -> Stats:
-        outcomes = self.meaning.outcomes
-        found = score("test", outcomes)
-        return Stats(scores=(found,), verdict=judge(found, outcomes) if self.fair else None)
+        found = score("test", self.outcomes)
+        return Stats(scores=(found,), verdict=judge(found, self.outcomes) if self.fair else None)
 
 
 @dataclass(frozen=True)
@@ -54,8 +54,8 @@ class MetricDifference:
 
 def target_of(*bundles: Bundle) -> str:
     """The column that the trained ones among these models predict."""
-    tables = [bundle.manifest.table for bundle in bundles]
-    targets = [table.target for table in tables if table and not table.imported]
+    signatures = [signature_of(bundle.manifest) for bundle in bundles]
+    targets = [signature.target for signature in signatures if signature.target is not None]
     if not targets:
         raise BatchproofError("An imported model does not name its target. Pass --target COLUMN.")
     if len(set(map(name_key, targets))) > 1:
@@ -75,17 +75,17 @@ def evaluate(
             f"{bundle.name} has no column names, so its inputs cannot be told from the target. "
             "Export it with --columns or --calibrate."
         )
-    engine = Engine(bundle, device=device)
-    scored = run_over(Scorer(engine), data, progress, classify=gives_classes(manifest))
-    meaning = interpret(manifest, scored)
-    notices = [*scored.notices, *meaning.notices, *engine.notes]
+    engine, signature = Engine(bundle, device=device), signature_of(manifest)
+    scored = run_over(Scorer(engine), data, progress, classify=gives_classes(signature))
+    outcomes, about_outputs = interpret(signature, scored)
+    notices = [*scored.notices, *about_outputs, *engine.notes]
     fair = not _was_trained_on(bundle, data.path)
     if not fair:
         notices.append(
             f"Warning: {bundle.name} version {bundle.version} was trained on {data.path.name}, so "
             "its scores there are too good, and earn no verdict."
         )
-    return Judgement(meaning, notices, fair)
+    return Judgement(outcomes, notices, fair)
 
 
 def _was_trained_on(bundle: Bundle, path: Path) -> bool:
@@ -99,7 +99,7 @@ def _was_trained_on(bundle: Bundle, path: Path) -> bool:
 
 def compare(ours: Judgement, theirs: Judgement) -> list[MetricDifference]:
     """Each metric that both have."""
-    first, second = ours.meaning.outcomes, theirs.meaning.outcomes
+    first, second = ours.outcomes, theirs.outcomes
     if bool(first.classes) != bool(second.classes):
         raise BatchproofError("One model predicts classes and the other a number. Compare alike.")
     if len(first.actual) != len(second.actual):

@@ -13,6 +13,7 @@ from batchproof.audit.record import Record
 from batchproof.audit.recorded import Models, Recorded, rerun
 from batchproof.audit.report import integrity_lines
 from batchproof.bundle.folder import Bundle, open_bundle, versions
+from batchproof.bundle.signature import signature_of
 from batchproof.errors import BatchproofError, InputError, brief, counted
 from batchproof.scorer import Scorer
 from batchproof.tables.chunk import Chunk, concatenate
@@ -146,20 +147,20 @@ def _rows_by_id(outcomes: Chunk, column: str) -> dict[str, int]:
 def _judge(
     answers: _Answers, best: dict[int, _Rank], outcomes: Chunk, data: Labelled
 ) -> Judgement | None:
-    scorer, manifest = answers.scorer, answers.scorer.manifest
+    scorer, signature = answers.scorer, signature_of(answers.scorer.manifest)
     if not (decisions := answers.decisions(best)):
         return None
-    target, weight, known = read_truth(outcomes, data, scorer, classify=gives_classes(manifest))
+    target, weight, known = read_truth(outcomes, data, scorer, classify=gives_classes(signature))
     numbers = {row: number for row, number in decisions.items() if known[row]}
     rows, chosen = np.array([*numbers], int), set(numbers.values())
     if not weight[rows].any():
         return None
     outputs = take(join(answers.outputs), [*numbers.values()])
-    meaning = interpret(manifest, Scored(outputs, target[rows], weight[rows], []))
+    judged, about_outputs = interpret(signature, Scored(outputs, target[rows], weight[rows], []))
     notices = [*unseen_notices(scorer, Counter(c for n, c in answers.unseen if n in chosen))]
     if unknown := len(decisions) - len(rows):
         notices.append(
             f"Left out {counted(unknown, 'decision')} of version {scorer.bundle.version} with no "
             f"value for {data.target!r}."
         )
-    return Judgement(meaning, [*notices, *meaning.notices])
+    return Judgement(judged, [*notices, *about_outputs])

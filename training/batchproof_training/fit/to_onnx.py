@@ -3,9 +3,9 @@
 import msgspec
 import onnx
 
-from batchproof.bundle.manifest import TABLE_KEY, Table, TensorSpec
+from batchproof.bundle.manifest import TABLE_KEY, Table
+from batchproof.bundle.signature import trained_output
 from batchproof.bundle.stats import STATS_KEY, Stats
-from batchproof.schema.answers import PROBABILITIES, VALUE
 from batchproof_training.fit.features import Features
 from batchproof_training.fit.loop import Fitted
 from batchproof_training.fit.norms import EPS
@@ -38,11 +38,11 @@ def source_model(
         x = x.op("Relu")
 
     if table.classes:
-        output = TensorSpec(PROBABILITIES, "float32", (len(table.classes),))
         x = x.op("Gemm", last.weights, last.beta).op("Softmax")
     else:
-        output, (mean, spread) = TensorSpec(VALUE, "float32", (1,)), target_scale
+        mean, spread = target_scale
         x = x.op("Gemm", last.weights * spread, last.beta * spread + mean)
+    output = trained_output(table)
     builder.name_output(x, output.name)
     return builder.graph.to_model([output])
 

@@ -11,6 +11,7 @@ from onnx import helper, numpy_helper
 
 from batchproof.bundle.decision import NO_CUTOFF, Decision
 from batchproof.bundle.manifest import Label, Prediction, TensorSpec
+from batchproof.bundle.signature import PROBABILITIES
 from batchproof.compiler.frontend.classic import classes_of
 from batchproof.compiler.frontend.imported import Imported, plain_labels
 from batchproof.compiler.ir.graph import OPSET, Node
@@ -18,7 +19,7 @@ from batchproof.compiler.onnx_file import read_onnx
 from batchproof.compiler.origin import source_inputs
 from batchproof.errors import BatchproofError, brief
 from batchproof.options.exporting import ExportOptions
-from batchproof.schema.answers import PROBABILITIES, class_index
+from batchproof.schema.answers import class_index
 from batchproof.schema.values import name_key
 from batchproof.tensors import Array, Tensors
 

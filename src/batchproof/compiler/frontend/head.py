@@ -4,12 +4,13 @@ import math
 
 import numpy as np
 
+from batchproof.bundle.signature import PROBABILITIES, VALUE
 from batchproof.compiler.ir.builder import Builder, Value
 from batchproof.compiler.ir.evaluate import run_graph
 from batchproof.compiler.ir.graph import Graph
 from batchproof.compiler.options import Dense, LayerNorm, Options
 from batchproof.errors import BatchproofError
-from batchproof.schema.answers import EMBEDDING, PROBABILITIES, VALUE
+from batchproof.schema.answers import EMBEDDING
 from batchproof.tensors import Tensors, take
 
 _EPSILON = 1e-5  # that of PyTorch's LayerNorm

@@ -13,6 +13,7 @@ import treelite
 from onnx import numpy_helper
 
 from batchproof.bundle.manifest import Column, Label, Table, TensorSpec
+from batchproof.bundle.signature import PROBABILITIES, VALUE
 from batchproof.bundle.stats import Input
 from batchproof.compiler.frontend.classic import both_margins, constant
 from batchproof.compiler.frontend.imported import Imported, Library, RawColumns
@@ -21,7 +22,6 @@ from batchproof.compiler.ir.builder import Builder, Value
 from batchproof.compiler.ir.forest import ML, ML_OPSET
 from batchproof.compiler.ir.graph import OPSET, Graph, Node
 from batchproof.errors import BatchproofError
-from batchproof.schema.answers import PROBABILITIES, VALUE
 from batchproof.schema.table_input import FEATURES
 from batchproof.schema.values import is_missing
 from batchproof.tensors import Array

@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 
 from batchproof.bundle.manifest import Column, Table
+from batchproof.bundle.signature import PROBABILITIES, VALUE
 from batchproof.compiler.frontend.classic import both_margins
 from batchproof.compiler.frontend.estimators import formulas
 from batchproof.compiler.frontend.estimators.categories import is_large, unseen_category, with_cells
@@ -21,7 +22,6 @@ from batchproof.compiler.frontend.original import is_blank
 from batchproof.compiler.ir.builder import Builder, Value, integers
 from batchproof.compiler.ir.forest import ML, ML_OPSET
 from batchproof.compiler.ir.graph import OPSET, Graph
-from batchproof.schema.answers import PROBABILITIES, VALUE
 from batchproof.schema.table_input import FEATURES
 from batchproof.tensors import Array
 
