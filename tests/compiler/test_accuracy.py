@@ -7,7 +7,7 @@ import pytest
 
 from batchproof import BatchproofError, InputError, load
 from batchproof.bundle.manifest import PASSED
-from batchproof.compiler import arithmetic
+from batchproof.compiler import acceptance
 from batchproof.compiler.analysis.float64 import run_float64
 from batchproof.compiler.exact import accuracy
 from batchproof.compiler.operators import dense
@@ -75,7 +75,7 @@ def test_each_output_of_a_heavy_tailed_row_is_accurate_or_the_row_is_refused(nam
 @pytest.mark.parametrize("name", ["two layers", "300 wide, 20% dense", "large Conv"])
 def test_control_without_the_check_some_outputs_are_far_off(name, monkeypatch, tmp_path):
     monkeypatch.setattr(accuracy, "require", lambda *_: None)
-    monkeypatch.setattr(arithmetic, "hard_rows", lambda *_: [])
+    monkeypatch.setattr(acceptance, "hard_rows", lambda *_: [])
     assert judged(MODELS[name](), tmp_path)[1] > 0.01
 
 

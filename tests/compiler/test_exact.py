@@ -7,7 +7,7 @@ import pytest
 from onnx.numpy_helper import from_array
 
 from batchproof import BatchproofError, InputError, load
-from batchproof.compiler.arithmetic import disagreement
+from batchproof.compiler.acceptance import disagreement
 from batchproof.compiler.lowering import lower
 from batchproof.compiler.lowering.lower import ExactGraph
 from batchproof.compiler.options import Options

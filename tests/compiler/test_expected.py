@@ -1,5 +1,7 @@
 """Comparing with answers that the original gave, and naming an ONNX file's classes."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnx
 import pandas as pd
@@ -10,7 +12,9 @@ from sklearn.linear_model import LogisticRegression
 
 import batchproof
 from batchproof import BatchproofError, ParityError, load
-from batchproof.compiler import parity
+from batchproof.compiler.frontend.imported import Library
+from batchproof.compiler.frontend.sources import import_source
+from batchproof.compiler.judge import parity
 from tests.graphs import simple
 
 ROWS = pd.DataFrame(np.random.default_rng(0).normal(size=(80, 8)).round(2), columns=[*"abcdefgh"])
@@ -131,6 +135,20 @@ def test_export_warns_if_it_could_compare_no_row(monkeypatch, tmp_path):
     monkeypatch.setattr(parity, "judge", lambda *_, **__: None)
     with pytest.warns(UserWarning, match="no rows were compared"):
         batchproof.export(converted(MODEL, tmp_path), out=tmp_path / "out")
+
+
+def test_a_nan_from_the_library_does_not_excuse_its_other_answers(monkeypatch, tmp_path):
+    def scores(rows):
+        return np.array([[np.nan, np.nan], [7.0, 7.0]])
+
+    def with_library(*given):
+        library = Library("a library", scores, {"a": [1.0, 2.0], "b": [3.0, 4.0]})
+        return replace(import_source(*given), library=library)
+
+    monkeypatch.setattr("batchproof.compiler.export.import_source", with_library)
+    onnx.save(simple(2, "y = Neg(x)"), tmp_path / "m.onnx")
+    with pytest.raises(BatchproofError, match="a library gives an answer that is not a finite"):
+        batchproof.export(tmp_path / "m.onnx", out=tmp_path / "o", columns=["a", "b"])
 
 
 def test_logits_keep_their_values_under_their_names(tmp_path):

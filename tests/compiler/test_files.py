@@ -8,8 +8,8 @@ import pytest
 
 from batchproof import BatchproofError, load
 from batchproof.bundle.folder import open_bundle
-from batchproof.compiler import arithmetic
 from batchproof.compiler.ir.graph import Node
+from batchproof.compiler.judge import distance
 from batchproof.compiler.pipeline import compile_model
 from batchproof.compiler.publish import pack, publish
 from batchproof.tensors import take
@@ -97,7 +97,7 @@ def test_a_bad_file_gets_one_line_and_leaves_no_bundle(run, tmp_path, content, m
 
 
 def test_an_export_that_fails_its_own_check_writes_nothing(run, tmp_path, monkeypatch):
-    monkeypatch.setitem(arithmetic.LIMITS, "full", 1e-12)
+    monkeypatch.setitem(distance.MEAN_LIMITS, "full", 1e-12)
     assert "over the limit" in run(dense(), "--arithmetic", "exact").err
     assert not (tmp_path / "out").exists()
 

@@ -6,8 +6,9 @@ import numpy as np
 import onnx
 import pytest
 
-from batchproof.compiler import arithmetic, operators, parity, pipeline
+from batchproof.compiler import acceptance, operators, pipeline
 from batchproof.compiler.analysis import float32_steps
+from batchproof.compiler.judge import parity
 from batchproof.compiler.pipeline import compile_model
 from batchproof.errors import ParityError
 from batchproof.runtime.engine import Engine
@@ -155,6 +156,6 @@ def test_huge_rows_do_not_hide_the_errors_of_the_others(monkeypatch):
     right = operators._ALL["Relu"]
     shifted = replace(right, lower=lambda context, node: right.lower(context, node) + 0.01)
     monkeypatch.setitem(operators._ALL, "Relu", shifted)
-    monkeypatch.setattr(arithmetic, "hard_rows", lambda *_: [])
+    monkeypatch.setattr(acceptance, "hard_rows", lambda *_: [])
     with pytest.raises(ParityError, match="from the Relu node"):
         compile_model(model, rows=rows, arithmetic="exact")

@@ -10,7 +10,7 @@ from hypothesis import given
 
 from batchproof import BatchproofError, ParityError, load
 from batchproof.bundle.folder import MODEL
-from batchproof.compiler import arithmetic
+from batchproof.compiler.judge import distance
 from batchproof.compiler.lowering import narrow
 from batchproof.compiler.pipeline import compile_model
 from batchproof.options.exporting import ExportOptions
@@ -134,13 +134,13 @@ def errors_beside_outlying_pixels(bundle):
 def test_an_image_with_outlying_pixels_keeps_its_accuracy_or_is_refused(exported, precision):
     errors = errors_beside_outlying_pixels(exported("convolution", precision))
     assert 6 < len(errors) < 24
-    assert max(errors) < arithmetic.LIMITS[precision]
+    assert max(errors) < distance.MEAN_LIMITS[precision]
 
 
 def test_control_without_a_limit_outlying_pixels_take_the_bits_of_the_rest(monkeypatch, tmp_path):
     monkeypatch.setitem(narrow._HEADROOM, "int8", 1e6)
     bundle = export(NARROW_CASES["convolution"](), tmp_path, precision="int8")
-    assert max(errors_beside_outlying_pixels(bundle)) > arithmetic.SOURCE_LIMITS["int8"]
+    assert max(errors_beside_outlying_pixels(bundle)) > distance.ROW_LIMITS["int8"]
 
 
 def test_values_that_the_model_itself_makes_large_are_not_refused(tmp_path):
@@ -165,7 +165,7 @@ def test_a_convolution_along_an_open_length_is_padded_at_any_length(tmp_path):
 
 @each_precision
 def test_a_model_past_the_limit_is_refused_with_the_next_precision(precision, monkeypatch):
-    monkeypatch.setitem(arithmetic.LIMITS, precision, ERRORS[precision] / 100)
+    monkeypatch.setitem(distance.MEAN_LIMITS, precision, ERRORS[precision] / 100)
     finer = {"int16": "full", "int8": "int16"}[precision]
     with pytest.raises(ParityError, match=f"over the limit .* Use --precision {finer}"):
         compile_model(dense(), precision=precision)

@@ -10,17 +10,21 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from batchproof.bundle import folder
 from batchproof.bundle.decision import NO_CUTOFF, check_successor
+from batchproof.bundle.manifest import open_axes
 from batchproof.bundle.stats import Parity
 from batchproof.bundle.summary import column_lines, export_lines, length_lines, meaning_lines
-from batchproof.compiler.comparison import compare, expectations, from_source
+from batchproof.compiler.frontend.calibration import Calibration
 from batchproof.compiler.frontend.classes import find_prediction, with_both_classes
 from batchproof.compiler.frontend.imported import Imported
 from batchproof.compiler.frontend.sources import import_source
 from batchproof.compiler.intake import Intake, take_in
-from batchproof.compiler.judge import judge
+from batchproof.compiler.ir.evaluate import open_graph, runtime_errors
+from batchproof.compiler.judge.comparison import SEARCHED_ROWS, Expected, compare, expectations
+from batchproof.compiler.judge.table_models import compare_on_tables
 from batchproof.compiler.origin import record_origin
 from batchproof.compiler.pipeline import compile_model
 from batchproof.compiler.publish import pack, publish
@@ -34,7 +38,7 @@ from batchproof.schema import (
 )
 from batchproof.schema.text_input import TextInput
 from batchproof.scorer import Scorer
-from batchproof.tensors import count_rows
+from batchproof.tensors import count_rows, cut, take
 from batchproof.terminal import say, stages
 
 _WORTH_RELEASING = 2**26
@@ -106,7 +110,7 @@ def export_model(
     if large:
         release_memory()
     packed, notes = pack(compiled, files), notes + compiled.notes
-    own = from_source(compiled, real)
+    own = _answers_at_full_precision(compiled, real)
     del compiled
     if large:
         release_memory()
@@ -117,7 +121,7 @@ def export_model(
             notes.append(describe_reasons(scorer, asked=bool(intake.reference)))
         figures = [compare(scorer, x) for x in (*own, *expectations(scorer.schema, library, real))]
         if library and library.takes_table:
-            more, remarks = judge(scorer, library, real, landmarks)
+            more, remarks = compare_on_tables(scorer, library, real, landmarks)
             figures += more
             notes.extend(remarks)
         return figures
@@ -129,6 +133,27 @@ def export_model(
             "on any. Check the answers with --calibrate DATA --expected COLUMN."
         )
     return bundle, notes
+
+
+def _answers_at_full_precision(compiled: Compiled, real: Calibration | None) -> list[Expected]:
+    """For a model below full precision: they show what the user gave up."""
+    traced = compiled.traced
+    scores = [spec for spec in traced.outputs if np.dtype(spec.dtype).kind == "f"]
+    if compiled.lowered.precision == "full" or not scores or scores[0].is_open:
+        return []
+    if real:
+        inputs = take(real.inputs, slice(SEARCHED_ROWS))
+    else:
+        inputs = cut(traced.rows.sample, open_axes(traced.graph.inputs))
+    output = compiled.prediction.output if compiled.prediction else scores[0].name
+    run, answers = open_graph(traced.graph.pruned([output])), []
+    with runtime_errors():
+        for row in range(count_rows(inputs)):
+            answers.append(
+                run({name: np.array(x[row])[None] for name, x in inputs.items()})[output]
+            )
+    origin = f"the source on {'calibration' if real else 'made-up'} rows"
+    return [Expected(origin, inputs, np.concatenate(answers), original=False)]
 
 
 def _described(

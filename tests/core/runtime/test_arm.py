@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from batchproof.bundle.folder import open_bundle, write_bundle
-from batchproof.compiler.arithmetic import NARROW
+from batchproof.compiler.judge.distance import NARROW
 from batchproof.runtime.engine import Engine
 from batchproof.schema import schema_for
 from batchproof.tensors import changed_rows

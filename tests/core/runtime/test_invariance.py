@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given
 
 from batchproof.bundle.folder import open_bundle
-from batchproof.compiler.arithmetic import NARROW
+from batchproof.compiler.judge.distance import NARROW
 from batchproof.runtime.engine import Engine
 from batchproof.schema import (
     TableInput,

@@ -4,6 +4,7 @@ Both get the same raw rows: the bundle as `Model.predict` takes them, and the or
 library does. Where the original raises, the bundle must refuse the row or list it under `unseen`.
 """
 
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,11 +14,19 @@ import numpy as np
 
 from batchproof.bundle.manifest import Label
 from batchproof.bundle.stats import Parity
-from batchproof.compiler import made_up
-from batchproof.compiler.comparison import COMPARED_ROWS, Expected, ask, compare, differing_rows
 from batchproof.compiler.frontend.calibration import Calibration
 from batchproof.compiler.frontend.imported import Library, plain_labels
-from batchproof.compiler.made_up import Rows
+from batchproof.compiler.judge import made_up
+from batchproof.compiler.judge.comparison import (
+    COMPARED_ROWS,
+    Expected,
+    ask,
+    ask_scores,
+    compare,
+    differences,
+)
+from batchproof.compiler.judge.distance import rms
+from batchproof.compiler.judge.made_up import Rows
 from batchproof.errors import BatchproofError, InputError, ParityError, counted
 from batchproof.schema import TableInput
 from batchproof.schema.answers import class_output
@@ -28,16 +37,17 @@ from batchproof.tensors import Array, count_rows, join, take
 # A value with no more digits than this is one that people type, so it must fall on the right side.
 _TYPED_DIGITS = {"float32": 5, "float64": 11}
 # Any other may fall on the wrong side within this share of its column's range from a threshold.
-_HAIR = {"exact": 1e-6, "float32": 1e-4}
+_NEAR_A_THRESHOLD = {"exact": 1e-6, "float32": 1e-4}
 
 
-def judge(
+def compare_on_tables(
     scorer: Scorer, library: Library, real: Calibration | None, landmarks: Sequence[Any]
 ) -> tuple[list[Parity], list[str]]:
     """The figures to record, and notes for the user. Raises `ParityError` at any difference."""
     assert isinstance(scorer.schema, TableInput)
-    columns, figures, given, scale = scorer.schema.table.columns, [], None, None
-    notes = []
+    columns = scorer.schema.table.columns
+    figures, notes = [], []
+    given, scale = None, None
     if real:
         raw = {name: np.asarray(cells[:COMPARED_ROWS]) for name, cells in real.raw.items()}
         expected, _ = _expected(scorer, library, raw, [str(n + 1) for n in range(count_rows(raw))])
@@ -49,7 +59,7 @@ def judge(
             )
         given = made_up.as_arrays(raw, columns)
         if not library.only_labels:
-            scale = float(np.sqrt(np.mean(np.square(expected.values, dtype=np.float64))))
+            scale = rms(expected.values)
 
     mixed = made_up.mixed_rows(given, columns, landmarks)
     mixed = take(mixed, _answered(scorer, mixed))
@@ -57,15 +67,15 @@ def judge(
     if not count_rows(base):
         raise BatchproofError("The model refuses all the made-up rows. Pass some as `calibrate`.")
     jumps = made_up.find_jumps(base, columns, lambda rows: _scores_or_nan(library, rows))
-    changed, changes = made_up.changed_rows(base, columns)
+    changed, changes = made_up.with_one_change(base, columns)
     rows = join([jumps.rows, changed, mixed])
     about = [f"{name!r} is {rows[name][row]}" for row, name in enumerate(jumps.columns)]
-    about += [*changes, *["mixed from others"] * count_rows(mixed)]
+    about += changes + ["mixed from others"] * count_rows(mixed)
     expected, kept = _on_made_up(scorer, library, rows, about, scale)
 
-    # The rows at a jump come first.
-    suspects = kept[differing_rows(scorer, expected) & (kept < len(jumps.columns))]
-    excused = _within_a_hair(scorer, library, jumps, suspects, base, scale)
+    at_a_jump = kept < len(jumps.columns)
+    suspects = kept[at_a_jump & differences(scorer, expected).wrong]
+    excused = _agree_when_nudged(scorer, library, jumps, suspects, base, scale)
     figures.append(compare(scorer, expected.only(~np.isin(kept, excused))))
     if len(excused):
         names = ", ".join(dict.fromkeys(repr(jumps.columns[row]) for row in excused))
@@ -114,7 +124,7 @@ def _expected(
     kept, scores, labels = [], [], []
     for unseen, group in groups.items():
         try:
-            answers = _answers(library, take(rows, group))
+            group_scores, group_labels = _answers(library, take(rows, group))
         except BatchproofError as error:
             if unseen is not None:
                 continue
@@ -123,8 +133,8 @@ def _expected(
                 f"{error} The exported model answers that row ({about[row]}). Nothing was written."
             ) from error
         kept += group
-        scores.append(answers[0])
-        labels += answers[1]
+        scores.append(group_scores)
+        labels += group_labels
     if not kept:
         raise BatchproofError(f"{library.name} fails on all the rows, at an unseen category.")
     values, names = np.concatenate(scores), None
@@ -151,9 +161,7 @@ def _without_markers(rows: Rows, markers: Sequence[str] | None) -> Rows:
 
 
 def _answers(library: Library, rows: Rows) -> tuple[Array, list[Label]]:
-    scores = ask(library.name, library.scores, rows)
-    if not np.isfinite(scores).all():
-        raise BatchproofError(f"{library.name} gives an answer that is not a finite number.")
+    scores = ask_scores(library, rows)
     if library.labels is None:
         return scores, []
     labels = plain_labels([*ask(library.name, library.labels, rows)])
@@ -162,16 +170,14 @@ def _answers(library: Library, rows: Rows) -> tuple[Array, list[Label]]:
 
 
 def _first_failing(library: Library, rows: Rows) -> int:
-    low, high = 0, count_rows(rows)
-    while high - low > 1:
-        middle = (low + high) // 2
+    def fails_by(last: int) -> bool:
         try:
-            _answers(library, take(rows, slice(low, middle)))
+            _answers(library, take(rows, slice(last + 1)))
         except BatchproofError:
-            high = middle
-        else:
-            low = middle
-    return low
+            return True
+        return False
+
+    return bisect_left(range(count_rows(rows) - 1), True, key=fails_by)
 
 
 def _places(theirs: Sequence[Label], ours: Sequence[Label]) -> list[int]:
@@ -190,7 +196,7 @@ def _scores_or_nan(library: Library, rows: Rows) -> Array:
         return np.full(count_rows(rows), np.nan)
 
 
-def _within_a_hair(
+def _agree_when_nudged(
     scorer: Scorer,
     library: Library,
     jumps: made_up.Jumps,
@@ -198,25 +204,26 @@ def _within_a_hair(
     base: Rows,
     scale: float | None,
 ) -> Array:
-    """Those of the rows at a jump that agree when all their numbers move by a hair, either way.
+    """Those of the rows at a jump that agree when all their numbers move a little, either way.
 
     A sum, as in PCA, has no one value to the last bit, even in its own library.
     """
     assert isinstance(scorer.schema, TableInput)
-    typed = [_is_typed(jumps.rows[jumps.columns[row]][row]) for row in suspects]
-    excused, hair = suspects[~np.array(typed, bool)], _HAIR[scorer.manifest.arithmetic]
+    typed = [_could_be_typed(jumps.rows[jumps.columns[row]][row]) for row in suspects]
+    excused, share = suspects[~np.array(typed, bool)], _NEAR_A_THRESHOLD[scorer.manifest.arithmetic]
     for direction in (-1, 1):
         if not len(excused):
             break
         rows = take(jumps.rows, excused)
-        for name, values in made_up.spans(base, scorer.schema.table.columns).items():
-            step = np.maximum(hair * (values[-1] - values[0]), 4 * np.abs(np.spacing(rows[name])))
+        for name, values in made_up.distinct_values(base, scorer.schema.table.columns).items():
+            step = np.maximum(share * (values[-1] - values[0]), 4 * np.abs(np.spacing(rows[name])))
             rows[name] = rows[name] + direction * step
         about = ["beside a threshold"] * len(excused)
         expected, kept = _on_made_up(scorer, library, rows, about, scale)
-        excused = excused[kept[~differing_rows(scorer, expected)]]
+        excused = excused[kept[~differences(scorer, expected).wrong]]
     return np.asarray(excused)
 
 
-def _is_typed(value: Any) -> bool:
-    return float(f"{value:.{_TYPED_DIGITS.get(value.dtype.name, 3)}g}") == float(str(value))
+def _could_be_typed(value: Any) -> bool:
+    digits = _TYPED_DIGITS.get(value.dtype.name, 3)
+    return float(f"{value:.{digits}g}") == float(str(value))

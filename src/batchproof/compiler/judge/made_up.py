@@ -15,7 +15,7 @@ from batchproof.compiler.frontend.imported import RawColumns
 from batchproof.compiler.frontend.original import is_blank
 from batchproof.errors import brief
 from batchproof.schema.values import is_number
-from batchproof.tensors import Array
+from batchproof.tensors import Array, count_rows
 
 Rows = dict[str, Array]
 
@@ -82,11 +82,11 @@ def _near(landmarks: Sequence[float], rng: np.random.Generator) -> Array:
     return np.asarray(np.nextafter(values, values + rng.choice([-1e30, 0, 1e30], _MIXED_ROWS)))
 
 
-def changed_rows(base: Rows, columns: Sequence[Column]) -> tuple[Rows, list[str]]:
+def with_one_change(base: Rows, columns: Sequence[Column]) -> tuple[Rows, list[str]]:
     """Rows of `base` with one value changed, and for each what was changed."""
     changes = list(_changes(base, columns))
     each = max(1, min(_ROWS_A_CHANGE, _CHANGED_ROWS // max(1, len(changes))))
-    chosen = np.random.default_rng(0).integers(0, _count(base), len(changes) * each)
+    chosen = np.random.default_rng(0).integers(0, count_rows(base), len(changes) * each)
     rows, about = {name: cells[chosen] for name, cells in base.items()}, []
     for index, (name, cell, what) in enumerate(changes):
         rows[name][index * each : (index + 1) * each] = cell
@@ -128,7 +128,7 @@ def _unseen(column: Column) -> Any:
     return str(number) if column.kind in _TEXTS else number
 
 
-def spans(rows: Rows, columns: Sequence[Column]) -> Rows:
+def distinct_values(rows: Rows, columns: Sequence[Column]) -> Rows:
     """The distinct values, in order, of each column of quantities that has several."""
     quantities = (c.name for c in columns if c.kind == "number" and not c.whole)
     distinct = {name: np.unique(rows[name][~np.isnan(rows[name])]) for name in quantities}
@@ -143,12 +143,12 @@ def find_jumps(base: Rows, columns: Sequence[Column], scores: Callable[[Rows], A
     floats. A smooth change fades on the way, and a jump does not.
     """
     rng = np.random.default_rng(0)
-    values = spans(base, columns)
+    values = distinct_values(base, columns)
     names = list(values)
     if not names:
         return Jumps({name: cells[:0] for name, cells in base.items()}, [])
     moved = np.resize(rng.permutation(names), _SEARCHES)
-    chosen = rng.integers(0, _count(base), _SEARCHES)
+    chosen = rng.integers(0, count_rows(base), _SEARCHES)
     ends = np.sort([rng.choice(values[name], 2, replace=False) for name in moved]).astype(float)
 
     def with_values(points: Array) -> Rows:
@@ -169,7 +169,3 @@ def find_jumps(base: Rows, columns: Sequence[Column], scores: Callable[[Rows], A
         if not jumps.any():
             break
     return Jumps(with_values(ends), moved.repeat(2).tolist())
-
-
-def _count(rows: Rows) -> int:
-    return len(next(iter(rows.values())))

@@ -1,7 +1,6 @@
-"""The judge: the user's own file in plain onnxruntime, against what export made of it.
+"""The user's own ONNX file in plain onnxruntime, against the graph that export made of it.
 
-It shares no code with the compiler, so a mistake there cannot be made twice and cancel. Each row is
-run alone. One that lies too far from the source's answer is excused in two cases only:
+Each row is run alone. One that lies too far from the source's answer is excused in two cases only:
 
 - The source's own answer moves about as far when its arithmetic is disturbed in the last bit. That
   is float32's noise, which cancellation or a tie can make large.
@@ -9,13 +8,13 @@ run alone. One that lies too far from the source's answer is excused in two case
   onnxruntime must, once a tree ensemble is spelled so as to avoid its two known faults.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
 from math import erf, sqrt
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -24,15 +23,20 @@ from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 from batchproof.bundle.stats import Parity
+from batchproof.compiler.judge.distance import distances, rms
 from batchproof.compiler.onnx_file import RUNTIME_ERRORS, read_onnx
 from batchproof.compiler.options import Dense, LayerNorm, Options
 from batchproof.tensors import Array, Tensors
 
 Run = Callable[[Tensors], dict[str, Any]]
+Answerer = Callable[[Tensors], Tensors | None]
 
 # The mean over the rows may be this share of the limit for one.
 _MEAN_SHARE = 0.2
-_DRAWS, _NOISE_MARGIN, _LAST_BIT = 8, 8, 2.0**-22
+# The source is disturbed this many times, and a row may lie this many times as far off as it moves.
+_DRAWS, _NOISE_MARGIN = 8, 8
+_LAST_BIT = 2.0**-22
+# The judge's own lists of operators: by a part of the name, the whole name, and its start.
 _SUMS = ("Conv", "Gemm", "Linear", "MatMul", "Normaliz", "Pool", "Reduce", "Softmax", "GRU", "LSTM")
 _STEPS = {"Add", "Div", "Erf", "Exp", "Log", "Mul", "Pow", "Sigmoid", "Sqrt", "Sub", "Tanh"}
 _DECISIONS = ("Arg", "Ceil", "Equal", "Floor", "Greater", "Less", "Round", "Sign", "TopK", "Tree")
@@ -68,13 +72,16 @@ class Original:
     def load(self) -> onnx.ModelProto:
         model = onnx.ModelProto()
         model.CopyFrom(read_onnx(self.file) if isinstance(self.file, Path) else self.file)
-        for node in (node for node in model.graph.node if node.output[0] in self.frozen):
-            node.input[3:] = names = [f"{node.output[0]}/{x}" for x in ("mean", "variance")]
-            values = self.frozen[node.output[0]]
-            model.graph.initializer.extend(map(numpy_helper.from_array, values, names))
-            for attribute in (a for a in node.attribute if a.name == "training_mode"):
-                attribute.i = 0
-            del node.output[1:]
+        for node in model.graph.node:
+            if node.output[0] in self.frozen:
+                names = [f"{node.output[0]}/mean", f"{node.output[0]}/variance"]
+                values = self.frozen[node.output[0]]
+                model.graph.initializer.extend(map(numpy_helper.from_array, values, names))
+                node.input[3:] = names
+                del node.output[1:]
+                for attribute in node.attribute:
+                    if attribute.name == "training_mode":
+                        attribute.i = 0
         return model
 
 
@@ -83,6 +90,13 @@ class Judged:
     parity: Parity
     departing: int | None  # the smallest row whose difference nothing excuses
     nonstandard: int  # rows on which onnxruntime departs from the standard, and we do not
+
+
+class _Gap(NamedTuple):
+    """Between two answers for one row."""
+
+    distance: float  # the largest of any float output
+    label_differs: bool  # whether any other output does
 
 
 def judge(
@@ -99,38 +113,69 @@ def judge(
     The first `usual` rows give the figures. The others are made to be hard, and must only be within
     the limit. Without `labels`, one that differs is counted, and needs no excuse.
     """
-    theirs = list(map(_answerer(source, partial(_plain, source)), rows))
-    answered = {i: answer for i, answer in enumerate(theirs) if answer}
-    counted = [i for i in answered if i < usual]
+    answers = list(map(_answerer(source, partial(_plain, source)), rows))
+    theirs = {i: answer for i, answer in enumerate(answers) if answer}
+    counted = [i for i in theirs if i < usual]
     if not counted:
         return None
-    distance = partial(_distance, _scales([answered[i] for i in counted]))
-    found = {i: distance(ours[i], answer) for i, answer in answered.items()}
-    mean = np.mean([found[i][0] for i in counted])
-    usual_bar = limit if mean <= limit * _MEAN_SHARE else limit * _MEAN_SHARE
-    disturbed = _answerer(source, lambda: _session(_disturbed(source.load())))
-    others = [
-        _answerer(source, lambda: _session(_with_plain_trees(source.load()))),
-        _answerer(source, lambda: _reference(_with_plain_trees(source.load())), Exception),
-    ]
+    scales = _scales([theirs[i] for i in counted])
+    gaps = {i: _gap(ours[i], theirs[i], scales) for i in theirs}
+    usual_limit = limit
+    if np.mean([gaps[i].distance for i in counted]) > limit * _MEAN_SHARE:
+        usual_limit = limit * _MEAN_SHARE
+
+    excuses = _Excuses(source, scales)
     departing, nonstandard = None, 0
-    for i in sorted(found, key=lambda i: sum(x.size for x in rows[i].values())):
-        size, label = found[i]
-        bar = usual_bar if i < usual else limit
-        if size <= bar and (not (label and labels) or _ties(answered[i], limit)):
+    for i in sorted(gaps, key=lambda i: sum(x.size for x in rows[i].values())):
+        row_limit = usual_limit if i < usual else limit
+        wrong_label = labels and gaps[i].label_differs and not _ties(theirs[i], limit)
+        if gaps[i].distance <= row_limit and not wrong_label:
             continue
-        draws = filter(None, (disturbed(rows[i]) for _ in range(_DRAWS)))
-        noises = (distance(draw, answered[i]) for draw in draws)
-        if any(size <= bar + _NOISE_MARGIN * s and label <= flipped for s, flipped in noises):
+        if excuses.is_noise(rows[i], theirs[i], gaps[i], row_limit):
             continue
-        opinions = (distance(ours[i], x) for other in others if (x := other(rows[i])))
-        if (agreeing := next((x for x in opinions if x[0] <= bar and not x[1]), None)) is None:
+        gap = excuses.gap_to_the_standard(rows[i], ours[i], row_limit)
+        if gap is None:
             departing = i
             break
-        found[i], nonstandard = agreeing, nonstandard + (i < usual)
-    sizes, changed = zip(*(found[i] for i in counted), strict=True)
-    figures = len(counted), sum(sizes) / len(sizes), max(sizes), sum(changed)
-    return Judged(Parity("the source in onnxruntime", *figures), departing, nonstandard)
+        gaps[i] = gap
+        if i < usual:
+            nonstandard += 1
+
+    found = [gaps[i].distance for i in counted]
+    changed = sum(gaps[i].label_differs for i in counted)
+    mean, worst = sum(found) / len(found), max(found)
+    figures = Parity("the source in onnxruntime", len(counted), mean, worst, changed)
+    return Judged(figures, departing, nonstandard)
+
+
+class _Excuses:
+    """The two cases above. Each runtime is opened only when a row needs it."""
+
+    def __init__(self, source: Original, scales: Mapping[str, float]) -> None:
+        self._scales = scales
+        self._disturbed = _answerer(source, lambda: _session(_disturbed(source.load())))
+        self._standard = [
+            _answerer(source, lambda: _session(_with_plain_trees(source.load()))),
+            _answerer(source, lambda: _reference(_with_plain_trees(source.load())), Exception),
+        ]
+
+    def is_noise(self, row: Tensors, theirs: Tensors, gap: _Gap, limit: float) -> bool:
+        for _ in range(_DRAWS):
+            if answer := self._disturbed(row):
+                noise = _gap(answer, theirs, self._scales)
+                explains_label = noise.label_differs or not gap.label_differs
+                if explains_label and gap.distance <= limit + _NOISE_MARGIN * noise.distance:
+                    return True
+        return False
+
+    def gap_to_the_standard(self, row: Tensors, ours: Tensors, limit: float) -> _Gap | None:
+        """None unless a runtime that follows the standard gives our answer."""
+        for run in self._standard:
+            if answer := run(row):
+                gap = _gap(ours, answer, self._scales)
+                if gap.distance <= limit and not gap.label_differs:
+                    return gap
+        return None
 
 
 def first_departure(
@@ -148,9 +193,8 @@ def first_departure(
             if theirs.shape == ours[name].shape and theirs.dtype.kind in "fiub":
                 # What is not finite, such as log(0), is on its way to being dropped.
                 kept = np.abs(theirs.astype(float)) < 1e18
-                a, b = ({name: x[kept]} for x in (ours[name], theirs))
-                size, label = _distance({name: 0}, a, b)
-                if size > limit * _MEAN_SHARE or label:
+                gap = _gap({name: ours[name][kept]}, {name: theirs[kept]}, {name: 0})
+                if gap.distance > limit * _MEAN_SHARE or gap.label_differs:
                     return node
     return None
 
@@ -164,11 +208,14 @@ def with_head(options: Options, row: Tensors, outputs: Tensors) -> Tensors:
     x = next(fitting)[0].astype(float)
     masks = [value[0] != 0 for name, value in row.items() if "mask" in name.lower()]
     if options.pooling:
-        x = _POOLINGS[options.pooling](x[masks[0]] if masks and options.pooling != "cls" else x)
+        if masks and options.pooling != "cls":
+            x = x[masks[0]]
+        x = _POOLINGS[options.pooling](x)
     for layer in options.dense:
         x = _layer(x, layer)
-    x = (x / ((options.normalize and np.linalg.norm(x)) or 1.0))[: options.keep_dimensions]
-    x = _ACTIVATIONS[options.activation or "identity"](x)
+    if options.normalize:
+        x = x / (np.linalg.norm(x) or 1.0)
+    x = _ACTIVATIONS[options.activation or "identity"](x[: options.keep_dimensions])
     return dict.fromkeys(("embedding", "probabilities", "value"), x[None])
 
 
@@ -183,7 +230,7 @@ def _answerer(
     source: Original,
     opener: Callable[[], Run],
     failures: type[Exception] | tuple[type[Exception], ...] = RUNTIME_ERRORS,
-) -> Callable[[Tensors], Tensors | None]:
+) -> Answerer:
     """A function from one row to its outputs, or to None if the runtime has no finite answer.
 
     `failures` is what that runtime raises. `onnx.reference` has no exceptions of its own.
@@ -206,10 +253,10 @@ def _answerer(
                 outputs = run(_repeated(row, source.batch))
         except failures:
             return None
-        arrays = {name: _as_array(value, model) for name, value in outputs.items()}
-        moved = source.row_axes.keys() & arrays
-        arrays |= {name: np.moveaxis(arrays[name], source.row_axes[name], 0) for name in moved}
-        arrays = {name: x[:1] for name, x in arrays.items()}
+        arrays = {
+            name: np.moveaxis(_as_array(value, model), source.row_axes.get(name, 0), 0)[:1]
+            for name, value in outputs.items()
+        }
         try:
             arrays = source.head(row, arrays)
         except (IndexError, ValueError):  # The row is all padding.
@@ -251,10 +298,11 @@ def _as_array(value: Any, model: Callable[[], onnx.ModelProto]) -> Array:
     """ZipMap gives a map for each row. Its node has the order of the classes."""
     if not isinstance(value, list):
         return np.atleast_1d(value)
-    listed = (n.attribute[0] for n in model().graph.node if n.op_type == "ZipMap")
-    orders: Iterator[list[Any]] = (
-        [*a.ints] or [text.decode() for text in a.strings] for a in listed
-    )
+    orders: list[list[Any]] = []
+    for node in model().graph.node:
+        if node.op_type == "ZipMap":
+            classes = node.attribute[0]
+            orders.append([*classes.ints] or [text.decode() for text in classes.strings])
     keys = next(order for order in orders if set(order) == value[0].keys())
     return np.array([[row[key] for key in keys] for row in value], np.float32)
 
@@ -298,7 +346,8 @@ def _with_plain_trees(model: onnx.ModelProto) -> onnx.ModelProto:
         attrs = {attribute.name: attribute for attribute in node.attribute}
         transform = attrs.get("post_transform", onnx.AttributeProto())
         if node.op_type == "TreeEnsemble" and transform.i in (1, 2):  # It swaps these.
-            op, raw = ("Softmax", "Sigmoid")[transform.i - 1], f"{node.output[0]}/raw"
+            op = "Softmax" if transform.i == 1 else "Sigmoid"
+            raw = f"{node.output[0]}/raw"
             model.graph.node.insert(index + 1, helper.make_node(op, [raw], node.output))
             node.output[0], transform.i = raw, 0
         booster = transform.s == b"LOGISTIC" and "class_weights" in attrs
@@ -316,33 +365,32 @@ def _with_plain_trees(model: onnx.ModelProto) -> onnx.ModelProto:
 def _scales(answers: list[Tensors]) -> dict[str, float]:
     """Each float output's RMS over the rows, but for huge ones, which would hide any error."""
     scales = {}
-    for name in (name for name, x in answers[0].items() if x.dtype.kind == "f"):
-        sizes = np.array([_rms(row[name]) for row in answers])
-        scales[name] = _rms(sizes[sizes <= max(1.0, 100 * np.quantile(sizes, 0.25))])
+    for name, values in answers[0].items():
+        if values.dtype.kind == "f":
+            sizes = np.array([rms(answer[name]) for answer in answers])
+            scales[name] = rms(sizes[sizes <= max(1.0, 100 * np.quantile(sizes, 0.25))])
     return scales
 
 
-def _distance(scales: Mapping[str, float], ours: Tensors, theirs: Tensors) -> tuple[float, bool]:
-    """A row's largest RMS difference relative to an output's RMS, and whether a label differs."""
-    size, label = 0.0, False
-    for name, x in ours.items():
-        if x.shape != theirs[name].shape:
-            return np.inf, label
-        if x.dtype.kind == "f":
-            scale = max(scales[name], _rms(theirs[name])) or 1.0
-            size = max(size, _rms(x.astype(float) - theirs[name]) / scale)
-        else:
-            label |= bool((x != theirs[name]).any())
-    return size, label
+def _gap(ours: Tensors, theirs: Tensors, scales: Mapping[str, float]) -> _Gap:
+    distance, label_differs = 0.0, False
+    for name, values in ours.items():
+        if values.shape != theirs[name].shape:
+            return _Gap(np.inf, label_differs)
+        if values.dtype.kind == "f":
+            (found,) = distances(values[None], theirs[name][None], scales[name])
+            # This passes over a NaN of ours, which is no wrong answer: serving refuses the row.
+            distance = max(distance, float(found))
+        elif (values != theirs[name]).any():
+            label_differs = True
+    return _Gap(distance, label_differs)
 
 
 def _ties(answer: Tensors, limit: float) -> bool:
     """Whether the two best scores are so close that either label is the source's."""
-    scores = (x[0] for x in answer.values() if x.dtype.kind == "f" and x.ndim == 2 and x.size > 1)
-    return any(best - second <= limit * abs(best) for *_, second, best in map(np.sort, scores))
-
-
-def _rms(x: Array) -> float:
-    if not (size := float(abs(x).max(initial=0))):
-        return 0.0
-    return size * sqrt(np.square(x / np.float64(size)).sum() / x.size)
+    for scores in answer.values():
+        if scores.dtype.kind == "f" and scores.ndim == 2 and scores.size > 1:
+            second, best = np.sort(scores[0])[-2:]
+            if best - second <= limit * abs(best):
+                return True
+    return False
