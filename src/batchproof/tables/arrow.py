@@ -17,7 +17,7 @@ from batchproof.errors import InputError
 from batchproof.schema.values import Cells, Convert, Notation
 from batchproof.tensors import Array
 
-_STEP = 1 << 14  # cells that are Python objects at one time
+_CELLS_AT_ONCE = 1 << 14  # that are turned into Python objects
 _LONGEST_PLAIN = 80  # characters of a number; the rules may refuse a longer one
 _MICROSECONDS: dict[type, Callable[[Any], Any]] = {
     pa.TimestampType: lambda kind: pa.timestamp("us", kind.tz),
@@ -27,7 +27,7 @@ _MICROSECONDS: dict[type, Callable[[Any], Any]] = {
 
 
 class ArrowCells(Sequence[Any]):
-    """To a caller that knows no better, a sequence of Python values."""
+    """An Arrow array that is also a sequence of Python values."""
 
     def __init__(self, array: Any) -> None:
         self.array = array
@@ -38,11 +38,12 @@ class ArrowCells(Sequence[Any]):
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
             return ArrowCells(self.array[index])
-        return _to_list(self.array.slice(range(len(self))[index], 1))[0]
+        position = range(len(self))[index]  # It may be negative, or raise IndexError.
+        return _to_list(self.array.slice(position, 1))[0]
 
     def __iter__(self) -> Iterator[Any]:
-        for start in range(0, len(self), _STEP):
-            yield from _to_list(self.array.slice(start, _STEP))
+        for start in range(0, len(self), _CELLS_AT_ONCE):
+            yield from _to_list(self.array.slice(start, _CELLS_AT_ONCE))
 
     def join(self, pieces: Iterable[Cells]) -> Cells:
         """Pieces of a column of this one's type, end to end."""
@@ -51,14 +52,12 @@ class ArrowCells(Sequence[Any]):
             for piece in pieces
         ]
         whole = pa.chunked_array(arrays)
-        return (
-            whole.to_numpy()
-            if _is_numeric(whole.type) and not whole.null_count
-            else ArrowCells(whole)
-        )
+        if _is_numeric(whole.type) and not whole.null_count:
+            return np.asarray(whole.to_numpy())
+        return ArrowCells(whole)
 
     def each_distinct(self, convert: Convert) -> Array:
-        """`convert(self)`, for the price of the distinct cells."""
+        """`convert(self)`, but converting each distinct cell only once."""
         array = self.array
         if isinstance(array, pa.ChunkedArray):
             array = array.cast(pa.large_string()) if array.type == pa.string() else array
@@ -84,7 +83,8 @@ class ArrowCells(Sequence[Any]):
         numbers = _plain_numbers(self.array, notation)
         plain = np.abs(numbers) <= float(np.finfo(dtype).max)
         if markers:
-            plain[plain] = ~np.isin(numbers[plain].astype(dtype), markers)
+            is_marker = np.isin(numbers[plain].astype(dtype), markers)
+            plain[plain] = ~is_marker
         if plain.all():
             return numbers
         numbers, rows = numbers.copy(), np.flatnonzero(~plain)

@@ -1,7 +1,8 @@
-"""A stretch of a table's rows, held by column."""
+"""Consecutive rows of a table, held by column."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Literal
@@ -27,8 +28,8 @@ class Chunk:
     start: int = 0  # rows before this chunk
     lines: Sequence[int] = ()  # where each row is in the file, if it has lines
     has_header: bool = True
-    marks: Sequence[set[DecimalMark]] = ()  # of each column, in the file's first rows
-    semicolons: bool = False
+    decimal_marks: Sequence[set[DecimalMark]] = ()  # of each column, in the file's first rows
+    semicolons: bool = False  # whether they separate the cells
     notices: list[str] = field(default_factory=list)
     trimmed: bool = False  # whether the cells have lost their leading spaces
     # What the file calls the columns of a model that reads it by position.
@@ -41,8 +42,8 @@ class Chunk:
         return len(next(iter(self.columns.values()), ()))
 
     def split(self, size: int) -> Iterator["Chunk"]:
-        for at in range(0, len(self), size):
-            yield self.rows(at, at + size)
+        for start in range(0, len(self), size):
+            yield self.rows(start, start + size)
 
     def rows(self, start: int, stop: int) -> "Chunk":
         columns = {name: cells[start:stop] for name, cells in self.columns.items()}
@@ -67,12 +68,10 @@ class Chunk:
         decimal mark. So 1.234 is a thousand only between semicolons, where it is never guessed.
         """
         keys = set(map(name_key, used))
-        marks = {
-            mark
-            for name, shown in zip(self.columns, self.marks, strict=False)
-            if self.semicolons or name_key(name) in keys
-            for mark in shown
-        }
+        marks: set[DecimalMark] = set()
+        for name, shown in zip(self.columns, self.decimal_marks, strict=False):
+            if self.semicolons or name_key(name) in keys:
+                marks |= shown
         mark = marks.pop() if len(marks) == 1 else None
         if self.semicolons:
             return Notation(mark, mark)
@@ -88,6 +87,15 @@ class Chunk:
             place.append(f"column {self.own_names.get(error.column, error.column)!r}")
         return BatchproofError(f"In {', '.join(place)}: {error.problem}")
 
+    @contextmanager
+    def locating_errors(self, column: str | None = None) -> Iterator[None]:
+        """Give an `InputError` its place in the file, and `column` if the block reads only one."""
+        try:
+            yield
+        except InputError as error:
+            error.column = column or error.column
+            raise self.locate(error) from None
+
 
 def position_name(index: int) -> str:
     """The name of a column that has none."""
@@ -100,12 +108,13 @@ def concatenate(chunks: Iterable[Chunk]) -> Chunk:
     first = parts[0]
     columns: dict[str, Cells] = {}
     for name in first.columns:
-        cells = [part.columns[name] for part in parts]
-        if all(isinstance(piece, np.ndarray) for piece in cells):
-            columns[name] = np.concatenate(cells)
-        elif whole := next((piece for piece in cells if isinstance(piece, ColumnarCells)), None):
-            columns[name] = whole.join(cells)
+        pieces = [part.columns[name] for part in parts]
+        columnar = [piece for piece in pieces if isinstance(piece, ColumnarCells) and len(piece)]
+        if all(isinstance(piece, np.ndarray) for piece in pieces):
+            columns[name] = np.concatenate(pieces)
+        elif columnar:
+            columns[name] = columnar[0].join(pieces)
         else:
-            columns[name] = list(chain.from_iterable(cells))
+            columns[name] = list(chain.from_iterable(pieces))
     lines = [line for part in parts for line in part.lines]
     return replace(first, columns=columns, lines=lines, notices=parts[-1].notices)

@@ -1,4 +1,4 @@
-"""CSV and its kin.
+"""CSV, TSV and other delimited text.
 
 Python's reader defines what a file means. It reads the top, where the table is found, and any block
 that is not one plain row a line. Arrow reads the other blocks, and gives the same cells.
@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from importlib.util import find_spec
 from itertools import chain, islice
-from typing import IO
+from typing import IO, NamedTuple
 
 from batchproof.errors import BatchproofError
 from batchproof.schema.values import is_number, name_key
@@ -35,9 +35,9 @@ _SAMPLE_LINES = 200
 def read_delimited(text: TextFile, expect: Collection[str]) -> Iterator[Chunk]:
     source, separator = text.path.name, _find_separator(text, expect)
     with text.open() as file:
-        rows = _Rows(source, separator)
+        rows = _RowReader(source, separator)
         grid = Grid(source, rows.read(file), expect, semicolons=separator == ";")
-        for chunk in grid.checked(chain(grid.top(), _blocks(file, rows, grid))):
+        for chunk in grid.checked(chain(grid.first_chunks(), _blocks(file, rows, grid))):
             yield replace(chunk, trimmed=True)
 
 
@@ -46,7 +46,7 @@ def read_texts(text: TextFile) -> Iterator[Chunk]:
     return read_plain_grid(text.path.name, _verbatim_lines(text))
 
 
-class _Rows:
+class _RowReader:
     """Python's reader, with a count of lines that runs on from block to block."""
 
     def __init__(self, source: str, separator: str, *, trim: bool = True) -> None:
@@ -61,8 +61,9 @@ class _Rows:
         before = self.lines_read
         try:
             for row in reader:
-                number, self.lines_read = self.lines_read + 1, before + reader.line_num
-                if self.lines_read > number and _swallows_rows(row, self.separator):
+                number = self.lines_read + 1
+                self.lines_read = before + reader.line_num
+                if self.lines_read > number and _quote_hides_rows(row, self.separator):
                     raise BatchproofError(
                         f"In {self.source}, line {number}: A quote opens a cell that runs to line "
                         f"{self.lines_read}, yet each of those lines looks like a row. Remove the "
@@ -77,11 +78,12 @@ class _Rows:
             ) from None
 
 
-def _blocks(file: IO[str], rows: _Rows, grid: Grid) -> Iterator[Chunk]:
+def _blocks(file: IO[str], rows: _RowReader, grid: Grid) -> Iterator[Chunk]:
     if find_spec("pyarrow") is None:  # The serving image has none, and `verify` runs there.
         yield from grid.chunks(rows.read(file))
+        return
     while block := _next_block(file):
-        from batchproof.tables.arrow import plain_columns
+        from batchproof.tables.arrow import plain_columns  # A short file never needs Arrow.
 
         # Many files end in a blank line, which need not send their last block the slow way.
         end = len(block.rstrip("\r\n"))
@@ -113,7 +115,7 @@ def _verbatim_lines(text: TextFile) -> Iterator[Line]:
     # Texts are full of commas, so only the header can show the separator.
     separator = "\t" if text.suffix == ".tsv" else max(",\t;|", key=header.count)
     with text.open() as file:
-        yield from _Rows(text.path.name, separator, trim=False).read(file)
+        yield from _RowReader(text.path.name, separator, trim=False).read(file)
 
 
 def _find_separator(text: TextFile, expect: Collection[str]) -> str:
@@ -122,30 +124,45 @@ def _find_separator(text: TextFile, expect: Collection[str]) -> str:
         lines = list(islice(file, _SAMPLE_LINES))
     keys = {name_key(name) for name in expect if not is_number(name)}
 
-    def fit(separator: str) -> tuple[int, float, bool] | None:
-        try:
-            rows = list(csv.reader(lines, delimiter=separator, skipinitialspace=True))
-        except csv.Error:
-            return None
-        rows = [row for row in rows if "".join(row).strip()]
-        width, count = Counter(map(len, rows)).most_common(1)[0] if rows else (1, 0)
-        if width == 1:
-            return None
-        count += width > 2 and len(rows[0]) == width - 1  # R's header is one name short.
-        evenness = round(count / len(rows), 1)
-        if separator == " " and evenness < 1:
-            return None
-        named = max(len(keys.intersection(map(name_key, row))) for row in rows[:TITLE_ROWS])
-        # The semicolons of cells such as [1;2;3] split every line evenly but the header.
-        return named, evenness, len(rows[0]) > 1
-
-    fits = {separator: found for separator in _SEPARATORS if (found := fit(separator))}
+    fits = {}
+    for separator in _SEPARATORS:
+        if fit := _separator_fit(separator, lines, keys):
+            fits[separator] = fit
     if len(fits) > 1 and any(f"{other} " in line for other in "\t;|," for line in lines):
         fits.pop(" ", None)  # These spaces only follow the true separator.
-    return max(fits, key=fits.__getitem__, default=",")
+    return max(fits, key=lambda separator: fits[separator], default=",")
 
 
-def _swallows_rows(row: list[str], separator: str) -> bool:
+class _Fit(NamedTuple):
+    """How well a separator suits a file. The first field counts most."""
+
+    names_found: int
+    evenness: float  # the share of the rows that have the usual width
+    # The semicolons of cells such as [1;2;3] split every line evenly but the header.
+    splits_first_row: bool
+
+
+def _separator_fit(separator: str, lines: list[str], keys: set[str]) -> _Fit | None:
+    try:
+        rows = list(csv.reader(lines, delimiter=separator, skipinitialspace=True))
+    except csv.Error:
+        return None
+    rows = [row for row in rows if "".join(row).strip()]
+    if not rows:
+        return None
+    width, even_rows = Counter(map(len, rows)).most_common(1)[0]
+    if width == 1:
+        return None
+    if width > 2 and len(rows[0]) == width - 1:  # R's header is one name short.
+        even_rows += 1
+    evenness = round(even_rows / len(rows), 1)
+    if separator == " " and evenness < 1:
+        return None
+    names_found = max(len(keys.intersection(map(name_key, row))) for row in rows[:TITLE_ROWS])
+    return _Fit(names_found, evenness, len(rows[0]) > 1)
+
+
+def _quote_hides_rows(row: list[str], separator: str) -> bool:
     """Whether the lines of a row with a quoted line break would each be a whole row."""
     lines = [line.split(separator) for line in separator.join(row).splitlines() if line]
     if len(row) == 1 or len(lines) < 2 or any(len(line) != len(row) for line in lines):

@@ -45,8 +45,10 @@ def _cells(column: Any) -> Cells:
 
 def _declared(column: Any) -> Declared | None:
     dtype = getattr(column, "dtype", None)
-    named = (kind for starts, kind in _NAMES.items() if str(dtype).lower().startswith(starts))
-    return next(named, None) or _KINDS.get(getattr(dtype, "kind", ""))
+    for prefixes, declared in _NAMES.items():
+        if str(dtype).lower().startswith(prefixes):
+            return declared
+    return _KINDS.get(getattr(dtype, "kind", ""))
 
 
 def _index_notices(frame: Any, source: str) -> list[str]:

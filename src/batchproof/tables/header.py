@@ -18,41 +18,41 @@ from batchproof.schema.values import (
 from batchproof.tables.chunk import CHUNK_CELLS, Chunk, position_name
 
 Row = Sequence[Any]
-Line = tuple[int, Row]
+Line = tuple[int, Row]  # with its number in the file
 
-_VOTING_ROWS = 100
-TITLE_ROWS = 20
-
-_SAMPLE_ROWS = 1000
+TITLE_ROWS = 20  # The header is looked for among this many.
+_VOTING_ROWS = 100  # These show what an ordinary row looks like.
+_SAMPLE_ROWS = 1000  # These show which columns are empty, and the decimal marks.
 _LISTED_LINES = 5
 _ONES = str.maketrans("23456789", "11111111")
 
 
-def find_header(rows: list[Row], expect: Collection[str]) -> tuple[int, Row | None]:
+def _find_header(rows: list[Row], expect: Collection[str]) -> tuple[int, Row | None]:
     """Where the table starts, and that row if it is a header."""
     top, has_header = _find_top(rows, expect)
+    if has_header and _is_r_header(rows[top], rows[top + 1 :]):
+        return top, ["", *rows[top]]
     # R's header, being short, may have been taken for a title.
-    at = top if has_header or not top else top - 1
-    if (has_header or top) and _lacks_row_names(rows[at], rows[at + 1 :]):
-        return at, ["", *rows[at]]
+    if not has_header and top > 0 and _is_r_header(rows[top - 1], rows[top:]):
+        return top - 1, ["", *rows[top - 1]]
     return top, rows[top] if has_header else None
 
 
-def _lacks_row_names(header: Row, body: list[Row]) -> bool:
-    """Whether each row starts with a name of its own, above which the header has nothing."""
-    if len(header) < 2 or not all(map(filled, header)) or any(map(is_number, header)):
+def _is_r_header(header: Row, body: list[Row]) -> bool:
+    """Whether each row starts with a name of its own, which has no cell in the header."""
+    if len(header) < 2 or not all(map(is_filled, header)) or any(map(is_number, header)):
         return False
     names = {str(row[0]) for row in body if len(row) == len(header) + 1}
     return (
         len(names) == len(body)
-        and any(filled(row[-1]) for row in body)
+        and any(is_filled(row[-1]) for row in body)
         and all(name.isdigit() or not is_number(name) for name in names)
     )
 
 
 def _find_top(rows: list[Row], expect: Collection[str]) -> tuple[int, bool]:
     """Where the table starts, and whether that row is a header."""
-    counts = [sum(map(filled, row)) for row in rows[:_VOTING_ROWS]]
+    counts = [sum(map(is_filled, row)) for row in rows[:_VOTING_ROWS]]
     usual = Counter(counts).most_common(1)[0][0]
     keys = {name_key(name) for name in expect if parse_number(name) is None}
     for index, row in enumerate(rows[:TITLE_ROWS]):
@@ -89,12 +89,12 @@ def _is_header(first: Row, body: list[Row]) -> bool:
     return votes >= 0
 
 
-def name_columns(source: str, first: Row, has_header: bool, body: list[Row]) -> dict[int, str]:
+def _name_columns(source: str, first: Row, has_header: bool, body: list[Row]) -> dict[int, str]:
     """Names by position. Unnamed empty columns are dropped; with no header, only at the edges."""
     used = [
         index
         for index, cell in enumerate(first)
-        if filled(cell) or any(index < len(row) and filled(row[index]) for row in body)
+        if is_filled(cell) or any(index < len(row) and is_filled(row[index]) for row in body)
     ]
     if not has_header:
         return {index: position_name(index - used[0]) for index in range(used[0], used[-1] + 1)}
@@ -105,7 +105,7 @@ def name_columns(source: str, first: Row, has_header: bool, body: list[Row]) -> 
     return names
 
 
-def filled(cell: object) -> bool:
+def is_filled(cell: object) -> bool:
     return bool(cell.strip()) if isinstance(cell, str) else cell is not None
 
 
@@ -124,40 +124,45 @@ class Grid:
         semicolons: bool = False,
     ) -> None:
         self._source, self._semicolons = source, semicolons
-        self._rows = 0
-        self._empty: list[int] = []
+        self._rows_read = 0
+        self._empty_lines: list[int] = []
         self._notices: list[str] = []
-        gaps: list[Line] = []
+        blank_lines: list[Line] = []
         sample: list[Line] = []
-        for line in lines:
-            (sample if any(map(filled, line[1])) else gaps).append(line)
+        for number, row in lines:
+            if any(map(is_filled, row)):
+                sample.append((number, row))
+            else:
+                blank_lines.append((number, row))
             if len(sample) == _SAMPLE_ROWS:
                 break
         if not sample:
             raise BatchproofError(f"{source} is empty.")
-        top, header = find_header([row for _, row in sample], expect)
+
+        top, header = _find_header([row for _, row in sample], expect)
         self._notices += [f"Skipped line {n} of {source} as a title." for n, _ in sample[:top]]
         self._has_header = header is not None
-        number, first = sample[top]
-        sample = sample[top + self._has_header :]
+        top_number, top_row = sample[top]
+        sample = sample[top + 1 :] if self._has_header else sample[top:]
         body = [row for _, row in sample]
-        self.names = name_columns(source, header or first, self._has_header, body)
+        self.names = _name_columns(source, header or top_row, self._has_header, body)
         self.width = max(self.names) + 1
-        self._marks = [decimal_marks(_shapes(body, i)) for i in self.names]
-        self._top = sorted(sample + [gap for gap in gaps if gap[0] > number], key=lambda x: x[0])
+        self._decimal_marks = [decimal_marks(_digit_patterns(body, i)) for i in self.names]
+        blank_lines = [(number, row) for number, row in blank_lines if number > top_number]
+        self._first_lines = sorted(sample + blank_lines, key=lambda line: line[0])
         # pandas writes its index first and with no name, as R does its row names.
-        start = next((i for i, cell in enumerate(header or ()) if filled(cell)), 0)
-        self._index = [name for place, name in self.names.items() if place < start]
+        first_named = next((i for i, cell in enumerate(header or ()) if is_filled(cell)), 0)
+        self._index = [name for place, name in self.names.items() if place < first_named]
 
-    def top(self) -> Iterator[Chunk]:
+    def first_chunks(self) -> Iterator[Chunk]:
         """The rows that were read to find the table."""
-        return self.chunks(self._top)
+        return self.chunks(self._first_lines)
 
     def chunks(self, lines: Iterable[Line]) -> Iterator[Chunk]:
         unnamed = [index for index in range(self.width) if index not in self.names]
         body = filter(self._has_value, lines)
         while batch := list(islice(body, max(1, CHUNK_CELLS // self.width))):
-            for count, (number, row) in enumerate(batch, self._rows + 1):
+            for count, (number, row) in enumerate(batch, self._rows_read + 1):
                 if len(row) != self.width or unnamed:
                     place = f"{self._source}, row {count} (line {number})"
                     _check_width(place, row, self.width, unnamed)
@@ -166,48 +171,50 @@ class Grid:
 
     def chunk(self, columns: Sequence[Cells], lines: Sequence[int]) -> Chunk:
         """The next rows, given as a column for each of `names`."""
-        start, self._rows = self._rows, self._rows + len(lines)
+        start, self._rows_read = self._rows_read, self._rows_read + len(lines)
         return Chunk(
             self._source,
             dict(zip(self.names.values(), columns, strict=True)),
             start,
             lines,
-            self._has_header,
-            self._marks,
-            self._semicolons,
-            self._notices,
+            has_header=self._has_header,
+            decimal_marks=self._decimal_marks,
+            semicolons=self._semicolons,
+            notices=self._notices,
             index=self._index,
         )
 
     def checked(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
         """All the table's chunks, and then an account of what was not in them."""
         yield from chunks
-        if not self._rows:
+        if not self._rows_read:
             raise BatchproofError(f"{self._source} has a header and no rows.")
-        if count := len(self._empty):
-            lines = ", ".join(map(str, self._empty[:_LISTED_LINES]))
+        count = len(self._empty_lines)
+        lines = ", ".join(map(str, self._empty_lines[:_LISTED_LINES]))
+        if count == 1:
+            self._notices.append(f"Skipped line {lines} of {self._source}: every cell is empty.")
+        elif count > 1:
             self._notices.append(
-                f"Skipped line {lines} of {self._source}: every cell is empty."
-                if count == 1
-                else f"Skipped {count:,} lines of {self._source} in which every cell is empty: "
+                f"Skipped {count:,} lines of {self._source} in which every cell is empty: "
                 f"{lines}{', ...' if count > _LISTED_LINES else '.'}"
             )
 
     def _has_value(self, line: Line) -> bool:
         number, row = line
-        if any(map(filled, row)):
+        if any(map(is_filled, row)):
             return True
         if len(row) > 1 or self.width == 1:  # Otherwise it is a blank line, and never was a row.
-            self._empty.append(number)
+            self._empty_lines.append(number)
         return False
 
 
 def read_plain_grid(source: str, lines: Iterator[Line]) -> Iterator[Chunk]:
     """Chunks from a header and the rows below it, with no guess about either."""
     _, header = next(lines, (0, ()))
-    if not any(map(filled, header)):
+    if not any(map(is_filled, header)):
         raise BatchproofError(f"{source} is empty, or its first line is not a header.")
-    names = name_columns(source, header, True, [["-"] * len(header)])
+    full_row = ["-"] * len(header)  # With this as the body, no column is dropped as empty.
+    names = _name_columns(source, header, True, [full_row])
     # With one column, a blank line is an empty text.
     body = ((number, row or [""]) for number, row in lines if row or len(names) == 1)
     start = 0
@@ -219,17 +226,17 @@ def read_plain_grid(source: str, lines: Iterator[Line]) -> Iterator[Chunk]:
         start += len(batch)
 
 
-def _shapes(rows: list[Row], index: int) -> set[str]:
+def _digit_patterns(rows: list[Row], index: int) -> set[str]:
     """A column's texts with 1 for each digit but 0. They are few, and show the same marks."""
     cells = (row[index] for row in rows if index < len(row))
     return {cell.translate(_ONES) for cell in cells if isinstance(cell, str)}
 
 
 def _check_width(place: str, row: Row, width: int, unnamed: list[int]) -> None:
-    if len(row) < width or any(map(filled, row[width:])):
+    if len(row) < width or any(map(is_filled, row[width:])):
         raise BatchproofError(
             f"In {place}: Expected {width} values, found {len(row)}. "
             "Look for a stray separator or quote, or a note below the table."
         )
-    if any(filled(row[index]) for index in unnamed):
+    if any(is_filled(row[index]) for index in unnamed):
         raise BatchproofError(f"In {place}: There is a value in a column that has no name.")

@@ -12,14 +12,14 @@ from batchproof.terminal import printable
 
 FILE = "file"
 _ENDINGS = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp")
-_FILES_A_CHUNK = 16
+_FILES_PER_CHUNK = 16
 
 
 def read_images(path: Path, schema: ImageInput) -> Iterator[tuple[Chunk, Tensors]]:
     files, notices = image_files(path)
     root = path if path.is_dir() else path.parent
     names = [printable(file.relative_to(root).as_posix()) for file in files]
-    for chunk in Chunk(path.name, {FILE: names}, notices=notices).split(_FILES_A_CHUNK):
+    for chunk in Chunk(path.name, {FILE: names}, notices=notices).split(_FILES_PER_CHUNK):
         try:
             inputs = schema.encode_rows(files[chunk.start : chunk.start + len(chunk)])
         except InputError as error:
@@ -28,7 +28,7 @@ def read_images(path: Path, schema: ImageInput) -> Iterator[tuple[Chunk, Tensors
 
 
 def image_files(path: Path) -> tuple[list[Path], list[str]]:
-    """Those of a folder and its subfolders by name, and a notice of any others but hidden ones."""
+    """The images in a folder and its subfolders, sorted, and a notice of the other files."""
     if not path.is_dir():
         return [path], []
     found = sorted(_visible_files(path))

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from batchproof.bundle.manifest import Table
-from batchproof.errors import BatchproofError, InputError
+from batchproof.errors import BatchproofError
 from batchproof.schema import (
     ImageInput,
     ImportedTableInput,
@@ -19,7 +19,7 @@ from batchproof.schema.text_input import Tokens
 from batchproof.schema.values import name_key
 from batchproof.tables.chunk import Chunk
 from batchproof.tables.images import read_images
-from batchproof.tables.readers import ARRAYS, read_arrays, read_table
+from batchproof.tables.readers import holds_arrays, read_arrays, read_table
 from batchproof.tensors import Tensors, count_rows, join, take
 
 # Rows of an open length in a chunk. Each may have an answer of thousands of values.
@@ -34,43 +34,39 @@ def read_inputs(
         yield from read_images(path, schema)
         return
     if isinstance(schema, SequenceInput):
-        yield from _read_open(path, schema, keep, encoding)
+        yield from _read_sequences(path, schema, keep, encoding)
         return
-    takes_tensors = isinstance(schema, TensorInput | ImportedTableInput)
-    if takes_tensors and holds_arrays(path) and not keep and (whole := _read_tensors(path, schema)):
-        yield whole
-        return
-    yield from _read_columns(path, as_table(schema), keep, encoding)
-
-
-def as_table(schema: Schema) -> TableInput:
-    """How a flat file holds the rows of a model whose shapes are fixed."""
+    if isinstance(schema, TensorInput | ImportedTableInput) and holds_arrays(path) and not keep:
+        whole = _read_tensors(path, schema)
+        if whole:
+            yield whole
+            return
     table = schema.as_table if isinstance(schema, TensorInput) else schema
     assert isinstance(table, TableInput)
-    return table
+    yield from _read_columns(path, table, keep, encoding)
 
 
 def _read_columns(
     path: Path, schema: TableInput, keep: Collection[str], encoding: str | None
 ) -> Iterator[tuple[Chunk, Tensors]]:
-    names, arrays = schema.names, holds_arrays(path)
+    """A flat file. The model finds its columns by name or, if it has no names, by position."""
+    names = schema.names
     for chunk in read_table(path, names or keep, encoding=encoding, to_score=True):
         if names and (not chunk.has_header or path.suffix.lower() == ".npy"):
             chunk = name_by_position(chunk, schema.table)
         # By name an index is never read. By position it would pass for a value.
         if not names and len(chunk.columns) - len(keep) != schema.width:
             chunk = _without_index(chunk, keep)
-        try:
+        with chunk.locating_errors():
             kept = match_names(list(keep), chunk.columns)
-            columns = {n: cells for n, cells in chunk.columns.items() if names or n not in kept}
-            numbers = (
-                [c.name for c in schema.table.columns if c.kind != "text"] if names else columns
-            )
-            notation = chunk.notation(numbers)
+            if names:
+                columns = chunk.columns
+                notation = chunk.notation(c.name for c in schema.table.columns if c.kind != "text")
+            else:
+                columns = {name: cells for name, cells in chunk.columns.items() if name not in kept}
+                notation = chunk.notation(columns)
             inputs = schema.encode_columns(columns, notation, trimmed=chunk.trimmed)
-        except InputError as error:
-            raise chunk.locate(error) from None
-        if chunk.has_header and not arrays and schema.reads_by_position(columns):
+        if chunk.has_header and not holds_arrays(path) and schema.reads_by_position(columns):
             own_names = dict(zip(schema.columns.names, columns, strict=True))
             chunk = replace(chunk, notices=[*chunk.notices, BY_POSITION], own_names=own_names)
         yield chunk, inputs
@@ -88,26 +84,25 @@ def read_first_inputs(
     return take(join(parts), slice(limit))
 
 
-def holds_arrays(path: Path) -> bool:
-    return path.suffix.lower() in ARRAYS
-
-
 def name_by_position(chunk: Chunk, table: Table) -> Chunk:
     """Name the columns of a file with no header, by the layout that has as many."""
     own = [column.name for column in table.columns]
-    layouts = [table.layout, [name for name in table.layout if name != table.target], own]
-    # An imported model's own order is the one that it had before it was given names.
-    for names in [own, table.layout] if table.imported else layouts:
+    if table.imported:  # Its own order is the one that it had before it was given names.
+        layouts = [own, list(table.layout)]
+        expected = f"takes {len(own)}"
+    else:
+        layouts = [list(table.layout), [n for n in table.layout if n != table.target], own]
+        expected = f"was trained on a file of {len(table.layout)}, target included"
+    for names in layouts:
         if len(names) == len(chunk.columns):
             return replace(chunk, columns=dict(zip(names, chunk.columns.values(), strict=True)))
-    expected = f"was trained on a file of {len(table.layout)}, target included"
     raise BatchproofError(
         f"{chunk.source} has no header and {len(chunk.columns)} columns, while the model "
-        f"{f'takes {len(own)}' if table.imported else expected}. Add a header."
+        f"{expected}. Add a header."
     )
 
 
-def _read_open(
+def _read_sequences(
     path: Path, schema: Schema, keep: Collection[str], encoding: str | None
 ) -> Iterator[tuple[Chunk, Tensors]]:
     """A file with a text, or all of one input's row, in each cell."""
@@ -120,19 +115,14 @@ def _read_open(
     for chunk in (part for whole in chunks for part in whole.split(_OPEN_ROWS)):
         if len(chunk.columns) > 1:
             chunk = _without_index(chunk, keep)
-        try:
+        with chunk.locating_errors():
             kept = match_names(list(keep), chunk.columns)
             # A file's only column, or one named after an input, is read even if it is kept.
-            columns = {
-                name: cells
-                for name, cells in chunk.columns.items()
-                if name not in kept
-                or name in (spec.name for spec in schema.inputs)
-                or len(chunk.columns) == 1
-            }
+            unread = set(kept) - {spec.name for spec in schema.inputs}
+            if len(chunk.columns) == 1:
+                unread = set()
+            columns = {name: cells for name, cells in chunk.columns.items() if name not in unread}
             inputs = schema.encode_columns(columns)
-        except InputError as error:
-            raise chunk.locate(error) from None
         # An ID that was not kept would pass for half of a pair, so say what was read.
         if isinstance(inputs, Tokens) and len(chunk.columns) > 1:
             kind = "pairs of texts" if len(columns) > 1 else "texts"
@@ -160,16 +150,17 @@ def _read_tensors(path: Path, schema: Schema) -> tuple[Chunk, Tensors] | None:
     arrays, chunk, specs = read_arrays(path), Chunk(path.name, {}), schema.inputs
     if len(arrays) == len(specs) == 1:
         arrays = {specs[0].name: next(iter(arrays.values()))}
-    whole = {name_key(name) for name, array in arrays.items() if array.ndim != 1}
-    flat = any(spec.shape and name_key(spec.name) not in whole for spec in specs)
-    if flat and (len(arrays) == 1 < len(specs) or schema.names):
+    # Vectors, where an input needs more than one value a row, may be the columns of a table.
+    wide = {name_key(name) for name, array in arrays.items() if array.ndim != 1}
+    lacks_an_input = any(spec.shape and name_key(spec.name) not in wide for spec in specs)
+    one_array_for_several = len(arrays) == 1 and len(specs) > 1
+    if lacks_an_input and (one_array_for_several or schema.names):
         return None
-    try:
+    with chunk.locating_errors():
         keys = match_names([spec.name for spec in specs], arrays)
         inputs = {
-            s.name: schema.encode_tensor(arrays[k], s) for s, k in zip(specs, keys, strict=True)
+            spec.name: schema.encode_tensor(arrays[key], spec)
+            for spec, key in zip(specs, keys, strict=True)
         }
-    except InputError as error:
-        raise chunk.locate(error) from None
     _check_counts(path, inputs)
     return chunk, inputs

@@ -1,4 +1,8 @@
-"""A Parquet file, or a folder of them whose subfolders are named `column=value`."""
+"""A Parquet file, or a folder of them whose subfolders are named `column=value`.
+
+`pyarrow.dataset` would need the same code around it. Left to itself it takes the columns of the
+first file only, reads the folder `zip=02860` as 2860, and puts part 10 before part 2.
+"""
 
 import re
 from collections.abc import Iterator
@@ -16,7 +20,8 @@ from batchproof.tables.arrow import ArrowCells
 from batchproof.tables.chunk import Chunk, Declared
 
 # A cell takes less room in Arrow than as a Python object, so these chunks can be larger.
-_CHUNK_CELLS, _CHUNK_ROWS = 1 << 20, 1 << 15
+_CHUNK_CELLS = 1 << 20
+_CHUNK_ROWS = 1 << 15
 _NO_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 _TEXT = (pa.string(), pa.large_string(), pa.string_view())
 _BYTES = (pa.binary(), pa.large_binary(), pa.binary_view())
@@ -29,15 +34,8 @@ def read_parquet(path: Path) -> Iterator[Chunk]:
     try:
         schemas = [pq.read_schema(file) for file in files]
         partitions = [_partition(file.relative_to(path)) for file in files]
-        stored = [pa.schema((f.name, _cell_type(f.type)) for f in schema) for schema in schemas]
-        schema = pa.unify_schemas(stored, promote_options="permissive")
-        # As text, since a folder declares no type and a code may have leading zeros.
-        types = {name: pa.string() for partition in partitions for name in partition}
-        types = {f.name: f.type for f in schema} | {
-            name: kind for name, kind in types.items() if name not in schema.names
-        }
-        declared = {f.name: kind for s in schemas for f in s if (kind := _declared(f.type))}
-        index = [name for name in _index_columns(schemas[0]) if isinstance(name, str)]
+        types, declared = _column_types(schemas, partitions), _declared_types(schemas)
+        index = _index_columns(schemas[0])
         start, rows = 0, min(_CHUNK_ROWS, 1 + _CHUNK_CELLS // max(1, len(types)))
         for file, partition in zip(files, partitions, strict=True):
             with pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False) as reader:
@@ -56,18 +54,22 @@ def parquet_files(path: Path) -> list[Path]:
     """In the order of their rows: part 2 comes before part 10."""
     if not path.is_dir():
         return [path]
-    # Spark and Dask leave marks and checksums beside the data, under such names.
-    files = [
-        file
-        for file in path.rglob("*")
-        if file.is_file()
-        and not any(re.fullmatch(r"[._][^=]*", part) for part in file.relative_to(path).parts)
-    ]
-    other = next((file for file in sorted(files) if not _is_parquet(file)), None)
-    if other or not files:
-        found = f"{other.relative_to(path)} is not one" if other else "it has none"
+    files = [file for file in sorted(path.rglob("*")) if _is_data(file, path)]
+    others = [file for file in files if not _is_parquet(file)]
+    if others or not files:
+        found = f"{others[0].relative_to(path)} is not one" if others else "it has none"
         raise BatchproofError(f"{path} is a folder, so it must hold only Parquet files: {found}.")
-    return sorted(files, key=lambda file: re.sub(r"\d+", lambda n: n[0].zfill(20), str(file)))
+    return sorted(files, key=_natural_order)
+
+
+def _is_data(file: Path, folder: Path) -> bool:
+    """Spark and Dask leave marks and checksums beside the data, such as `_SUCCESS` and `.x.crc`."""
+    parts = file.relative_to(folder).parts
+    return file.is_file() and not any(part[0] in "._" and "=" not in part for part in parts)
+
+
+def _natural_order(file: Path) -> str:
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(file))
 
 
 def _is_parquet(file: Path) -> bool:
@@ -76,12 +78,39 @@ def _is_parquet(file: Path) -> bool:
 
 
 def _partition(file: Path) -> dict[str, str | None]:
-    pairs = (map(unquote, part.split("=", 1)) for part in file.parent.parts if "=" in part)
-    return {name: None if value == _NO_PARTITION else value for name, value in pairs}
+    """The columns that a file's folders name, and their values."""
+    values = {}
+    for folder in file.parent.parts:
+        if "=" in folder:
+            name, value = map(unquote, folder.split("=", 1))
+            values[name] = None if value == _NO_PARTITION else value
+    return values
 
 
-def _index_columns(schema: Any) -> list[Any]:
-    return list((schema.pandas_metadata or {}).get("index_columns", ()))
+def _column_types(schemas: list[Any], partitions: list[dict[str, str | None]]) -> dict[str, Any]:
+    """For each column, a type that holds its cells in every file."""
+    stored = [pa.schema((f.name, _cell_type(f.type)) for f in schema) for schema in schemas]
+    types = {f.name: f.type for f in pa.unify_schemas(stored, promote_options="permissive")}
+    for partition in partitions:
+        for name in partition:
+            # As text, since a folder declares no type and a code may have leading zeros.
+            types.setdefault(name, pa.string())
+    return types
+
+
+def _declared_types(schemas: list[Any]) -> dict[str, Declared]:
+    declared = {}
+    for schema in schemas:
+        for field in schema:
+            if kind := _declared(field.type):
+                declared[field.name] = kind
+    return declared
+
+
+def _index_columns(schema: Any) -> list[str]:
+    """pandas describes a plain range of row numbers with a dict, and stores no column for it."""
+    indexes = (schema.pandas_metadata or {}).get("index_columns", ())
+    return [index for index in indexes if isinstance(index, str)]
 
 
 def _column(batch: Any, name: str, partition: dict[str, str | None]) -> Any:

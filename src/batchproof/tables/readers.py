@@ -19,12 +19,12 @@ from batchproof.errors import BatchproofError, brief, first_line
 from batchproof.schema.values import Cells, name_key
 from batchproof.tables.chunk import CHUNK_CELLS, Chunk
 from batchproof.tables.delimited import read_delimited, read_texts
-from batchproof.tables.header import TITLE_ROWS, Grid, filled, read_plain_grid
+from batchproof.tables.header import TITLE_ROWS, Grid, is_filled, read_plain_grid
 from batchproof.tables.text_file import TextFile
 from batchproof.tables.totals import without_totals
 from batchproof.tensors import Array
 
-ARRAYS = (".npy", ".npz")
+_ARRAYS = (".npy", ".npz")
 _PARQUET = (".parquet", ".pq")
 _SHEETS = (".xlsx", ".xlsm", ".xls", ".ods")
 
@@ -52,8 +52,10 @@ def read_table(
     """
     read = partial(_read, path, expect, verbatim, encoding)
     try:
-        literal = verbatim or path.suffix.lower() in ARRAYS
-        chunks = read() if literal else without_totals(read, only_labelled=to_score)
+        if verbatim or holds_arrays(path):
+            chunks = read()
+        else:
+            chunks = without_totals(read, only_labelled=to_score)
         first = next(chunks, None)
         if first is None or not len(first):
             raise BatchproofError(f"{path.name} has no rows.")
@@ -67,9 +69,13 @@ def read_table(
 def check_encoding_is_used(encoding: str | None, *sources: object) -> None:
     """Refuse an `encoding` if none of a command's `sources` is the path of a text file."""
     paths = [Path(source) for source in sources if isinstance(source, str | PathLike)]
-    not_text = (*ARRAYS, *_PARQUET, *_SHEETS)
+    not_text = (*_ARRAYS, *_PARQUET, *_SHEETS)
     if encoding and all(path.is_dir() or path.suffix.lower() in not_text for path in paths):
         raise BatchproofError("--encoding is for a text file, such as a CSV, and this is not one.")
+
+
+def holds_arrays(path: Path) -> bool:
+    return path.suffix.lower() in _ARRAYS
 
 
 def read_arrays(path: Path) -> dict[str, Array]:
@@ -89,9 +95,8 @@ def read_arrays(path: Path) -> dict[str, Array]:
 
 def array_columns(arrays: Mapping[str, Array]) -> dict[str, Cells]:
     """A vector is a column. A wider array `x` gives the columns `x0`, `x1` and so on."""
-    if len({array.shape[:1] for array in arrays.values()} | {()}) > 2 or not all(
-        array.ndim for array in arrays.values()
-    ):
+    has_scalar = any(array.ndim == 0 for array in arrays.values())
+    if has_scalar or len({len(array) for array in arrays.values()}) > 1:
         shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in arrays.items())
         raise BatchproofError(f"The arrays must have the same number of rows: {shapes}.")
     columns: dict[str, Cells] = {}
@@ -117,17 +122,17 @@ def _read(
         from batchproof.tables.parquet import read_parquet
 
         return read_parquet(path)
-    if path.suffix.lower() in ARRAYS:
+    if holds_arrays(path):
         return iter([Chunk(path.name, array_columns(read_arrays(path)))])
     if path.suffix.lower() in _SHEETS:
-        return read_sheet(path, expect, verbatim=verbatim)
+        return _read_sheet(path, expect, verbatim=verbatim)
     text = TextFile(path, encoding)
     if text.suffix in (".jsonl", ".ndjson", ".json"):
-        return read_json_lines(text)
+        return _read_json_lines(text)
     return read_texts(text) if verbatim else read_delimited(text, expect)
 
 
-def read_json_lines(text: TextFile) -> Iterator[Chunk]:
+def _read_json_lines(text: TextFile) -> Iterator[Chunk]:
     """The columns are the keys of all rows. A key that a row lacks is a missing value."""
     names: dict[str, Any] = {}
     for number, record in _records(text):
@@ -137,9 +142,10 @@ def read_json_lines(text: TextFile) -> Iterator[Chunk]:
                 f"By line {number}, {text.path.name} has {len(names):,} different keys. "
                 "Each row of a table should have much the same ones."
             )
-    body, start = _records(text), 0
-    while batch := list(islice(body, max(1, CHUNK_CELLS // max(1, len(names))))):
-        columns: dict[str, Cells] = {n: [record.get(n) for _, record in batch] for n in names}
+    records, start = _records(text), 0
+    rows_per_chunk = max(1, CHUNK_CELLS // max(1, len(names)))
+    while batch := list(islice(records, rows_per_chunk)):
+        columns = record_columns([record for _, record in batch], names)
         yield Chunk(text.path.name, columns, start, [number for number, _ in batch])
         start += len(batch)
 
@@ -167,16 +173,17 @@ def _decode(line: str) -> dict[str, Any]:
     return _DECODER.decode(msgspec.json.encode(json.loads(line)))
 
 
-def read_sheet(path: Path, expect: Collection[str], *, verbatim: bool) -> Iterator[Chunk]:
+def _read_sheet(path: Path, expect: Collection[str], *, verbatim: bool) -> Iterator[Chunk]:
     """The sheet that has the most of the `expect`ed names, and among equals the first."""
     sheets = _open_sheets(path)
     keys = set(map(name_key, expect))
-    found = {name: _match(sheet, keys) for name, sheet in sheets.items()}
-    name = max(found, key=found.__getitem__)
+    matches = {name: _match_header(sheet, keys) for name, sheet in sheets.items()}
+    name = max(sheets, key=lambda name: matches[name])
+    names_found, _ = matches[name]
     source, notices = path.name, []
     if others := ", ".join(brief(other) for other in sheets if other != name):
         notices.append(f"Read the sheet {name!r} of {source}, and not {others}.")
-        if not keys or found[name][0] < len(keys):  # An error may follow, with no notice before it.
+        if not keys or names_found < len(keys):  # An error may follow, with no notice before it.
             source += f" (sheet {name!r}; it also has {others})"
     lines = enumerate(sheets[name].iter_rows(), start=1)
     if verbatim:
@@ -184,13 +191,13 @@ def read_sheet(path: Path, expect: Collection[str], *, verbatim: bool) -> Iterat
     else:
         grid = Grid(source, lines, expect)
         # A sheet is in memory anyway, and its notices are complete only at its end.
-        chunks = iter(list(grid.checked(chain(grid.top(), grid.chunks(lines)))))
+        chunks = iter(list(grid.checked(chain(grid.first_chunks(), grid.chunks(lines)))))
     for chunk in chunks:
         yield replace(chunk, notices=[*notices, *chunk.notices])
 
 
 def _open_sheets(path: Path) -> dict[str, Any]:
-    """Those that have any cells."""
+    """The sheets that have any cells, by name."""
     from python_calamine import CalamineError, CalamineWorkbook
 
     try:
@@ -203,11 +210,11 @@ def _open_sheets(path: Path) -> dict[str, Any]:
     raise BatchproofError(f"{path.name} is empty.")
 
 
-def _match(sheet: Any, keys: set[str]) -> tuple[int, bool]:
+def _match_header(sheet: Any, keys: set[str]) -> tuple[int, bool]:
     """The most names in one of its first rows, and whether the very first has any.
 
     A sheet that describes the columns names the target too, but further down.
     """
-    rows = islice((row for row in sheet.iter_rows() if any(map(filled, row))), TITLE_ROWS)
+    rows = islice((row for row in sheet.iter_rows() if any(map(is_filled, row))), TITLE_ROWS)
     counts = [len(keys.intersection(map(name_key, row))) for row in rows] or [0]
     return max(counts), counts[0] > 0

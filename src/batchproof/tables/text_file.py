@@ -16,13 +16,13 @@ from typing import IO, Any
 from batchproof.errors import BatchproofError, brief
 
 # By a file's first bytes, since its name may not tell.
-_STREAMS: dict[bytes, Any] = {
+_DECOMPRESSORS: dict[bytes, Any] = {
     rb"\x1f\x8b": gzip.open,
     rb"BZh\d1AY&SY": bz2.open,
     rb"\xfd7zXZ": lzma.open,
 }
 _ZIP = rb"PK(\x03\x04|\x05\x06)"
-_UNREAD = {
+_NOT_TEXT = {
     rb"\x28\xb5\x2f\xfd": "compressed with Zstandard. Decompress it first",
     rb"7z\xbc\xaf|Rar!\x1a": "a 7z or RAR archive. Extract the table first",
     rb"(?s).{257}ustar[\0 ]": "a tar archive. Extract the table first",
@@ -30,7 +30,7 @@ _UNREAD = {
     rb"\xd0\xcf\x11\xe0": "an Excel file. It must end in .xls, outside any archive",
     _ZIP: "an archive or a spreadsheet inside another archive. Extract it first",
 }
-_HEAD = 512
+_HEAD_BYTES = 512
 
 
 @dataclass(frozen=True)
@@ -49,9 +49,9 @@ class TextFile:
 
     @contextmanager
     def open(self, newline: str = "") -> Iterator[IO[str]]:
-        with self._bytes() as file:
-            head = file.peek(_HEAD)
-            for start, what in _UNREAD.items():
+        with self._open_bytes() as file:
+            head = file.peek(_HEAD_BYTES)
+            for start, what in _NOT_TEXT.items():
                 if re.match(start, head):
                     raise BatchproofError(f"{self.path} is {what}.")
             try:
@@ -73,7 +73,7 @@ class TextFile:
         name = codecs.lookup(self.encoding or "utf-8").name
         return "utf-8-sig" if name == "utf-8" else name
 
-    def _bytes(self) -> Any:
+    def _open_bytes(self) -> Any:
         if self._starts_with(_ZIP):
             with zipfile.ZipFile(self.path) as archive:
                 try:
@@ -83,22 +83,26 @@ class TextFile:
                         f"{self.path} is a zip archive that is locked, or packed in a rare way. "
                         "Extract the table first."
                     ) from error
-        opener = next((o for start, o in _STREAMS.items() if self._starts_with(start)), open)
-        return opener(self.path, "rb")
+        for start, decompress in _DECOMPRESSORS.items():
+            if self._starts_with(start):
+                return decompress(self.path, "rb")
+        return self.path.open("rb")
 
     def _starts_with(self, pattern: bytes) -> bool:
         with self.path.open("rb") as file:
-            return bool(re.match(pattern, file.read(_HEAD)))
+            return bool(re.match(pattern, file.read(_HEAD_BYTES)))
 
     def _only_member(self, archive: zipfile.ZipFile) -> str:
-        # macOS adds hidden files of its own.
+        # Folders do not count, nor do the hidden files that macOS adds.
         names = [n for n in archive.namelist() if not re.search(r"/$|(^|/)\.[^/]*$", n)]
         if "xl/workbook.xml" in names:
             raise BatchproofError(f"{self.path} is an Excel file. It must end in .xlsx.")
         if len(names) != 1:
-            listed = ", ".join(map(brief, names[:5])) + ", ..." * (len(names) > 5)
+            listed = ": " + ", ".join(map(brief, names[:5])) if names else ""
+            if len(names) > 5:
+                listed += ", ..."
             raise BatchproofError(
-                f"{self.path} is a zip archive of {len(names)} files, not of one table"
-                f"{': ' * bool(names)}{listed}. Extract the table first."
+                f"{self.path} is a zip archive of {len(names)} files, not of one table{listed}. "
+                "Extract the table first."
             )
         return names[0]

@@ -47,7 +47,9 @@ def without_totals(read: Read, *, only_labelled: bool = False) -> Iterator[Chunk
         else:
             yield last
             last = chunk
-    yield _without_foot(last, read if last.start else lambda: [last], only_labelled)
+    # A table of one chunk is all in memory, and need not be read again.
+    read_again = read if last.start else lambda: [last]
+    yield _without_foot(last, read_again, only_labelled)
 
 
 def without_subtotals(table: Chunk) -> Chunk:
@@ -63,6 +65,7 @@ def without_subtotals(table: Chunk) -> Chunk:
         return table
     starts, stops = [0, *(row + 1 for row in subtotals)], [*subtotals, len(table)]
     rest = concatenate(table.rows(a, b) for a, b in zip(starts, stops, strict=True) if a < b)
+    # The notices of rows that were kept in doubt, and are now left out, no longer hold.
     doubts = tuple(f"Kept {_place(table, row)}:" for row in subtotals[-_FOOT_ROWS:])
     notices = [notice for notice in table.notices if not notice.startswith(doubts)]
     notices.append(
@@ -77,7 +80,8 @@ def _rows_that_add_up(table: Chunk, labelled: list[int]) -> list[int]:
     notation = table.notation(table.columns)
     names = list(_numbers_in(table, labelled[0], notation))
     columns = [_numbers(table.columns[name], notation) for name in names]
-    if not (columns := [column for column in columns if len(column)]):
+    columns = [column for column in columns if len(column)]
+    if not columns:
         return []
     numbers = np.nan_to_num(np.column_stack(columns))
     found, start, proofs, all_above = [], 0, 0, np.zeros(len(columns))
@@ -88,26 +92,28 @@ def _rows_that_add_up(table: Chunk, labelled: list[int]) -> list[int]:
         equal = np.isclose(given, [group, all_above], rtol=1e-4, atol=0) & (given != 0)
         if 2 * equal.sum(axis=1).max() >= max(1, np.count_nonzero(given)):
             found.append(row)
-            proofs += row - start > 1  # A group of one row proves nothing.
+            if row - start > 1:  # A group of one row proves nothing.
+                proofs += 1
         start = row + 1
     return found if proofs > 1 and 2 * len(found) > len(labelled) else []
 
 
 def _without_foot(last: Chunk, read: Read, only_labelled: bool) -> Chunk:
     size = len(last)
-    highest = max(size - _FOOT_ROWS, _FEWEST_ABOVE - last.start, 1)
-    if highest >= size:
+    # The first row that could be a total.
+    earliest = max(size - _FOOT_ROWS, _FEWEST_ABOVE - last.start, 1)
+    if earliest >= size:
         return last
     top = size  # of the labelled rows that end the table
-    while top > highest and _is_labelled(last, top - 1):
+    while top > earliest and _is_labelled(last, top - 1):
         top -= 1
 
     for row in range(top, size):
         if _labelled_row_adds_up(last, row, read):
             return _left_out(last, row)
-    if top < size and _is_unlike_the_rest(last, top):
+    if top < size and _has_only_one_text(last, top):
         return _kept(last, top, "it is named like a totals row, but its numbers do not add up")
-    if top == size and _is_bare_sum(last, read):
+    if top == size and _is_unlabelled_sum(last, read):
         if only_labelled:
             return _kept(last, size - 1, "it adds up like a totals row, but is not named as one")
         return _left_out(last, size - 1)
@@ -130,7 +136,7 @@ def _labelled_row_adds_up(last: Chunk, row: int, read: Read) -> bool:
     """In a row with words of its own, as Total Wine has, one small count could match by chance."""
     summed, averaged, _ = _compare_with_above(last, row, read)
     labels = map(_LABEL.fullmatch, _labels(last, row).values())
-    has_own_words = not _is_unlike_the_rest(last, row) or any(
+    has_own_words = not _has_only_one_text(last, row) or any(
         label and any(map(str.isalpha, label["more"])) for label in labels
     )
     matches = int((summed | averaged).sum())
@@ -140,7 +146,7 @@ def _labelled_row_adds_up(last: Chunk, row: int, read: Read) -> bool:
     return bool(summed.any()) or 2 * matches > len(summed)
 
 
-def _is_bare_sum(last: Chunk, read: Read) -> bool:
+def _is_unlabelled_sum(last: Chunk, read: Read) -> bool:
     """Whether each number of the last row is its column's sum."""
     if not _stands_out(last, last.notation(last.columns)):
         return False
@@ -155,9 +161,9 @@ def _compare_with_above(last: Chunk, row: int, read: Read) -> tuple[Array, Array
     sums, counts = _add_up(read(), list(numbers), last.start + row, notation)
     given = np.array(list(numbers.values()))
     # A sheet may round what it shows. Nothing is proved by a sum of one term, or of zero.
-    telling = (counts > 1) & (given != 0)
-    summed = telling & np.isclose(given, sums, rtol=1e-4, atol=0)
-    averaged = telling & np.isclose(given * counts, sums, rtol=1e-3, atol=0)
+    is_evidence = (counts > 1) & (given != 0)
+    summed = is_evidence & np.isclose(given, sums, rtol=1e-4, atol=0)
+    averaged = is_evidence & np.isclose(given * counts, sums, rtol=1e-3, atol=0)
     return summed, averaged, given == sums
 
 
@@ -173,7 +179,7 @@ def _is_labelled(chunk: Chunk, row: int) -> bool:
     return any(word not in chunk.columns[name][:row] for name, word in _labels(chunk, row).items())
 
 
-def _is_unlike_the_rest(chunk: Chunk, row: int) -> bool:
+def _has_only_one_text(chunk: Chunk, row: int) -> bool:
     """Whether the label is all the text that the row has, where a real row would have more."""
     cells = [cells[row] for cells in chunk.columns.values()]
     words = [c for c in cells if isinstance(c, str) and any(map(str.isalpha, c))]
@@ -181,21 +187,26 @@ def _is_unlike_the_rest(chunk: Chunk, row: int) -> bool:
 
 
 def _stands_out(last: Chunk, notation: Notation) -> bool:
-    """Whether two numbers of the last row leap past those just above, as no ID or time does."""
-    above, leaps = last.rows(max(0, len(last) - 100), len(last) - 1), 0
+    """Whether two numbers of the last row are far larger than those just above. No ID is."""
+    above, jumps = last.rows(max(0, len(last) - 100), len(last) - 1), 0
     for name, number in _numbers_in(last, len(last) - 1, notation).items():
         sizes = np.abs(_numbers(above.columns[name], notation))
-        leaps += len(sizes) > 0 and not (1.2 * sizes >= abs(number)).any()
-    return leaps > 1
+        if len(sizes) and not (1.2 * sizes >= abs(number)).any():
+            jumps += 1
+    return jumps > 1
 
 
 def _numbers_in(chunk: Chunk, row: int, notation: Notation) -> dict[str, float]:
-    numbers: dict[str, float] = {}
-    for name in chunk.columns.keys() - chunk.index_notices(()).keys():
+    """The last few numbers of a row, by column. An index is not among them."""
+    index, numbers = chunk.index_notices(()), []
+    for name, cells in chunk.columns.items():
+        if name in index:
+            continue
         with suppress(InputError):
-            if not np.isnan(number := to_number(chunk.columns[name][row], notation, "float64")):
-                numbers[name] = number
-    return dict([(n, numbers[n]) for n in chunk.columns if n in numbers][-_CHECKED_COLUMNS:])
+            number = to_number(cells[row], notation, "float64")
+            if not np.isnan(number):
+                numbers.append((name, number))
+    return dict(numbers[-_CHECKED_COLUMNS:])
 
 
 def _add_up(
@@ -212,6 +223,7 @@ def _add_up(
 
 
 def _numbers(cells: Cells, notation: Notation) -> Array:
+    """A column with any word in it has none."""
     try:
         return to_numbers(cells, notation)
     except InputError:

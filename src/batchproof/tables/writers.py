@@ -24,6 +24,7 @@ from batchproof.tensors import Array
 
 CellsByName = dict[str, Cells]
 
+_TEXT_ENDINGS = (".csv", ".tsv", ".txt", "", ".jsonl")  # Each may be followed by .gz.
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _NUMBER = re.compile(r"[+-]?[\d.,]*\d[\d.,]{0,40}([eE][+-]?\d+)?", re.ASCII)
 # Any text that might need an apostrophe or quotes.
@@ -38,53 +39,58 @@ def write_table(
     Only Parquet has a place for `metadata`.
     """
     if path is None:
-        with tempfile.TemporaryFile() as file:
-            _write_text(chunks, file, ".csv")
-            file.seek(0)
-            if hasattr(sys.stdout, "buffer"):  # Data is UTF-8, whatever the terminal's encoding.
-                sys.stdout.flush()
-                shutil.copyfileobj(file, sys.stdout.buffer)
-                sys.stdout.flush()
-            else:
-                sys.stdout.write(file.read().decode())
+        _print_csv(chunks)
         return
+    compressed = path.suffix.lower() == ".gz"
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    if suffix not in (
-        ".csv",
-        ".tsv",
-        ".txt",
-        "",
-        ".jsonl",
-        ".parquet",
-    ) or path.name.lower().endswith(".parquet.gz"):
+    is_parquet = suffix == ".parquet" and not compressed
+    if not (is_parquet or suffix in _TEXT_ENDINGS):
         raise BatchproofError(f"Cannot write {path}: use .csv, .tsv, .jsonl or .parquet.")
     if path.exists() and not path.is_file():
         raise BatchproofError(f"Cannot write {path}: it is not a regular file.")
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".draft-{secrets.token_hex(6)}")
     try:
-        if suffix == ".parquet":
+        if is_parquet:
             _write_parquet(chunks, draft, metadata)
         else:
-            opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+            opener: Any = gzip.open if compressed else open
             with opener(draft, "wb") as file:
-                _write_text(chunks, file, suffix)
+                if suffix == ".jsonl":
+                    _write_json_lines(chunks, file)
+                else:
+                    _write_csv(chunks, file, "\t" if suffix == ".tsv" else ",")
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
 
 
-def _write_text(chunks: Iterable[CellsByName], file: IO[bytes], suffix: str) -> None:
-    separator = "\t" if suffix == ".tsv" else ","
+def _print_csv(chunks: Iterable[CellsByName]) -> None:
+    """Nothing is printed until every row has its answer."""
+    with tempfile.TemporaryFile() as file:
+        _write_csv(chunks, file, ",")
+        file.seek(0)
+        if hasattr(sys.stdout, "buffer"):  # Data is UTF-8, whatever the terminal's encoding.
+            sys.stdout.flush()
+            shutil.copyfileobj(file, sys.stdout.buffer)
+            sys.stdout.flush()
+        else:
+            sys.stdout.write(file.read().decode())
+
+
+def _write_csv(chunks: Iterable[CellsByName], file: IO[bytes], separator: str) -> None:
     for index, columns in enumerate(chunks):
-        if suffix == ".jsonl":
-            lists = (c.tolist() if isinstance(c, np.ndarray) else c for c in columns.values())
-            rows = [dict(zip(columns, row, strict=True)) for row in zip(*lists, strict=True)]
-            file.write(msgspec.json.Encoder(enc_hook=str).encode_lines(rows))
-            continue
         if index == 0:
             file.write(csv_lines([[name] for name in columns], separator))
         file.write(csv_lines(columns.values(), separator))
+
+
+def _write_json_lines(chunks: Iterable[CellsByName], file: IO[bytes]) -> None:
+    encoder = msgspec.json.Encoder(enc_hook=str)
+    for columns in chunks:
+        lists = (c.tolist() if isinstance(c, np.ndarray) else c for c in columns.values())
+        rows = [dict(zip(columns, row, strict=True)) for row in zip(*lists, strict=True)]
+        file.write(encoder.encode_lines(rows))
 
 
 def _write_parquet(chunks: Iterable[CellsByName], path: Path, metadata: Mapping[str, str]) -> None:
@@ -115,12 +121,14 @@ def csv_lines(columns: Iterable[Cells], separator: str) -> memoryview:
     fields = [_fields(cells, separator) for cells in columns]
     if len(fields) == 1:  # A blank line would not be read as a row.
         fields = [pc.if_else(pc.equal(fields[0], ""), '""', fields[0])]
-    lines = pc.binary_join_element_wise(pc.binary_join_element_wise(*fields, separator), "\r\n", "")
+    # Arrow's joins take the separator last.
+    lines = pc.binary_join_element_wise(*fields, separator)
+    lines = pc.binary_join_element_wise(lines, "\r\n", "")
     whole = pc.binary_join(pa.ListArray.from_arrays([0, len(lines)], lines), "")
     return memoryview(whole[0].as_buffer())
 
 
-def as_text(cell: Any) -> Any:
+def escape_formula(cell: Any) -> Any:
     """Put an apostrophe before text that a spreadsheet would run as a formula."""
     if isinstance(cell, str) and cell.lstrip(" ").startswith(_FORMULA_STARTS):
         return cell if len(cell) < 50 and _NUMBER.fullmatch(cell.strip()) else f"'{cell}"
@@ -143,7 +151,7 @@ def _fields(cells: Cells, separator: str) -> Any:
 
 def _each_field(cells: Iterable[Any], separator: str) -> Any:
     needs_quotes = re.compile(f'[{separator}"\r\n]').search
-    texts = ("" if cell is None else str(as_text(cell)) for cell in cells)
+    texts = ("" if cell is None else str(escape_formula(cell)) for cell in cells)
     fields = ['"' + text.replace('"', '""') + '"' if needs_quotes(text) else text for text in texts]
     return pa.array(fields, pa.string())
 

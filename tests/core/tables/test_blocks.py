@@ -21,7 +21,7 @@ from batchproof.tables import delimited, header
 from batchproof.tables.arrow import ArrowCells
 from batchproof.tables.chunk import concatenate
 from batchproof.tables.readers import read_table
-from batchproof.tables.writers import as_text, csv_lines
+from batchproof.tables.writers import csv_lines, escape_formula
 
 TEXTS = [
     *("1", "-0", "+2", "007", "1.", ".5", "1e3", "0.1", "8.200", "1,234", "1,5", "1.234,5"),
@@ -83,7 +83,9 @@ def test_lines_are_spelled_as_pythons_writer_spells_them():
     texts = ["a", None, "", "a,b", 'a"b', "a\nb", "=1", " @a", "-2.5", "\ta", "é"] * 200
     texts = texts[: len(numbers)]
     expected = io.StringIO()
-    rows = zip(numbers.tolist(), map(as_text, texts), map(as_text, texts), strict=True)
+    rows = zip(
+        numbers.tolist(), map(escape_formula, texts), map(escape_formula, texts), strict=True
+    )
     csv.writer(expected).writerows(rows)
     lines = csv_lines([numbers, ArrowCells(pa.array(texts)), texts], ",")
     assert bytes(lines).decode() == expected.getvalue()

@@ -1,7 +1,7 @@
 """A table as the model's `features` and its target, with an account of how it was read."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -88,7 +88,7 @@ def read_columns(
             _KINDS.get(roles.get(column, "")),
         )
         declared = chunk.declared.get(column)
-        with _located(chunk, column):
+        with chunk.locating_errors(column):
             if column == name:
                 codes = (asked or declared) == "category"
                 classes = find_classes(
@@ -115,22 +115,22 @@ def encode(
         chunk = name_by_position(chunk, table)
     schema, weighed = TableInput.trained(table), _extra_column(chunk, table, weight)
     notation = chunk.notation([*schema.names, table.target, weighed or table.target])
-    with _located(chunk):
+    with chunk.locating_errors():
         features = schema.check(schema.encode_columns(chunk.columns, notation))[FEATURES]
         (name,) = match_names([table.target], chunk.columns)
     given = RawColumn(name, chunk.columns[name], notation, table.missing)
-    with _located(chunk, name):
+    with chunk.locating_errors(name):
         target = encode_target(given, table.classes)
     notices = [*chunk.notices, *target_notices(given, target, table.classes, chunk.source)]
     known, weights = ~np.isnan(target), np.ones(len(target))
     if weighed is not None:
-        with _located(chunk, weighed):
+        with chunk.locating_errors(weighed):
             weights = read_weights(chunk.columns[weighed], notation, known)
     elif weight is not None:
         notices.append(f"{chunk.source} has no column of weights, so its rows count equally.")
     groups = np.full(len(target), None)
     if (grouped := _extra_column(chunk, table, group)) is not None:
-        with _located(chunk, grouped):
+        with chunk.locating_errors(grouped):
             groups[:] = convert_each(chunk.columns[grouped], _group_name)
     elif group is not None:
         notices.append(f"{chunk.source} has no column of groups, so it may share some unnoticed.")
@@ -168,14 +168,6 @@ def _extra_column(chunk: Chunk, table: Table, wanted: str | int | None) -> str |
         with suppress(ValueError, IndexError):
             wanted = table.layout[int(wanted)]
     return str(wanted) if wanted in chunk.columns else by_key.get(name_key(wanted))
-
-
-@contextmanager
-def _located(chunk: Chunk, column: str | None = None) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise chunk.locate(InputError(error.problem, error.row, column or error.column)) from None
 
 
 def read_weights(cells: Cells, notation: Notation, used: Array) -> Array:

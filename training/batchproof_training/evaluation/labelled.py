@@ -1,8 +1,7 @@
 """Running a model over a labelled file, by the path that `predict` takes."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -48,7 +47,7 @@ def run_over(
     outputs, targets, weights, rows, unseen = [], [], [], 0, Counter[str]()
     for chunk, inputs in read_inputs(data.path, scorer.schema, encoding=data.encoding):
         target, weight, known = read_truth(chunk, data, scorer, classify=classify)
-        with _located(chunk):
+        with chunk.locating_errors():
             answered = scorer.run(scorer.schema.check(inputs))
         outputs.append(take(answered, known))
         targets.append(target[known])
@@ -94,7 +93,7 @@ def unseen_notices(scorer: Scorer, counts: Counter[str]) -> list[str]:
 def _target(chunk: Chunk, name: str, table: Table, classify: bool) -> tuple[Array, Array]:
     """The column, and which of its rows have a value."""
     given = RawColumn(name, chunk.columns[name], chunk.notation([name]), table.missing)
-    with _located(chunk, name):
+    with chunk.locating_errors(name):
         if not classify:
             values = given.numbers().astype(np.float64)
             return values, ~np.isnan(values)
@@ -107,16 +106,8 @@ def _target(chunk: Chunk, name: str, table: Table, classify: bool) -> tuple[Arra
 
 
 def _weights(chunk: Chunk, name: str, known: Array) -> Array:
-    with _located(chunk, name):
+    with chunk.locating_errors(name):
         weights = RawColumn(name, chunk.columns[name], chunk.notation([name])).numbers()
         if (wrong := np.flatnonzero(known & ~(weights >= 0))).size:
             raise InputError("A weight is a number, 0 or more.", int(wrong[0]))
     return weights.astype(np.float64)
-
-
-@contextmanager
-def _located(chunk: Chunk, column: str | None = None) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise chunk.locate(InputError(error.problem, error.row, column or error.column)) from None
