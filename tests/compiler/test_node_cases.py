@@ -1,8 +1,12 @@
-"""ONNX's own cases for every operator with an exact form: right, or refused in words."""
+"""ONNX's own cases for every operator with an exact form: right, or refused in words.
+
+exact_node_cases.txt lists those that are exact, each with its form. Add a case when it becomes so.
+"""
 
 import re
 import warnings
-from collections import Counter
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -10,13 +14,18 @@ import pytest
 from onnx import numpy_helper
 
 from batchproof import BatchproofError, load
+from batchproof.compiler import operators
 from batchproof.compiler.export import export_model
 from batchproof.compiler.frontend.opsets import BY_DEFINITION
 from batchproof.compiler.operators import EXACT_OPERATORS
 
 OPERATORS = {*EXACT_OPERATORS, *BY_DEFINITION, "Dropout"}
+EXACT = Path(__file__).with_name("exact_node_cases.txt").read_text().splitlines()
+
+pytestmark = pytest.mark.slow
 
 
+@pytest.fixture(scope="module")
 def cases():
     with warnings.catch_warnings(action="ignore"):
         from onnx.backend.test.case.node import collect_testcases
@@ -66,16 +75,31 @@ def outcome(model, inputs, outputs, out):
     return loaded.arithmetic
 
 
-@pytest.mark.slow
-def test_a_case_is_right_or_refused(tmp_path):
+def outcomes_of(cases, folder):
     outcomes = {}
-    for case in cases():
+    for case in cases:
         forms = [as_written, with_weights][: len(case.model.graph.input)]
         for form in forms:
             name = f"{case.name} {form.__name__}"
             try:
-                outcomes[name] = outcome(*form(case), tmp_path / name)
+                outcomes[name] = outcome(*form(case), folder / name)
             except Exception as error:
                 outcomes[name] = repr(error)
+    return outcomes
+
+
+def no_longer_exact(outcomes):
+    return [name for name in EXACT if outcomes.get(name) != "exact"]
+
+
+def test_a_case_is_right_or_refused_and_one_that_was_exact_stays_so(cases, tmp_path):
+    outcomes = outcomes_of(cases, tmp_path)
     assert {n: o for n, o in outcomes.items() if o not in ("exact", "float32", "refused")} == {}
-    assert Counter(outcomes.values())["exact"] > 350
+    assert no_longer_exact(outcomes) == []
+
+
+def test_control_an_operator_that_loses_its_exact_form_is_found(cases, monkeypatch, tmp_path):
+    monkeypatch.setitem(operators._ALL, "Abs", replace(EXACT_OPERATORS["Abs"], lower=None))
+    two = [case for case in cases if case.name in ("test_abs", "test_neg")]
+    outcomes = dict.fromkeys(EXACT, "exact") | outcomes_of(two, tmp_path)
+    assert no_longer_exact(outcomes) == ["test_abs as_written"]

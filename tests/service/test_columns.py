@@ -3,6 +3,7 @@
 import json
 from functools import partial
 
+import httpx
 import onnx
 import pytest
 from sklearn.preprocessing import OneHotEncoder
@@ -83,5 +84,17 @@ def test_drift_covers_numbers_texts_and_codes(client):
     assert metric(client, "batchproof_unseen_categories_total", column="job") == 500
 
 
-def test_verify_sends_text(client, cli):
-    assert cli("verify", client.base_url.join("/v2/models/m")).status == 0
+def test_verify_sends_a_text_column_its_own_categories(client, cli, monkeypatch):
+    bodies, send = [], httpx.Client.send
+
+    def recording(self, request, **options):
+        if request.method == "POST":
+            bodies.append(json.loads(request.content))
+        return send(self, request, **options)
+
+    monkeypatch.setattr(httpx.Client, "send", recording)
+    result = cli("verify", client.base_url.join("/v2/models/m"), "--json")
+    assert json.loads(result.out)["same"]
+    jobs = [x for body in bodies for x in body["inputs"] if x["name"] == "job"]
+    assert {tensor["datatype"] for tensor in jobs} == {"BYTES"}
+    assert {text for tensor in jobs for text in tensor["data"]} >= set(people().job)

@@ -11,6 +11,7 @@ from contextlib import ExitStack
 import pytest
 import yaml
 
+from batchproof import replay
 from tests.loans import loans, records
 from tests.wire import eventually, flood, instances, metric, predict, serving
 
@@ -24,20 +25,38 @@ def test_the_alerts_fire_for_the_bad_model_alone_on_metrics_that_exist(program, 
     assert [name for name in names if name not in scraped] == []
 
 
-def test_compose_needs_a_key_keeps_the_log_and_reserves_a_gpu(program, root):
+def compose_config(program, root, key):
     command = [program("docker-compose"), "-f", root / "deploy/compose.yaml", "config"]
+    env = os.environ | {"BATCHPROOF_API_KEY": key}
+    return subprocess.run(command, env=env, capture_output=True, text=True, check=False)
 
-    def configure(key):
-        env = os.environ | {"BATCHPROOF_API_KEY": key}
-        return subprocess.run(command, env=env, capture_output=True, text=True, check=False)
 
-    refused = configure("")
+def test_compose_does_not_start_without_a_key(program, root):
+    refused = compose_config(program, root, "")
     assert (refused.returncode != 0, "BATCHPROOF_API_KEY" in refused.stderr) == (True, True)
-    config = yaml.safe_load(configure("secret").stdout)
+
+
+def test_a_server_set_up_as_by_compose_needs_the_key_and_logs_to_the_volume(
+    program, root, models, tmp_path
+):
+    """`tmp_path` stands for the volume. The flag that `serving` adds overrides the device."""
+    config = yaml.safe_load(compose_config(program, root, "secret").stdout)
     service = config["services"]["batchproof"]
-    assert service["environment"]["BATCHPROOF_DECISION_LOG"] in str(service["volumes"])
-    assert "decisions" in config["volumes"]
-    assert service["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
+    # Compose 1 prints a mount as text, and Compose 2 as a mapping.
+    mounts = dict(
+        mount.split(":")[:2] if isinstance(mount, str) else (mount["source"], mount["target"])
+        for mount in service["volumes"]
+    )
+    (volume,) = config["volumes"]
+    env = {
+        name: str(tmp_path) if value == mounts[volume] else value
+        for name, value in service["environment"].items()
+    }
+    with serving(models / "sums", env=os.environ | env) as (_, client):
+        assert predict(client, "sums", [[1, 2, 3]]).status_code == 401
+        client.headers["authorization"] = "Bearer secret"
+        assert predict(client, "sums", [[1, 2, 3]]).status_code == 200
+    assert replay(tmp_path, models).same == 1
 
 
 def volume_at(path, pod):

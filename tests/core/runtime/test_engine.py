@@ -60,7 +60,7 @@ def test_the_binding_and_padding_of_the_gpu_path_keep_the_bytes_on_the_cpu(ready
     runner = BoundRunner(open_session(bundle.read(MODEL)), bundle.manifest, sizes)
     rows = TableInput.trained(bundle.manifest.table, stats=bundle.stats().columns).generate(1024)
     batches = [np.arange(count)[::-1] for count in (1024, 1, 2, 4, 5, 17, 257, 3)]
-    assert sizes == [1, 4, 16, 64, 256, 1024]
+    assert any(len(batch) not in sizes for batch in batches)  # so that some runs are padded
     assert changed(runner, rows, batches, Engine(bundle, device="cpu").run(rows)) == 0
 
 

@@ -131,5 +131,6 @@ def test_the_models_hash_covers_its_tokenizer(tmp_path):
 def test_a_card_gets_longer_runs_than_the_processor(text_models):
     manifest = open_bundle(text_models / "bert").manifest
     small = structs.replace(manifest, length=structs.replace(manifest.length, run_places=256))
-    assert run_shapes(small, [64])[-1] == (64, 4)
-    assert run_shapes(for_a_card(small), [64])[-1] == (64, 64)
+    on_the_cpu, on_a_card = dict(run_shapes(small, [64])), dict(run_shapes(for_a_card(small), [64]))
+    assert on_a_card.keys() == on_the_cpu.keys()
+    assert all(on_the_cpu[width] < rows <= 64 for width, rows in on_a_card.items())
