@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import onnx
 
@@ -18,9 +19,7 @@ from batchproof.compiler.onnx_file import Shapes, input_specs, read_onnx
 from batchproof.errors import BatchproofError, first_line
 from batchproof.runtime.engine import Engine
 from batchproof.runtime.session import open_session
-from batchproof.schema import (
-    schema_for,
-)
+from batchproof.schema import schema_for
 from batchproof.scorer import Scorer
 from batchproof.tensors import count_rows, take
 from batchproof.trials import (
@@ -75,11 +74,10 @@ def verify_file(
         raise BatchproofError(f"--max-length is for an open size, and {path} has none left.")
     count = max(trial_count(specs), fixed_batch or 0)
     filled = [spec for spec in specs if spec.size]
-    schema = (
-        schema_for(filled, None, assumed_length(max_length))
-        if axes
-        else schema_for(filled, find_table(model, filled, fixed_batch))
-    )
+    if axes:
+        schema = schema_for(filled, length=assumed_length(max_length))
+    else:
+        schema = schema_for(filled, find_table(model, filled, fixed_batch))
     mixed = schema.with_text(trial_rows(data, schema, count))
     rows = count_rows(mixed)
     mixed |= {s.name: np.empty((rows, *s.shape), s.dtype) for s in specs if not s.size}
@@ -104,8 +102,9 @@ def verify_file(
     if fixed_batch:
         notes.append(f"The file takes batches of {fixed_batch} only, so the size was not varied.")
     report = conclude(str(path), trials, node, notes)
-    # The node is that of another difference. No trace is made of one that padding causes.
-    return conclude(str(path), trials, None, notes) if report.cause == "padding" else report
+    if report.cause == "padding":  # That is never traced, so the node is another difference's.
+        return msgspec.structs.replace(report, first_node=None)
+    return report
 
 
 def _singly(model: onnx.ModelProto, copies: int) -> Setting:

@@ -14,20 +14,17 @@ from batchproof.bundle.manifest import ImageRecipe, Length, Table, TensorSpec, o
 from batchproof.bundle.stats import ColumnStats
 from batchproof.compiler.onnx_file import Shapes
 from batchproof.errors import BatchproofError, first_line
-from batchproof.schema import (
-    ImageInput,
-    schema_for,
-)
+from batchproof.schema import ImageInput, schema_for
 from batchproof.serving import DATATYPES, DTYPES, TEXT
-from batchproof.tensors import Tensors, count_rows, split
+from batchproof.tensors import Array, Tensors, count_rows, split
 from batchproof.trials import (
     OWN_PADDING,
     Report,
     Setting,
     as_ragged,
     assumed_length,
-    company_trial,
     conclude,
+    mixed_lengths_trial,
     padding_trials,
     rectangular,
     run_trials,
@@ -71,9 +68,10 @@ def verify_server(
     url = url.rstrip("/").removesuffix("/infer")
     if "/v2/models/" not in url:
         raise BatchproofError(f"Expected a URL like http://HOST:PORT/v2/models/NAME, not {url}.")
-    key = os.environ.get("BATCHPROOF_API_KEY")
     # Marked as a check, so that a batchproof server does not take these rows for drift.
-    headers = {"x-batchproof-check": "1"} | ({"authorization": f"Bearer {key}"} if key else {})
+    headers = {"x-batchproof-check": "1"}
+    if key := os.environ.get("BATCHPROOF_API_KEY"):
+        headers["authorization"] = f"Bearer {key}"
     with httpx.Client(headers=headers, timeout=60) as client, ThreadPoolExecutor(_CLIENTS) as pool:
         metadata = _call(client, url, None, _Metadata)
         length = None
@@ -112,7 +110,7 @@ def verify_server(
             )
         elif bounds:
             together = settings[1].run([rectangular(row, axes) for row in split(mixed, 1)])
-            trials.append(company_trial(settings[0], mixed, axes, as_ragged(together)))
+            trials.append(mixed_lengths_trial(settings[0], mixed, axes, as_ragged(together)))
             if length is None or (length.padding and metadata.arithmetic == "exact"):
                 trials += padding_trials(settings[0], mixed, axes, bounds.longest)
             else:
@@ -129,14 +127,15 @@ def _specs(
         raise BatchproofError("The server's metadata for this model lists no inputs.")
     if unknown := shapes.keys() - {tensor.name for tensor in metadata.inputs}:
         raise BatchproofError(f"--shape names {min(unknown)!r}, and the model has no such input.")
-    specs = []
-    # Only our own metadata says which texts a model takes.
-    dtypes = DTYPES | ({TEXT: "int64"} if metadata.table else {})
+    specs, dtypes = [], dict(DTYPES)
+    if metadata.table:  # Only our own metadata says which texts a model takes.
+        dtypes[TEXT] = "int64"
+    most_open_sizes = 1 if open_length else 0
     for tensor in metadata.inputs:
         shape = shapes.get(tensor.name, tuple(tensor.shape[1:]))
         if tensor.datatype not in dtypes or not tensor.shape:
             raise BatchproofError(f"Input {tensor.name!r} is not rows of numbers.")
-        if 0 in shape or min(shape, default=1) < -1 or shape.count(-1) > open_length:
+        if 0 in shape or min(shape, default=1) < -1 or shape.count(-1) > most_open_sizes:
             raise BatchproofError(
                 f"Input {tensor.name!r} has an open size. One may stay open, with --max-length N. "
                 f"Or give the shape of a row: --shape {tensor.name}=N,..."
@@ -147,35 +146,38 @@ def _specs(
 
 
 def _infer(client: httpx.Client, url: str, inputs: Tensors) -> Tensors:
-    tensors = [  # msgspec writes NaN, a missing value, as null
-        _Tensor(
-            name, DATATYPES.get(array.dtype.name, TEXT), list(array.shape), array.ravel().tolist()
-        )
-        for name, array in inputs.items()
-    ]
+    tensors = []
+    for name, array in inputs.items():
+        datatype = DATATYPES.get(array.dtype.name, TEXT)
+        tensors.append(_Tensor(name, datatype, list(array.shape), array.ravel().tolist()))
+    # msgspec writes NaN, a missing value, as null.
     answer = _call(client, url, msgspec.json.encode({"inputs": tensors}), _Answer)
-    outputs = {}
-    for tensor in answer.outputs:
-        try:
-            array = np.array(tensor.data, DTYPES.get(tensor.datatype, "U64"))
-            # An output that grows with the padding is cut along its own axes.
-            rows = count_rows(inputs)
-            shaped = len(tensor.shape) > 1 and tensor.shape[0] == rows and array.dtype.kind != "U"
-            array = array.reshape(tensor.shape if shaped else (rows, -1))
-        except (ValueError, TypeError, OverflowError) as error:
-            raise BatchproofError(
-                f"Output {tensor.name!r} does not have one row for each input row."
-            ) from error
-        outputs[tensor.name] = array.view(np.uint32) if array.dtype.kind == "U" else array
-    if not outputs:
+    if not answer.outputs:
         raise BatchproofError(f"{url} answered with no outputs.")
-    return outputs
+    return {tensor.name: _as_rows(tensor, count_rows(inputs)) for tensor in answer.outputs}
+
+
+def _as_rows(tensor: _Tensor, rows: int) -> Array:
+    """An output as numbers, with the rows first. Text becomes its code points."""
+    try:
+        array = np.array(tensor.data, DTYPES.get(tensor.datatype, "U64"))
+        if array.dtype.kind == "U":
+            return array.reshape(rows, -1).view(np.uint32)
+        if len(tensor.shape) > 1 and tensor.shape[0] == rows:
+            return array.reshape(tensor.shape)  # If it grows with the padding, it is cut by axis.
+        return array.reshape(rows, -1)
+    except (ValueError, TypeError, OverflowError) as error:
+        raise BatchproofError(
+            f"Output {tensor.name!r} does not have one row for each input row."
+        ) from error
 
 
 def _call(client: httpx.Client, url: str, body: bytes | None, kind: type[T]) -> T:
     try:
-        method, headers = ("POST", {"content-type": "application/json"}) if body else ("GET", {})
-        response = client.request(method, url, content=body, headers=headers)
+        if body:
+            response = client.post(url, content=body, headers={"content-type": "application/json"})
+        else:
+            response = client.get(url)
     except (httpx.HTTPError, httpx.InvalidURL) as error:
         raise BatchproofError(f"Cannot reach {url}: {first_line(error)}.") from error
     if not response.is_success:

@@ -1,4 +1,4 @@
-"""Trials of an ONNX file in plain onnxruntime, and the first node at which two runs part."""
+"""Trials of an ONNX file in plain onnxruntime, and the first node at which two runs differ."""
 
 from functools import partial
 
@@ -8,11 +8,7 @@ import onnx
 from batchproof.compiler.ir.graph import Node, computed_from
 from batchproof.runtime.session import Session, open_session, run_session
 from batchproof.tensors import Array, Tensors, count_rows, take
-from batchproof.trials import (
-    Difference,
-    Setting,
-    one_at_a_time,
-)
+from batchproof.trials import Difference, Setting, one_at_a_time
 
 # Name: threads, and whether onnxruntime's optimiser is on. It can hide a fault, and can add one.
 FILE_SETTINGS = {
@@ -63,10 +59,8 @@ def rows_first(session: Session, inputs: Tensors) -> Tensors:
 
 def first_differing_node(model: onnx.ModelProto, inputs: Tensors, found: Difference) -> str | None:
     """Run the two batches that hold the changed row, and compare that row node by node."""
-    sessions = {
-        name: open_traced(model, *FILE_SETTINGS[name])
-        for name in {s.name for s, _ in found.plan.sides}
-    }
+    names = {setting.name for setting, _ in found.plan.sides}
+    sessions = {name: open_traced(model, *FILE_SETTINGS[name]) for name in names}
     sides = []
     for setting, batches in found.plan.sides:
         batch = next(batch for batch in batches if found.row in batch)
@@ -76,10 +70,9 @@ def first_differing_node(model: onnx.ModelProto, inputs: Tensors, found: Differe
     nodes = list(map(Node.from_proto, model.graph.node))
     from_rows = computed_from(inputs, nodes)
     for node in nodes:
-        for name in filter(None, node.outputs):
-            if name in from_rows or (
-                found.cause == "randomness" and node.op not in ("Shape", "Size")
-            ):
+        may_be_random = found.cause == "randomness" and node.op not in ("Shape", "Size")
+        for name in node.outputs:
+            if name and (name in from_rows or may_be_random):
                 ours, theirs = (_views(values[name], place, size) for values, place, size in sides)
                 if ours and theirs and not any(_agree(a, b, found) for a in ours for b in theirs):
                     return str(node)
@@ -99,8 +92,6 @@ def _agree(ours: Array, theirs: Array, found: Difference) -> bool:
         return False
     if found.cause == "row mixing" and found.plan.varied != "neighbours":
         # The batches differ in shape or order, so earlier nodes may differ by rounding alone.
-        slack = 1e-4 * float(
-            np.abs(ours.astype(np.float64)).max(initial=0, where=np.isfinite(ours))
-        )
-        return np.allclose(ours.ravel(), theirs.ravel(), rtol=0, atol=slack, equal_nan=True)
+        size = float(np.abs(ours.astype(np.float64)).max(initial=0, where=np.isfinite(ours)))
+        return np.allclose(ours.ravel(), theirs.ravel(), rtol=0, atol=1e-4 * size, equal_nan=True)
     return ours.tobytes() == theirs.tobytes()
