@@ -1,11 +1,9 @@
 """Random graphs of supported operators: refused clearly, or right and the same in any grouping."""
 
-from collections import Counter
-
 import numpy as np
 import pytest
 
-from batchproof import BatchproofError, InputError, load
+from batchproof import BatchproofError, load
 from batchproof.errors import ParityError
 from batchproof.tensors import changed_rows, join, ragged, take
 from tests.graphs import export, graph
@@ -69,6 +67,11 @@ def random_graph(seed):
     return graph(signature, ";".join(body), seed=seed, **CONSTANTS)
 
 
+def mixes_rows(seed):
+    softmaxes = (node for node in random_graph(seed).graph.node if node.op_type == "Softmax")
+    return any(axis.i == 0 for node in softmaxes for axis in node.attribute)
+
+
 def outcome(seed, out):
     """The judge is part of export, so a graph that departs from its source raises here."""
     rng, options = np.random.default_rng(seed), {"max_length": LONGEST} if seed % 2 else {}
@@ -87,10 +90,7 @@ def outcome(seed, out):
     def run(some):
         return {name: ragged(x) for name, x in model.run(take(rows, some)).items()}
 
-    try:
-        alone = join([run([row]) for row in range(12)])
-    except InputError:
-        return "a row is refused"
+    alone = join([run([row]) for row in range(12)])
     for group in (rng.permutation(12), rng.integers(0, 12, 5), rng.integers(0, 12, 30)):
         assert not changed_rows(run(group), take(alone, group)).any()
     return "exact"
@@ -99,13 +99,11 @@ def outcome(seed, out):
 @pytest.mark.parametrize(
     "seeds", [range(24), pytest.param(range(24, 120), marks=pytest.mark.slow)], ids=str
 )
-def test_a_random_graph_is_refused_or_right_in_any_grouping(seeds, tmp_path):
+def test_a_random_graph_is_right_in_any_grouping_unless_it_mixes_rows(seeds, tmp_path):
     outcomes = {}
     for seed in seeds:
         try:
             outcomes[seed] = outcome(seed, tmp_path / str(seed))
         except Exception as error:
             outcomes[seed] = repr(error)
-    usual = ("exact", "refused", "a row is refused")
-    assert {seed: x for seed, x in outcomes.items() if x not in usual} == {}
-    assert Counter(outcomes.values())["exact"] > 0.8 * len(seeds)
+    assert outcomes == {seed: "refused" if mixes_rows(seed) else "exact" for seed in seeds}
