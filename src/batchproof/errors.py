@@ -6,7 +6,7 @@ class BatchproofError(Exception):
 
 
 class InputError(BatchproofError, ValueError):
-    """Rows that cannot be scored. `row` is the position of the culprit, counted from zero."""
+    """Rows that cannot be scored. `row` is the position of the bad one, counted from zero."""
 
     def __init__(self, problem: str, row: int | None = None, column: str | None = None) -> None:
         super().__init__(problem, row, column)
@@ -51,7 +51,8 @@ def brief(value: object, limit: int = 40) -> str:
 
 def counted(count: int, one: str, many: str = "") -> str:
     """A count and its noun: 1 row, 2,000 rows."""
-    return f"{count:,} {one if count == 1 else many or f'{one}s'}"
+    plural = many or f"{one}s"
+    return f"{count:,} {one if count == 1 else plural}"
 
 
 def first_line(error: BaseException) -> str:

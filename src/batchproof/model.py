@@ -75,17 +75,12 @@ class Model:
         """
         schema = self._scorer.schema
         names, inputs = [spec.name for spec in schema.inputs], as_numpy(inputs)
-        if not (
-            isinstance(inputs, Mapping)
-            and all(name in inputs for name in names)
-            # Export drops an input that has no values, and a caller may still send it.
-            and all(name in names or not np.asarray(inputs[name], object).size for name in inputs)
-        ):
+        if not _has_inputs(inputs, names):
             raise InputError(f"Expected a dict with the inputs {names}.")
         tensors = {
             spec.name: schema.encode_tensor(inputs[spec.name], spec) for spec in schema.inputs
         }
-        outputs = self._scorer.run(self._scorer.schema.check(tensors))
+        outputs = self._scorer.run(schema.check(tensors))
         return {name: _stacked(array) for name, array in outputs.items()}
 
     @cached_property
@@ -101,9 +96,18 @@ class Model:
         return f"<Model {name} version {self.version}, {self.arithmetic}, on {self.device}>"
 
 
+def _has_inputs(given: Any, names: list[str]) -> bool:
+    if not isinstance(given, Mapping) or any(name not in given for name in names):
+        return False
+    # Export drops an input that has no values, and a caller may send it as the source took it.
+    return all(name in names or not np.asarray(given[name], object).size for name in given)
+
+
 def _stacked(array: Array) -> Array:
-    even = is_ragged(array) and len({row.shape for row in array}) == 1
-    return np.stack(list(array)) if even else array
+    """Ragged rows as a plain array, if they all have one shape."""
+    if is_ragged(array) and len({row.shape for row in array}) == 1:
+        return np.stack(list(array))
+    return array
 
 
 def load(

@@ -96,7 +96,7 @@ def train(
     # Export it, with its source and a report.
     report = render_report(
         compiled, learned.fitted, tables.readings, tables.notices, parts,
-        name=printable(out.absolute().name), version=folder.survey(out).last_number + 1,
+        name=printable(out.absolute().name), version=folder.full_history(out).last_number + 1,
     )  # fmt: skip
     files = {folder.SOURCE: learned.model.SerializeToString(), folder.REPORT: report.encode()}
     fitted_rows = {FEATURES: np.delete(dataset.features, learned.held_rows, axis=0)}

@@ -17,12 +17,12 @@ from batchproof.bundle.folder import (
     PROMOTED,
     broken_promotion,
     check_needs_no_promotion,
+    checked_history,
     has_hash,
     name_version,
     open_bundle,
     stated_hash,
     versions,
-    whole_history,
 )
 from batchproof.bundle.history import HISTORY, NO_HISTORY, History, Promotion
 from batchproof.errors import BatchproofError, brief
@@ -224,7 +224,7 @@ class Repository:
         history = old.history
         try:
             copying = model.name in self._had_promotion and not (model / HISTORY).exists()
-            history = whole_history(model, had_promotion=copying or bool(old.promoted))
+            history = checked_history(model, had_promotion=copying or bool(old.promoted))
             if history.promoted is None:
                 return Entry(known, self._newest(known, old.current, history), history)
             self._had_promotion.add(model.name)

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import msgspec
 
-from batchproof.bundle.disk import write_durably
+from batchproof.bundle.disk import pretty_json, write_durably
 from batchproof.bundle.history import (
     HISTORY,
     History,
@@ -100,7 +100,7 @@ class _Listing(msgspec.Struct):
     files: dict[str, str]
 
 
-class _Standing(msgspec.Struct):
+class _AfterPromotion(msgspec.Struct):
     """A key of `manifest.json` that is about the model's folder, and so is not in `Manifest`."""
 
     after_promotion: bool = False
@@ -108,10 +108,6 @@ class _Standing(msgspec.Struct):
 
 def sha256(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
-
-
-def pretty_json(value: object) -> bytes:
-    return msgspec.json.format(msgspec.json.encode(value), indent=1) + b"\n"
 
 
 def versions(model: Path) -> list[Path]:
@@ -134,7 +130,7 @@ def version_hashes(model: Path) -> dict[str, str | None]:
     return {path.name: stated_hash(path) for path in versions(model)}
 
 
-def survey(model: Path) -> History:
+def full_history(model: Path) -> History:
     """The stored history, and the versions it lacks: those copied in, or older than it is."""
     paths, history = versions(model), read_history(model)
     known = {record.version for record in history.written}
@@ -157,8 +153,9 @@ def open_bundle(path: Path) -> Bundle:
     if is_hash(path.name) and not path.exists() and versions(path.parent):
         return open_version(path.parent, path.name)
     # In this order, a version written after a promotion is never seen without the promotion.
-    found, history = versions(path), whole_history(path)
-    if (promoted := history.promoted) is None:
+    found, history = versions(path), checked_history(path)
+    promoted = history.promoted
+    if promoted is None:
         newest = _open(found[-1] if found else path)
         check_needs_no_promotion(newest.path, history)
         return newest
@@ -171,8 +168,8 @@ def open_bundle(path: Path) -> Bundle:
     return bundle
 
 
-def whole_history(model: Path, *, had_promotion: bool = False) -> History:
-    """A model that has had a promotion never falls back to its newest version."""
+def checked_history(model: Path, *, had_promotion: bool = False) -> History:
+    """The history, which raises if it has lost a promotion: the newest version must not serve."""
     had_promotion = had_promotion or (model / PROMOTED).exists()
     history = read_history(model)
     if had_promotion and not history.promoted:
@@ -185,10 +182,10 @@ def check_needs_no_promotion(version: Path, history: History) -> None:
     if any(record.version == version.name and not record.found for record in history.written):
         return
     try:
-        standing = msgspec.json.decode((version / MANIFEST).read_bytes(), type=_Standing)
+        stated = msgspec.json.decode((version / MANIFEST).read_bytes(), type=_AfterPromotion)
     except (OSError, ValueError, RecursionError, msgspec.DecodeError):
         return  # It has changed since it was opened, and will be looked at again.
-    if standing.after_promotion or (version / PROMOTED).exists():
+    if stated.after_promotion or (version / PROMOTED).exists():
         raise _promotion_lost(version.parent)
 
 
@@ -276,7 +273,8 @@ def with_hashes(manifest: Manifest, files: Mapping[str, bytes]) -> Manifest:
 
 def write_bundle(model: Path, manifest: Manifest, files: Mapping[str, bytes]) -> Bundle:
     """Add the next version under `model`. Readers see all or none of it."""
-    manifest, draft = with_hashes(manifest, files), model / f".draft-{secrets.token_hex(6)}"
+    manifest = with_hashes(manifest, files)
+    draft = model / f".draft-{secrets.token_hex(6)}"
     draft.mkdir(parents=True)
     try:
         for name, content in files.items():
@@ -290,9 +288,9 @@ def _publish(draft: Path, manifest: Manifest) -> Path:
     """A number is on record before its folder exists, so a kill can skip one but not repeat it."""
     model, model_hash = draft.parent, manifest.files[MODEL]
     with history_lock(model):
-        history, stored = survey(model), msgspec.to_builtins(manifest)
+        history, stored = full_history(model), msgspec.to_builtins(manifest)
         if history.promoted:  # In the manifest, since no copy of a version can load without that.
-            stored |= msgspec.to_builtins(_Standing(after_promotion=True))
+            stored |= msgspec.to_builtins(_AfterPromotion(after_promotion=True))
         write_durably(draft / MANIFEST, pretty_json(stored))
         number = history.last_number
         while True:
@@ -352,7 +350,7 @@ def promote(
     bundle = open_version(model, wanted)
     check(bundle)
     with history_lock(model):
-        history = survey(model)
+        history = full_history(model)
         for record in history.written:
             if record.version == bundle.version and record.hash not in (None, bundle.model_hash):
                 raise BatchproofError(

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import msgspec
 
-from batchproof.bundle.disk import locked, replace_durably
+from batchproof.bundle.disk import locked, pretty_json, replace_durably
 from batchproof.errors import BatchproofError, first_line
 
 # Files, not folders: to Triton, a model's folders are its versions.
@@ -108,5 +108,4 @@ def history_lock(model: Path) -> AbstractContextManager[None]:
 
 
 def save_history(model: Path, history: History) -> None:
-    text = msgspec.json.format(msgspec.json.encode(history), indent=1)
-    replace_durably(model / HISTORY, text + b"\n")
+    replace_durably(model / HISTORY, pretty_json(history))

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 from pathlib import Path
 
-from batchproof.bundle.folder import survey, version_hashes
+from batchproof.bundle.folder import full_history, version_hashes
 from batchproof.bundle.history import History, Written
 from batchproof.bundle.manifest import PROMISES, Column, ImageRecipe, Manifest, Text, text_inputs
 from batchproof.bundle.signature import Signature, signature_of
@@ -223,7 +223,7 @@ def _input_detail(given: Input) -> str:
 
 
 def timeline_lines(model: Path) -> list[str]:
-    history, hashes = survey(model), version_hashes(model)
+    history, hashes = full_history(model), version_hashes(model)
     if not history.written:
         return []
     rows = [("Version", "Hash", "Written (UTC)", "State", "Promoted (UTC)")]

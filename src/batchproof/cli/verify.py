@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from batchproof.bundle.folder import pretty_json
+    from batchproof.bundle.disk import pretty_json
     from batchproof.verify.local import verify_bundle, verify_file
     from batchproof.verify.remote import verify_server
 

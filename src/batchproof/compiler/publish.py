@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 
 from batchproof.bundle import folder
+from batchproof.bundle.disk import pretty_json
 from batchproof.bundle.manifest import CARRIED, CARRIED_FILES, Manifest, Probe
 from batchproof.bundle.stats import Parity, Stats
 from batchproof.compiler.analysis.sample_rows import probe_rows, spread_out
@@ -88,7 +89,7 @@ def publish(
     if packed.manifest.image:
         probe = ImageInput(packed.manifest.image).with_probe(probe)
     manifest, stats = msgspec.structs.replace(packed.manifest, probe=probe), packed.stats
-    files = packed.files | {folder.STATS: folder.pretty_json(stats)}
+    files = packed.files | {folder.STATS: pretty_json(stats)}
     engine = _verified(folder.Bundle(out / "new", folder.with_hashes(manifest, files), files))
     stats = with_scores(stats, manifest, engine.run, packed.real_rows, packed.fitted_rows)
     if folder.NORMS in files and packed.real_rows and not manifest.length:
@@ -96,7 +97,7 @@ def publish(
         stats = _with_usual_spreads(stats, files[folder.NORMS], rows)
     if compare:
         stats = msgspec.structs.replace(stats, parity=(*stats.parity, *compare(Scorer(engine))))
-    return folder.write_bundle(out, manifest, files | {folder.STATS: folder.pretty_json(stats)})
+    return folder.write_bundle(out, manifest, files | {folder.STATS: pretty_json(stats)})
 
 
 def _with_usual_spreads(stats: Stats, norms: bytes, rows: Tensors) -> Stats:

@@ -19,9 +19,12 @@ from batchproof.tensors import Array, Tensors, count_rows, row_lengths, take
 
 def run_shapes(manifest: Manifest, sizes: Sequence[int]) -> list[tuple[int, int]]:
     """The width and the rows of every fixed run, in order. With no open length, the width is 0."""
-    if (length := manifest.length) is None:
+    length = manifest.length
+    if length is None:
         return [(0, size) for size in sorted(sizes)]
-    widths = fixed_widths(length) if length.padding else []
+    if not length.padding:
+        return []
+    widths = fixed_widths(length)
     return sorted({(width, rows_at(width, length, size)) for width in widths for size in sizes})
 
 
@@ -36,40 +39,42 @@ class BoundRunner:
         self, session: Session, manifest: Manifest, sizes: Sequence[int], card: int | None = None
     ) -> None:
         self.session = session
-        self._open = manifest.open_inputs
-        self._new_slot = partial(_Slot, session, manifest, card=card)
+        self._open_inputs = manifest.open_inputs
+        self._new_buffers = partial(_Buffers, session, manifest, card)
         self._on_card = card is not None
-        self._free: dict[tuple[int, int], SimpleQueue[_Slot]] = {}
-        for number, shape in enumerate(run_shapes(manifest, sizes), 1):
+        self._free: dict[tuple[int, int], SimpleQueue[_Buffers]] = {}
+        for graph_id, shape in enumerate(run_shapes(manifest, sizes), start=1):
             self._free[shape] = SimpleQueue()
-            self._free[shape].put(self._new_slot(shape, number))
+            self._free[shape].put(self._new_buffers(*shape, graph_id))
 
     def __call__(self, inputs: Tensors) -> Tensors:
-        rows = count_rows(inputs)
-        width = row_lengths(take(inputs, slice(1)), self._open)[0] if self._open else 0
+        rows, width = count_rows(inputs), 0
+        if self._open_inputs:
+            width = row_lengths(take(inputs, slice(1)), self._open_inputs)[0]
         shape = next(shape for shape in self._free if shape[0] == width and shape[1] >= rows)
         free = self._free[shape]
         try:
-            slot = free.get(block=self._on_card)
+            buffers = free.get(block=self._on_card)
         except Empty:
-            slot = self._new_slot(shape, 0)
+            buffers = self._new_buffers(*shape, graph_id=0)
         try:
-            return slot.run(inputs, rows)
+            return buffers.run(inputs, rows)
         finally:
-            free.put(slot)
+            free.put(buffers)
 
 
-class _Slot:
+class _Buffers:
+    """The inputs and outputs of a run of one shape, bound to the session."""
+
     def __init__(
         self,
         session: Session,
         manifest: Manifest,
-        shape: tuple[int, int],
-        number: int,
         card: int | None,
+        width: int,
+        size: int,
+        graph_id: int,
     ) -> None:
-        self.width, self.size = width, size = shape
-
         def allocate(spec: TensorSpec) -> ort.OrtValue:
             place = ("cpu", 0) if card is None else ("cuda", card)
             shape = [size, *spec.at(width).shape]
@@ -87,7 +92,7 @@ class _Slot:
         for name, buffer in self._outputs.items():
             self._binding.bind_ortvalue_output(name, buffer)
         self._options = ort.RunOptions()
-        self._options.add_run_config_entry("gpu_graph_id", str(number))
+        self._options.add_run_config_entry("gpu_graph_id", str(graph_id))
         self._copies_are_async = card is not None
 
     def run(self, inputs: Tensors, rows: int) -> Tensors:
@@ -104,6 +109,8 @@ class _Slot:
 
 
 class UnboundRunner:
+    """Runs rows in whatever shape they come."""
+
     def __init__(self, session: Session, manifest: Manifest) -> None:
         self.session = session
         self._names = [spec.name for spec in manifest.graph_outputs]

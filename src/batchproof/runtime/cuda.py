@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import onnxruntime as ort
 
@@ -10,7 +11,7 @@ from batchproof.bundle.manifest import Manifest
 from batchproof.errors import DeviceError
 from batchproof.runtime import cuda_thread
 from batchproof.runtime.binding import BoundRunner, UnboundRunner, run_shapes
-from batchproof.runtime.devices import device_error, gist
+from batchproof.runtime.devices import cuda_words, device_error
 from batchproof.runtime.padding import filled_run
 from batchproof.runtime.session import Session, open_session
 from batchproof.tensors import Tensors, changed_rows
@@ -19,14 +20,20 @@ from batchproof.tensors import Tensors, changed_rows
 # but only a load captures, so it is enough that models load one at a time.
 _LOADER = ThreadPoolExecutor(1, thread_name_prefix="cuda-loader")
 
-_ERRORS = 3
+_LOG_ERRORS_ONLY = 3
 
-# (capture a CUDA graph, allow nodes on the CPU), best first, and what each step down means.
-# A capture allows only arithmetic on shapes there, which onnxruntime always keeps on the CPU.
-_MODES = [(True, True), (False, False), (False, True)]
-_NOTES = [
-    "The model cannot be captured as a CUDA graph, and runs uncaptured",
-    "Some of the model's nodes have no CUDA kernel, and run on the CPU",
+
+class _Mode(NamedTuple):
+    capture: bool  # as a CUDA graph
+    cpu_fallback: bool
+    note: str  # for the user, if a model cannot be run this way and goes on to the next
+
+
+# The best first. A capture needs the CPU for arithmetic on shapes, and allows nothing else there.
+_MODES = [
+    _Mode(True, True, "The model cannot be captured as a CUDA graph, and runs uncaptured"),
+    _Mode(False, False, "Some of the model's nodes have no CUDA kernel, and run on the CPU"),
+    _Mode(False, True, ""),
 ]
 
 
@@ -57,29 +64,30 @@ class CudaRunner:
         return cuda_thread.call(self._card, lambda: self._held[0](inputs))
 
     def _load(self, model: bytes, manifest: Manifest, sizes: Sequence[int]) -> None:
-        ort.set_default_logger_severity(_ERRORS)  # It warns of plugins that are not needed.
+        # It warns of plugins that are not needed.
+        ort.set_default_logger_severity(_LOG_ERRORS_ONLY)
         cuda_thread.start()
-        for step, (capture, mixed) in enumerate(_MODES):
-            if capture and not run_shapes(manifest, sizes):
+        for mode in _MODES:
+            if mode.capture and not run_shapes(manifest, sizes):
                 continue
             try:
                 with cuda_thread.releasing_frames():
-                    self._held.append(self._open(model, manifest, sizes, capture, mixed))
-                self._warm(manifest, sizes, capture)
+                    self._held.append(self._open(model, manifest, sizes, mode))
+                self._warm(manifest, sizes, mode.capture)
                 return
             except Exception as error:
-                cuda_thread.post(self._card, self._held.clear).exception()
-                if step == len(_NOTES) or isinstance(error, DeviceError) or device_error(error):
+                cuda_thread.post(self._card, self._held.clear).exception()  # which waits for it
+                if mode is _MODES[-1] or isinstance(error, DeviceError) or device_error(error):
                     raise
-                self.notes.append(f"{_NOTES[step]}: {gist(error)}.")
+                self.notes.append(f"{mode.note}: {cuda_words(error)}.")
 
     def _open(
-        self, model: bytes, manifest: Manifest, sizes: Sequence[int], capture: bool, mixed: bool
+        self, model: bytes, manifest: Manifest, sizes: Sequence[int], mode: _Mode
     ) -> BoundRunner | UnboundRunner:
         session = open_session(
             model,
-            cuda=provider_options(self._card, capture=capture),
-            config={"session.disable_cpu_ep_fallback": str(int(not mixed))},
+            cuda=provider_options(self._card, capture=mode.capture),
+            config={"session.disable_cpu_ep_fallback": "0" if mode.cpu_fallback else "1"},
         )
         # A session that asked for CUDA and could not have it runs on the CPU without a word.
         if session.get_providers()[0] != "CUDAExecutionProvider":

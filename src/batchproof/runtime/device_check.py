@@ -31,43 +31,49 @@ class DeviceCheck:
         sizes = [1, count_rows(inputs)]
         run = open_runner(form(self.file.read_bytes()), self.manifest(), sizes, card, threads=1).run
         wrong = set()
-        for rows in map(slice, sizes):
-            ours, right = run(take(inputs, rows)), take(expected, rows)
+        for size in sizes:
+            ours, right = run(take(inputs, slice(size))), take(expected, slice(size))
             wrong |= {name for name in right if changed_rows({name: ours[name]}, right).any()}
         return tuple(words for name, words in self.operations.items() if name in wrong)
 
     def manifest(self) -> Manifest:
         """What a runner needs to know of the graph. The probe is the cases."""
-        sides = self.cases()
-        inputs, outputs = (
-            tuple(TensorSpec(name, x.dtype.name, x.shape[1:]) for name, x in side.items())
-            for side in sides
-        )
-        given, expected = ({name: x.tobytes() for name, x in side.items()} for side in sides)
+        inputs, outputs = self.cases()
         return Manifest(
             arithmetic="exact",
             run_rows=ROWS,
             error=0,
-            inputs=inputs,
-            outputs=outputs,
+            inputs=_specs(inputs),
+            outputs=_specs(outputs),
             table=None,
             files={},
-            probe=Probe(given, expected),
+            probe=Probe(_as_bytes(inputs), _as_bytes(outputs)),
         )
 
     def build(self) -> bytes:
         import onnx.parser
 
-        manifest, types = self.manifest(), {"float32": "float", "float64": "double"}
-        inputs, outputs = (
-            ", ".join(
-                f"{types[s.dtype]}[batch, {str(s.shape).strip('(,)')}] {s.name}" for s in side
-            )
-            for side in (manifest.inputs, manifest.outputs)
-        )
+        inputs, outputs = map(_declarations, self.cases())
         header = f'<ir_version: 10, opset_import: ["": 18]> {self.file.stem}'
         model = onnx.parser.parse_model(f"{header} ({inputs}) => ({outputs}) {{{self.nodes}}}")
         model.graph.initializer.extend(
             onnx.numpy_helper.from_array(x, name) for name, x in self.constants().items()
         )
         return model.SerializeToString()
+
+
+def _specs(tensors: Tensors) -> tuple[TensorSpec, ...]:
+    return tuple(TensorSpec(name, x.dtype.name, x.shape[1:]) for name, x in tensors.items())
+
+
+def _as_bytes(tensors: Tensors) -> dict[str, bytes]:
+    return {name: x.tobytes() for name, x in tensors.items()}
+
+
+def _declarations(tensors: Tensors) -> str:
+    """In ONNX's text syntax, such as `float[batch, 2, 3] x`."""
+    declared = []
+    for name, x in tensors.items():
+        kind = "float" if x.dtype == "float32" else "double"
+        declared.append(f"{kind}[batch, {', '.join(map(str, x.shape[1:]))}] {name}")
+    return ", ".join(declared)

@@ -145,7 +145,9 @@ def device_error(error: Exception) -> DeviceError | None:
             "GPU), use fewer workers, or export the model with a smaller --run-rows."
         )
     if _DEVICE_FAILURE.search(str(error)):
-        return DeviceLostError(f"The GPU failed, and the process must restart: {gist(error)}.")
+        return DeviceLostError(
+            f"The GPU failed, and the process must restart: {cuda_words(error)}."
+        )
     return None
 
 
@@ -155,15 +157,15 @@ def startup_problem(card: int, error: Exception) -> str:
         return str(error)
     if _NO_CODE.search(str(error)):
         return (
-            f"onnxruntime {ort.__version__} has no code for GPU {card}: {gist(error)}. Install a "
-            "build for the card's compute capability."
+            f"onnxruntime {ort.__version__} has no code for GPU {card}: {cuda_words(error)}. "
+            "Install a build for the card's compute capability."
         )
     if (fault := device_error(error)) and not isinstance(fault, DeviceLostError):
         raise fault from error
-    return f"GPU {card} fails on a small test graph: {gist(error)}."
+    return f"GPU {card} fails on a small test graph: {cuda_words(error)}."
 
 
-def gist(error: Exception) -> str:
+def cuda_words(error: Exception) -> str:
     """CUDA's own words in an error of onnxruntime's or, if it has none, the first line."""
     found = _CUDA_WORDS.search(str(error))
     return found[0].rstrip(". ") if found else first_line(error)

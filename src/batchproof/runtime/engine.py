@@ -10,7 +10,7 @@ from batchproof.bundle.manifest import CARRIED, CARRIED_FILES, Manifest
 from batchproof.errors import BatchproofError, InputError, first_line
 from batchproof.runtime.binding import run_shapes
 from batchproof.runtime.cores import usable_cores
-from batchproof.runtime.devices import device_error, gist
+from batchproof.runtime.devices import cuda_words, device_error
 from batchproof.runtime.integers import for_device
 from batchproof.runtime.padding import (
     filled_run,
@@ -36,7 +36,7 @@ from batchproof.tensors import (
 )
 
 # Up to this many columns, a chunk of a file holds several runs.
-_NARROW = 100
+_FEW_COLUMNS = 100
 
 
 class Engine:
@@ -68,12 +68,13 @@ class Engine:
         self.manifest = bundle.manifest if self._card is None else for_a_card(bundle.manifest)
         self.threads = (threads or usable_cores()) if self._card is None else 1
         # Threads within a run change float32 sums, so there they take whole runs instead.
-        # So they do for a narrow table in bulk, whose nodes are too small to be worth sharing.
+        # So they do for a small table in bulk, whose nodes are too small to be worth sharing.
         table = bundle.manifest.table
-        narrow = table is not None and len(table.columns) <= _NARROW
-        shared = self._exact and not (bulk and narrow)
-        self._threads_in_a_run = self.threads if shared else 1
-        self._parallel = ParallelRuns(1 if shared else self.threads)
+        few_columns = table is not None and len(table.columns) <= _FEW_COLUMNS
+        if self._exact and not (bulk and few_columns):
+            self._threads_in_a_run, self._parallel = self.threads, ParallelRuns(1)
+        else:
+            self._threads_in_a_run, self._parallel = 1, ParallelRuns(self.threads)
         try:
             self._load(model)
         except InputError as error:
@@ -143,7 +144,7 @@ class Engine:
             raise
         except Exception as error:
             raise device_error(error) or BatchproofError(
-                f"onnxruntime cannot load {self.bundle.path / MODEL}: {gist(error)}."
+                f"onnxruntime cannot load {self.bundle.path / MODEL}: {cuda_words(error)}."
             ) from error
         self.notes += [note for note in runner.notes if note not in self.notes]
 
@@ -169,8 +170,8 @@ class Engine:
     def _check_files(self, metadata: Mapping[str, str]) -> None:
         files = self.manifest.files
         for name, key in CARRIED_FILES.items():
-            unused = name == TOKENIZER and self.manifest.tokenizer != (name in files)
-            if metadata.get(key) != files.get(name) or unused:
+            contradicts_flag = name == TOKENIZER and self.manifest.tokenizer != (name in files)
+            if metadata.get(key) != files.get(name) or contradicts_flag:
                 raise BatchproofError(
                     f"The {name} of {self.bundle.path} is not the one that its model was exported "
                     "with. Restore the bundle, or export the model again."
@@ -188,51 +189,48 @@ class Engine:
 
     def _replays(self, inputs: Tensors, sizes: Sequence[int]) -> Iterator[tuple[Array, Tensors]]:
         """Some of the probe's rows and their outputs: in runs of each size, and then padded."""
-        manifest, count = self.manifest, count_rows(inputs)
-        own = 0
-        if length := manifest.length:
-            own = int(row_lengths(inputs, manifest.open_inputs)[0])
-        for size in sorted({count, *(rows_at(own, length, s) if length else s for s in sizes)}):
+        manifest, length, count = self.manifest, self.manifest.length, count_rows(inputs)
+        run_sizes = set(sizes)
+        if length:
+            probe_length = int(row_lengths(inputs, manifest.open_inputs)[0])
+            run_sizes = {rows_at(probe_length, length, size) for size in sizes}
+        for size in sorted({count, *run_sizes}):
             rows = np.arange(size) % count
             yield rows, self.run(take(inputs, rows))
         if not (length and length.padding):
             return
+        # A GPU captures each shape apart. On the CPU, one wider run stands for them all.
+        wider = fixed_width(probe_length + 1, length)
         for width, size in run_shapes(manifest, sizes):
-            # A GPU captures each shape apart. On the CPU, one wider run stands for them all.
-            if width >= own if self._card is not None else width == fixed_width(own + 1, length):
+            if width == wider or (self._card is not None and width >= probe_length):
                 rows = np.arange(size) % count
                 yield rows, run_at(self._runner, manifest, take(inputs, rows), width)
 
     def _position_matters(self) -> bool:
         """Try every probe row in every place of a run. A pass is evidence, not proof."""
-        inputs, _ = self.manifest.probe_rows()
-        count = count_rows(inputs)
         if self.run_rows == 1:
             return False
+        inputs, _ = self.manifest.probe_rows()
+        count = count_rows(inputs)
         alone = join([self.run(row) for row in split(inputs, 1)])
-        rotations = ((np.arange(self.run_rows) + shift) % count for shift in range(count))
-        return self._position_matters_at_some_width() or any(
-            changed_rows(self.run(take(inputs, rows)), take(alone, rows)).any()
-            for rows in rotations
-        )
-
-    def _position_matters_at_some_width(self) -> bool:
-        """The probe has one length, and each width may take other kernels."""
+        for shift in range(count):
+            rows = (np.arange(self.run_rows) + shift) % count
+            if changed_rows(self.run(take(inputs, rows)), take(alone, rows)).any():
+                return True
+        # The probe has one length, and each width may take other kernels.
         for width, size in run_shapes(self.manifest, [self.run_rows]):
             if width and size > 1:
                 run = filled_run(self.manifest, width, size)
                 moved = np.roll(np.arange(size), 1)
-                if changed_rows(
-                    self._runner(take(run, moved)), take(self._runner(run), moved)
-                ).any():
+                expected = take(self._runner(run), moved)
+                if changed_rows(self._runner(take(run, moved)), expected).any():
                     return True
         return False
 
 
 def _failure(error: Exception) -> BatchproofError:
-    return device_error(error) or InputError(
-        f"The model fails: {first_line(error).rpartition('Status Message: ')[2]}."
-    )
+    _, _, message = first_line(error).rpartition("Status Message: ")
+    return device_error(error) or InputError(f"The model fails: {message}.")
 
 
 def padded_sizes(run_rows: int) -> list[int]:

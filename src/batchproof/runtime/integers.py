@@ -1,10 +1,9 @@
 """Products of bytes on a device. The file defines the integers, and the device picks their type.
 
-A file's bytes have no sign, and stand about a zero of 128, which every processor multiplies
-rightly. With a sign they stand for the same integers. A signed right side is quicker, but without
-VNNI that kernel adds pairs of products in 16 bits, which saturates, silently, unless one side has
-only 7 bits. CUDA has a kernel only for a sign on both sides. So a form is used only once the device
-has got its worst cases right.
+A file stores uint8 with a zero point of 128, which every processor multiplies rightly. The same
+integers can be int8. An int8 right side is quicker, but without VNNI that kernel adds pairs of
+products in 16 bits, which saturates, silently, unless one side has only 7 bits. CUDA has a kernel
+only for int8 on both sides. So a form is used only once the device has got its worst cases right.
 """
 
 from collections.abc import Sequence
@@ -15,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from batchproof.runtime.device_check import ROWS, DeviceCheck
-from batchproof.tensors import Tensors
+from batchproof.tensors import Array, Tensors
 
 # How the names of a side's constants start: its weights, and the zero that types its activations.
 LEFT, RIGHT = "left_bytes", "right_bytes"
@@ -116,7 +115,8 @@ def _model_type() -> Any:
     """As much of ONNX's schema as leads to a constant's bytes. Protobuf keeps the rest unread."""
     from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
-    file, field = descriptor_pb2.FileDescriptorProto(name="f"), descriptor_pb2.FieldDescriptorProto
+    file = descriptor_pb2.FileDescriptorProto(name="f")
+    field = descriptor_pb2.FieldDescriptorProto
     tensor = file.message_type.add(name="Tensor").field
     tensor.add(name="data_type", number=2, type=field.TYPE_INT32)
     tensor.add(name="name", number=8, type=field.TYPE_STRING)
@@ -124,20 +124,24 @@ def _model_type() -> Any:
     graph = file.message_type.add(name="Graph").field
     graph.add(name="initializer", number=5, type_name="Tensor", label=field.LABEL_REPEATED)
     file.message_type.add(name="Model").field.add(name="graph", number=7, type_name="Graph")
-    (pool := descriptor_pool.DescriptorPool()).Add(file)
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(file)
     return message_factory.GetMessageClass(pool.FindMessageTypeByName("Model"))
 
 
-def _weights() -> Any:
-    """The largest and the least byte throughout, then the two by turns, then every byte."""
+def _weights() -> Array:
+    """Four rows: the largest byte, the least, those two in alternating pairs, and every byte."""
     places = np.arange(_TERMS)
-    return np.array(
-        [places * 0 + 127, places * 0 - 128, 127 - places // 2 % 2 * 255, places % 256 - 128]
-    )
+    largest, least = np.full(_TERMS, 127), np.full(_TERMS, -128)
+    alternating = np.where(places // 2 % 2, least, largest)
+    return np.array([largest, least, alternating, places % 256 - 128])
 
 
 def constants() -> Tensors:
-    whole = {f"{side}_zero": 0 for side in (LEFT, RIGHT, SEVEN_BIT_RIGHT)} | {
+    whole: dict[str, Array | int] = {
+        f"{LEFT}_zero": 0,
+        f"{RIGHT}_zero": 0,
+        f"{SEVEN_BIT_RIGHT}_zero": 0,
         f"{LEFT}_lowest": -ZERO,
         f"{SEVEN_BIT_RIGHT}_low": -64,
         f"{SEVEN_BIT_RIGHT}_weights": _weights().T,

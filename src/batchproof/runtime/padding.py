@@ -1,4 +1,7 @@
-"""Rows of different lengths as rectangular runs. A run's width is the length it is padded to."""
+"""Rows of different lengths as rectangular runs.
+
+A run's width is the length that it is padded to, and its places are its rows times its width.
+"""
 
 from collections.abc import Callable, Iterator
 
@@ -15,6 +18,7 @@ Run = Callable[[Tensors], Tensors]
 _NARROWEST = 8
 # A run may always hold this many places of padding, and otherwise a quarter of its size.
 _FREE_PADDING = 16
+# A GPU's run has this many times the places of the processor's, up to a limit.
 _CARD_FACTOR, _MOST_PLACES = 16, 2**14
 
 
@@ -53,12 +57,10 @@ def plan_runs(
         size = int(sizes[row])
         needed = fixed_width(size, length) if fixed else size
         places = needed * (len(rows) + 1)
-        similar = needed == width or (
-            length.padding
-            and not fixed
-            and places - filled - size <= max(_FREE_PADDING, places // 4)
-        )
-        if rows and not (similar and len(rows) < rows_at(needed, length, run_rows)):
+        little_padding = places - filled - size <= max(_FREE_PADDING, places // 4)
+        fits = needed == width or (length.padding and not fixed and little_padding)
+        has_room = len(rows) < rows_at(needed, length, run_rows)
+        if rows and not (fits and has_room):
             yield rows, width
             rows, filled = [], 0
         rows.append(row)

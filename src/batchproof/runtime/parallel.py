@@ -16,17 +16,19 @@ _WORTH_A_THREAD = 0.0002
 
 
 class ParallelRuns:
-    """The caller's thread is one of `count`. Callers that overlap share the others."""
+    """The caller's thread is one of `count`. Callers that overlap share the others, the helpers."""
 
     def __init__(self, count: int) -> None:
-        self._others = count - 1
+        self._helpers = count - 1
         self._pool = ThreadPoolExecutor(count - 1, "run") if count > 1 else None
-        self._quick = False  # as the last runs were; the clock may decide, since no bit follows it
+        # Whether the last runs were too quick for a thread. No bit depends on it.
+        self._quick = False
 
     def map(self, run: Callable[[T], Tensors], parts: Sequence[T]) -> list[Tensors]:
         if self._pool is None or len(parts) == 1:
             return [run(part) for part in parts]
-        waiting, outputs = deque(enumerate(parts)), dict[int, Tensors]()
+        waiting = deque(enumerate(parts))
+        outputs: dict[int, Tensors] = {}
 
         def work() -> int:
             """Take runs until none is left, and count them."""
@@ -43,15 +45,15 @@ class ParallelRuns:
                     raise
                 made += 1
 
-        wanted = 0 if self._quick else min(self._others, len(parts) - 1)
-        others = []
+        wanted = 0 if self._quick else min(self._helpers, len(parts) - 1)
+        helpers = []
         with suppress(RuntimeError):  # If no thread can start, the caller makes the runs itself.
             for _ in range(wanted):
-                others.append(self._pool.submit(work))
+                helpers.append(self._pool.submit(work))
         began = time.thread_time()
         if made := work():
             self._quick = time.thread_time() - began < made * _WORTH_A_THREAD
-        for other in others:
-            if not other.cancel():  # A thread that is still busy elsewhere is not waited for.
-                other.result()
+        for helper in helpers:
+            if not helper.cancel():  # A thread that is still busy elsewhere is not waited for.
+                helper.result()
         return [outputs.pop(index) for index in range(len(parts))]

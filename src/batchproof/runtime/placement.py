@@ -17,13 +17,7 @@ def place(manifest: Manifest, model: bytes, device: str) -> tuple[int | None, li
     """The index of the GPU to use, or None for the CPU, and why `auto` settled for the CPU."""
     card, notes = choose_card(device)
     if card is not None:
-        problem = (
-            _unchecked_indices(manifest, model)
-            or (_has_trees(model) if device == "auto" else None)
-            or _cannot_compute(card, misrounded)
-            or (_cannot_compute(card, miscomputed) if manifest.precision != "full" else None)
-            or _rounding_problem(manifest, card)
-        )
+        problem = _gpu_problem(manifest, model, card, required=device != "auto")
         if problem is None:
             return card, notes
         notes = [fall_back(device, problem)]
@@ -32,23 +26,27 @@ def place(manifest: Manifest, model: bytes, device: str) -> tuple[int | None, li
     return None, notes
 
 
-def _unchecked_indices(manifest: Manifest, model: bytes) -> str | None:
-    """From format 2 a graph checks its own indices. A trained model's are all constants."""
-    if manifest.format > 1 or manifest.table or not any(_may_hold(model, op) for op in _INDEXING):
-        return None
-    return (
-        "This model is in bundle format 1 and looks values up by index, so a GPU could answer a "
-        "row whose index is out of range. Export it again to run it on one."
-    )
+def _gpu_problem(manifest: Manifest, model: bytes, card: int, *, required: bool) -> str | None:
+    # From format 2 a graph checks its own indices. A trained model's are all constants.
+    unchecked = manifest.format < 2 and not manifest.table
+    if unchecked and any(_may_contain(model, op) for op in _INDEXING):
+        return (
+            "This model is in bundle format 1 and looks values up by index, so a GPU could answer "
+            "a row whose index is out of range. Export it again to run it on one."
+        )
+    if not required and _may_contain(model, "TreeEnsembleRegressor"):
+        return "CUDA has no kernel for trees."
+    if problem := _cannot_compute(card, misrounded):
+        return problem
+    if manifest.precision != "full" and (problem := _cannot_compute(card, miscomputed)):
+        return problem
+    return _rounding_problem(manifest, card)
 
 
-def _has_trees(model: bytes) -> str | None:
-    return "CUDA has no kernel for trees." if _may_hold(model, "TreeEnsembleRegressor") else None
-
-
-def _may_hold(model: bytes, op: str) -> bool:
+def _may_contain(model: bytes, op: str) -> bool:
     """Serving has no `onnx` to parse with, so this looks for the bytes of a node's `op_type`."""
-    return b"\x22%c%s" % (len(op), op.encode()) in model
+    tag = b"\x22"  # protobuf's for field 4, with a length
+    return tag + bytes([len(op)]) + op.encode() in model
 
 
 @cache

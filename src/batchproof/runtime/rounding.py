@@ -76,12 +76,13 @@ def hard_cases() -> tuple[Tensors, Tensors]:
     a, b = rng.uniform(1, 2, (2, ROWS, WIDTH))
     a32, b32 = a.astype(np.float32), b.astype(np.float32)
     per_row = rng.uniform(1, 2, (ROWS, 1))
-    # Subtracting this cancels a product's top 24 bits, and lays bare whether it was rounded.
+    # Subtracting this cancels a product's top 24 bits, and so shows whether it was rounded.
     near_ab = (a * b).astype(np.float32).astype(np.float64)
     terms = rng.integers(_MOST * 7 // 8, _MOST, (ROWS, WIDTH))
     # 27 bits, which float32 cannot hold, by 20.
     heads = rng.integers(7 * 2**24, 2**27, (ROWS, 2, 3, WIDTH))
-    whole, weights, bias = heads[:, 0, 0], *(fixed[x].astype(np.int64) for x in ("weights", "bias"))
+    whole = heads[:, 0, 0]
+    weights, bias = fixed["weights"].astype(np.int64), fixed["bias"].astype(np.int64)
     head_weights = rng.choice(weights.ravel(), (ROWS, 2, WIDTH, 3))
 
     inputs = _float64(a=a, b=b, per_row=per_row, near_ab=near_ab, minus_near_ab=-near_ab)
