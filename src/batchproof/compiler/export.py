@@ -28,7 +28,7 @@ from batchproof.compiler.judge.table_models import compare_on_tables
 from batchproof.compiler.origin import record_origin
 from batchproof.compiler.pipeline import compile_model
 from batchproof.compiler.publish import pack, publish
-from batchproof.compiler.reasons import describe_reasons, find_basis
+from batchproof.compiler.reason_basis import describe_reasons, find_basis
 from batchproof.compiler.stages import Compiled
 from batchproof.errors import BatchproofError
 from batchproof.memory import release_memory

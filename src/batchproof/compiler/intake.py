@@ -19,7 +19,7 @@ from batchproof.compiler.frontend.imported import Imported
 from batchproof.compiler.onnx_file import input_specs, read_onnx
 from batchproof.compiler.origin import file_input, source_inputs
 from batchproof.compiler.pipeline import carried
-from batchproof.compiler.reasons import Reference, read_reference
+from batchproof.compiler.reason_basis import Reference, read_reference
 from batchproof.errors import BatchproofError, InputError
 from batchproof.options.exporting import ExportOptions
 from batchproof.schema import (

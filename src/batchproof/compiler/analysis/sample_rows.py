@@ -11,7 +11,7 @@ from batchproof.compiler.ir.evaluate import run_graph
 from batchproof.compiler.ir.graph import Graph
 from batchproof.compiler.ir.layout import Layouts, largest_row
 from batchproof.compiler.operators import operator_for
-from batchproof.compiler.operators.arithmetic import guard_divisor
+from batchproof.compiler.operators.ieee_arithmetic import guard_divisor
 from batchproof.compiler.operators.operator import Kind
 from batchproof.errors import BatchproofError
 from batchproof.schema.columns import Columns

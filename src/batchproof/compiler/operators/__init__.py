@@ -3,9 +3,9 @@
 from batchproof.compiler.ir.graph import Node
 from batchproof.compiler.operators import (
     activations,
-    arithmetic,
     comparisons,
     dense,
+    ieee_arithmetic,
     inexact,
     moves,
     normalization,
@@ -27,7 +27,7 @@ FAMILIES = {
     "Norms": normalization.OPERATORS,
     "Along an axis": order.OPERATORS,
     "Activations": activations.OPERATORS,
-    "Arithmetic": arithmetic.OPERATORS | powers.OPERATORS,
+    "Arithmetic": ieee_arithmetic.OPERATORS | powers.OPERATORS,
     "Comparisons": comparisons.OPERATORS,
     "Shapes": moves.OPERATORS,
     "Trees": tree_ensembles.OPERATORS,

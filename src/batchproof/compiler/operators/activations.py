@@ -8,7 +8,7 @@ from batchproof.compiler.exact import functions
 from batchproof.compiler.exact.context import Context
 from batchproof.compiler.ir.builder import Operand, Value
 from batchproof.compiler.ir.graph import Node
-from batchproof.compiler.operators.arithmetic import extreme
+from batchproof.compiler.operators.ieee_arithmetic import extreme
 from batchproof.compiler.operators.operator import (
     Example,
     Kind,
