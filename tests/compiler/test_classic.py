@@ -10,7 +10,7 @@ from onnx.reference import ReferenceEvaluator
 from batchproof import BatchproofError
 from batchproof.compiler.analysis import float32_steps
 from batchproof.compiler.analysis.float64 import run_float64
-from batchproof.compiler.ir.evaluate import run_graph
+from batchproof.compiler.ir.execute import run_graph
 from batchproof.compiler.operators import tree_ensembles
 from batchproof.compiler.pipeline import compile_model
 from batchproof.runtime.engine import Engine

@@ -8,7 +8,7 @@ import pytest
 from batchproof import InputError, load
 from batchproof.compiler.analysis import float32_steps
 from batchproof.compiler.analysis.float64 import run_float64
-from batchproof.compiler.ir.evaluate import run_graph
+from batchproof.compiler.ir.execute import run_graph
 from batchproof.compiler.pipeline import compile_model
 from tests.graphs import export, graph, plain, simple
 from tests.rationals import rewritten

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from batchproof.compiler.analysis import batch_axis
 from batchproof.compiler.fold.batch_norms import fold_norms
 from batchproof.compiler.frontend.tidy import tidy
-from batchproof.compiler.ir.evaluate import run_graph
+from batchproof.compiler.ir.execute import run_graph
 from batchproof.compiler.onnx_file import input_specs, read_onnx
 from batchproof.compiler.pipeline import compile_model
 from tests.graphs import error, plain, rows_for, simple

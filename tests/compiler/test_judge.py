@@ -17,8 +17,8 @@ from sklearn.pipeline import make_pipeline
 from batchproof import ParityError
 from batchproof.bundle.folder import open_bundle
 from batchproof.compiler.frontend import fitted
-from batchproof.compiler.frontend.estimators import categories, formulas, read
-from batchproof.compiler.frontend.estimators.features import Features
+from batchproof.compiler.frontend.estimators import categorical, formulas, read
+from batchproof.compiler.frontend.estimators.symbolic import Features
 from tests.estimators import classes_from, exported, fit, patients
 
 ROWS, RISK = patients(300, 0)
@@ -52,9 +52,9 @@ def moves_the_edges(patch):
 
 
 def swaps_two_rare_categories(patch):
-    look_up, swap = categories.look_up, {"None": "abroad", "abroad": "None"}
+    look_up, swap = categorical.look_up, {"None": "abroad", "abroad": "None"}
     patch.setattr(
-        categories,
+        categorical,
         "look_up",
         lambda x, known, table: look_up(x, [swap.get(c, c) for c in known], table),
     )

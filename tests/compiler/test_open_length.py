@@ -9,7 +9,7 @@ from onnx import numpy_helper
 
 from batchproof import BatchproofError
 from batchproof.compiler.exact import functions, grid
-from batchproof.compiler.ir.evaluate import run_graph
+from batchproof.compiler.ir.execute import run_graph
 from batchproof.compiler.pipeline import compile_model
 from batchproof.tensors import changed_rows
 from tests.bert import POSITIONS, VOCABULARY, bert

@@ -6,7 +6,7 @@ import pytest
 from batchproof import BatchproofError, load
 from batchproof.compiler.analysis.batch_axis import find_layouts
 from batchproof.compiler.exact.context import NoExactFormError
-from batchproof.compiler.ir.evaluate import open_graph
+from batchproof.compiler.ir.execute import open_graph
 from batchproof.compiler.lowering.lower import make_exact
 from batchproof.compiler.lowering.ranges import find_bounds
 from batchproof.compiler.onnx_file import RUNTIME_ERRORS

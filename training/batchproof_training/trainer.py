@@ -12,7 +12,7 @@ from batchproof.bundle import folder
 from batchproof.bundle.decision import NO_CUTOFF, Decision, check_successor, cutoff_of
 from batchproof.bundle.manifest import Table
 from batchproof.bundle.stats import Input, Score, Stats, Verdict
-from batchproof.compiler.ir.evaluate import run_graph
+from batchproof.compiler.ir.execute import run_graph
 from batchproof.compiler.origin import file_input, record_origin
 from batchproof.compiler.pipeline import compile_model
 from batchproof.compiler.publish import pack, publish

@@ -10,7 +10,7 @@ from batchproof.compiler.analysis.sample_rows import hard_rows, judged_rows
 from batchproof.compiler.exact.accuracy import TOO_LARGE
 from batchproof.compiler.exact.context import NoExactFormError
 from batchproof.compiler.frontend.classes import are_shares, log_shares
-from batchproof.compiler.ir.evaluate import open_graph, relative_error, run_graph, run_reference
+from batchproof.compiler.ir.execute import open_graph, relative_error, run_graph, run_reference
 from batchproof.compiler.ir.graph import Graph, Node
 from batchproof.compiler.ir.layout import largest_row
 from batchproof.compiler.judge import parity

@@ -17,12 +17,12 @@ from batchproof.bundle.decision import NO_CUTOFF, check_successor
 from batchproof.bundle.manifest import open_axes
 from batchproof.bundle.stats import Parity
 from batchproof.bundle.summary import column_lines, export_lines, length_lines, meaning_lines
-from batchproof.compiler.frontend.calibration import Calibration
+from batchproof.compiler.frontend.calibration_rows import Calibration
 from batchproof.compiler.frontend.classes import find_prediction, with_both_classes
 from batchproof.compiler.frontend.imported import Imported
 from batchproof.compiler.frontend.sources import import_source
 from batchproof.compiler.intake import Intake, take_in
-from batchproof.compiler.ir.evaluate import open_graph, runtime_errors
+from batchproof.compiler.ir.execute import open_graph, runtime_errors
 from batchproof.compiler.judge.comparison import SEARCHED_ROWS, Expected, compare, expectations
 from batchproof.compiler.judge.table_models import compare_on_tables
 from batchproof.compiler.origin import record_origin

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from batchproof.compiler.ir.evaluate import open_graph, runtime_errors
+from batchproof.compiler.ir.execute import open_graph, runtime_errors
 from batchproof.compiler.ir.graph import Graph, Node
 from batchproof.compiler.ir.portable import average, total
 from batchproof.compiler.lowering.lower import measuring_graph

@@ -12,7 +12,11 @@ from batchproof.bundle import folder
 from batchproof.bundle.decision import Decision
 from batchproof.bundle.manifest import Length, Table, TensorSpec, Text
 from batchproof.bundle.stats import Input, Origin
-from batchproof.compiler.frontend.calibration import Calibration, name_columns, read_calibration
+from batchproof.compiler.frontend.calibration_rows import (
+    Calibration,
+    name_columns,
+    read_calibration,
+)
 from batchproof.compiler.frontend.classes import classes_in, decide
 from batchproof.compiler.frontend.column_checks import check_markers, check_order, landmarks_in
 from batchproof.compiler.frontend.imported import Imported

@@ -13,7 +13,7 @@ from batchproof.bundle.manifest import CARRIED, CARRIED_FILES, Manifest, Probe
 from batchproof.bundle.stats import Parity, Stats
 from batchproof.compiler.analysis.sample_rows import probe_rows, spread_out
 from batchproof.compiler.fold.batch_norms import norms_in
-from batchproof.compiler.ir.evaluate import runtime_errors
+from batchproof.compiler.ir.execute import runtime_errors
 from batchproof.compiler.ir.graph import Graph, Node
 from batchproof.compiler.onnx_file import LARGEST_MODEL
 from batchproof.compiler.stages import Compiled

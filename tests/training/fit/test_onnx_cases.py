@@ -7,7 +7,7 @@ import onnx
 import pytest
 from onnx import numpy_helper
 
-from batchproof.compiler.ir.evaluate import run_graph
+from batchproof.compiler.ir.execute import run_graph
 from batchproof.compiler.pipeline import compile_model
 from batchproof_training.fit.norms import OVER_BATCH, OVER_ROW, Moments, moments, normalise
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from batchproof.bundle.manifest import Table, TensorSpec
 from batchproof.compiler.ir.builder import Builder, Value, integers
-from batchproof.compiler.ir.evaluate import run_graph
+from batchproof.compiler.ir.execute import run_graph
 from batchproof.compiler.ir.graph import Graph
 from batchproof.compiler.ir.portable import deviation
 from batchproof.schema.table_input import FEATURES

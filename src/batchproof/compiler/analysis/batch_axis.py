@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 
 from batchproof.compiler.ir.builder import Builder, Value
-from batchproof.compiler.ir.evaluate import open_graph, runtime_errors
+from batchproof.compiler.ir.execute import open_graph, runtime_errors
 from batchproof.compiler.ir.graph import Graph, Node, computed_from
 from batchproof.compiler.ir.layout import SIZES, Layout, Layouts
 from batchproof.compiler.operators import operator_for

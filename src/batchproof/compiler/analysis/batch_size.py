@@ -11,7 +11,7 @@ import numpy as np
 
 from batchproof.compiler.analysis.batch_axis import find_layouts
 from batchproof.compiler.ir.builder import Builder, Value, integers
-from batchproof.compiler.ir.evaluate import run_in_runtime
+from batchproof.compiler.ir.execute import run_in_runtime
 from batchproof.compiler.ir.graph import Graph, Node
 from batchproof.compiler.ir.layout import Layouts
 from batchproof.compiler.operators import operator_for

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 
 from batchproof.compiler.analysis.float32_steps import find_roundings
-from batchproof.compiler.ir.evaluate import REFERENCES, element_types, run_in_runtime, run_node
+from batchproof.compiler.ir.execute import REFERENCES, element_types, run_in_runtime, run_node
 from batchproof.compiler.ir.graph import Graph, Node
 from batchproof.compiler.operators import operator_for
 from batchproof.compiler.operators.operator import Rounding

@@ -11,7 +11,7 @@ from batchproof.bundle.manifest import Length
 from batchproof.compiler.analysis.batch_axis import stretch
 from batchproof.compiler.analysis.float32_steps import decides
 from batchproof.compiler.analysis.sample_rows import USUAL_LENGTH, SampleRows
-from batchproof.compiler.ir.evaluate import open_graph, relative_error
+from batchproof.compiler.ir.execute import open_graph, relative_error
 from batchproof.compiler.ir.graph import Graph
 from batchproof.compiler.ir.layout import Layouts
 from batchproof.compiler.onnx_file import RUNTIME_ERRORS

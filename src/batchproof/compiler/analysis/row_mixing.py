@@ -7,7 +7,7 @@ import numpy as np
 
 from batchproof.bundle.manifest import TensorSpec
 from batchproof.compiler.analysis.file_trials import file_setting, first_differing_node
-from batchproof.compiler.ir.evaluate import open_graph, run_graph, run_node, runtime_errors
+from batchproof.compiler.ir.execute import open_graph, run_graph, run_node, runtime_errors
 from batchproof.compiler.ir.graph import Graph, Node
 from batchproof.compiler.ir.layout import SIZES, Layout, Layouts
 from batchproof.compiler.operators import operator_for

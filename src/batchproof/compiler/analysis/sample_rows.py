@@ -7,7 +7,7 @@ import numpy as np
 
 from batchproof.bundle.manifest import Column, Table, TensorSpec
 from batchproof.bundle.stats import Stats
-from batchproof.compiler.ir.evaluate import run_graph
+from batchproof.compiler.ir.execute import run_graph
 from batchproof.compiler.ir.graph import Graph
 from batchproof.compiler.ir.layout import Layouts, largest_row
 from batchproof.compiler.operators import operator_for

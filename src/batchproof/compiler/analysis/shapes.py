@@ -5,7 +5,7 @@ import numpy as np
 from batchproof.compiler.analysis.batch_axis import find_layouts
 from batchproof.compiler.analysis.batch_size import OPEN_THE_BATCH, reshape_to
 from batchproof.compiler.ir.builder import Builder, Value, integers
-from batchproof.compiler.ir.evaluate import run_graph
+from batchproof.compiler.ir.execute import run_graph
 from batchproof.compiler.ir.graph import Graph, Node
 from batchproof.compiler.ir.layout import SIZES, Layout, Layouts
 from batchproof.compiler.operators import operator_for

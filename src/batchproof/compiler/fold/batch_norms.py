@@ -7,7 +7,7 @@ from batchproof.compiler.analysis.float64 import run_float64
 from batchproof.compiler.fold.affine import Affine, DeclinedError, affine_of
 from batchproof.compiler.fold.backward import fold_backward
 from batchproof.compiler.fold.forward import fold_forward
-from batchproof.compiler.ir.evaluate import relative_error
+from batchproof.compiler.ir.execute import relative_error
 from batchproof.compiler.ir.graph import Graph, Node
 from batchproof.compiler.ir.layout import Layouts
 from batchproof.compiler.operators.normalization import epsilon

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from batchproof.compiler.ir.evaluate import run_node
+from batchproof.compiler.ir.execute import run_node
 from batchproof.compiler.ir.graph import Graph, Node
 from batchproof.compiler.ir.portable import product
 from batchproof.compiler.operators import operator_for

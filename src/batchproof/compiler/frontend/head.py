@@ -6,7 +6,7 @@ import numpy as np
 
 from batchproof.bundle.signature import PROBABILITIES, VALUE
 from batchproof.compiler.ir.builder import Builder, Value
-from batchproof.compiler.ir.evaluate import run_graph
+from batchproof.compiler.ir.execute import run_graph
 from batchproof.compiler.ir.graph import Graph
 from batchproof.compiler.options import Dense, LayerNorm, Options
 from batchproof.errors import BatchproofError

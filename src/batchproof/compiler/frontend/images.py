@@ -16,7 +16,7 @@ from batchproof.compiler.frontend.classes import are_shares, decide
 from batchproof.compiler.frontend.imported import Imported, Library, RawColumns
 from batchproof.compiler.frontend.recipes import checked_recipe, for_each_channel
 from batchproof.compiler.frontend.settings import kept_apart
-from batchproof.compiler.ir.evaluate import runtime_errors
+from batchproof.compiler.ir.execute import runtime_errors
 from batchproof.compiler.onnx_file import read_onnx
 from batchproof.compiler.origin import source_inputs
 from batchproof.errors import BatchproofError, brief

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from batchproof.compiler.frontend.calibration import without_columns
+from batchproof.compiler.frontend.calibration_rows import without_columns
 from batchproof.compiler.frontend.images import (
     RECIPE_OPTIONS,
     asked_recipe,

@@ -14,7 +14,7 @@ from batchproof.compiler.frontend.constants import compute_constant
 from batchproof.compiler.frontend.encoders import replace_encoders
 from batchproof.compiler.frontend.opsets import lower_opsets, opsets_of, upgraded
 from batchproof.compiler.ir.builder import Builder, Value, integers
-from batchproof.compiler.ir.evaluate import element_types
+from batchproof.compiler.ir.execute import element_types
 from batchproof.compiler.ir.forest import ML, ML_OPSET
 from batchproof.compiler.ir.graph import OPSET, Graph, Node, onnx_type
 from batchproof.compiler.onnx_file import without_weights

@@ -9,7 +9,7 @@ import numpy as np
 
 from batchproof.bundle.manifest import PASSED
 from batchproof.bundle.stats import Parity
-from batchproof.compiler.frontend.calibration import (
+from batchproof.compiler.frontend.calibration_rows import (
     LOST_CATEGORIES,
     Calibration,
 )

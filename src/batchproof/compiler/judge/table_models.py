@@ -14,7 +14,7 @@ import numpy as np
 
 from batchproof.bundle.manifest import Label
 from batchproof.bundle.stats import Parity
-from batchproof.compiler.frontend.calibration import Calibration
+from batchproof.compiler.frontend.calibration_rows import Calibration
 from batchproof.compiler.frontend.imported import Library, plain_labels
 from batchproof.compiler.judge import made_up
 from batchproof.compiler.judge.comparison import (

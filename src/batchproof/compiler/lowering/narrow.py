@@ -15,7 +15,7 @@ from batchproof.compiler.analysis.sample_rows import spread_out
 from batchproof.compiler.exact import grid, quantize
 from batchproof.compiler.exact.context import LARGEST_FLOAT32, LARGEST_OPERAND, ByteInput, Narrowing
 from batchproof.compiler.ir import portable
-from batchproof.compiler.ir.evaluate import run_rows_apart
+from batchproof.compiler.ir.execute import run_rows_apart
 from batchproof.compiler.ir.graph import Graph, Node, computed_from
 from batchproof.compiler.ir.layout import Layouts
 from batchproof.compiler.lowering.ranges import Measuring, find_bounds

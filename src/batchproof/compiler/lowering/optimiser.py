@@ -4,7 +4,7 @@ from functools import cache
 
 import numpy as np
 
-from batchproof.compiler.ir.evaluate import inferred
+from batchproof.compiler.ir.execute import inferred
 from batchproof.compiler.ir.graph import Graph, Node
 from batchproof.tensors import Array
 

@@ -6,7 +6,7 @@ from itertools import compress
 import numpy as np
 
 from batchproof.compiler.exact.accuracy import BOUNDED_REACH
-from batchproof.compiler.ir.evaluate import run_rows_apart
+from batchproof.compiler.ir.execute import run_rows_apart
 from batchproof.compiler.ir.graph import Graph
 from batchproof.compiler.ir.layout import Layout, Layouts
 from batchproof.compiler.operators import operator_for

@@ -1,14 +1,14 @@
 """Fitted scikit-learn pipelines as graphs, with one small rule for each kind of step.
 
-`read.py` has the whole way, `rules.py` finds and applies a step's rule, and `features.py` has what
+`read.py` has the whole way, `rules.py` finds and applies a step's rule, and `symbolic.py` has what
 a rule takes and gives. Importing the modules below registers their rules.
 """
 
 from batchproof.compiler.frontend.estimators import (
-    categories,
+    categorical,
     composite,
     converted,
-    functions,
+    function_transformer,
     kernels,
     linear,
     transformers,
@@ -16,10 +16,10 @@ from batchproof.compiler.frontend.estimators import (
 )
 
 __all__ = [
-    "categories",
+    "categorical",
     "composite",
     "converted",
-    "functions",
+    "function_transformer",
     "kernels",
     "linear",
     "transformers",

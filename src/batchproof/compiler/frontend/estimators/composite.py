@@ -8,7 +8,6 @@ import numpy as np
 
 from batchproof.compiler.frontend.classic import both_margins, both_shares
 from batchproof.compiler.frontend.estimators import formulas
-from batchproof.compiler.frontend.estimators.features import Feature, Features, columns_of
 from batchproof.compiler.frontend.estimators.rules import (
     ANY,
     INVERSES,
@@ -22,6 +21,7 @@ from batchproof.compiler.frontend.estimators.rules import (
     run,
     transform,
 )
+from batchproof.compiler.frontend.estimators.symbolic import Feature, Features, columns_of
 from batchproof.compiler.ir.builder import Value
 from batchproof.errors import BatchproofError
 

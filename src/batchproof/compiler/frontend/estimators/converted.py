@@ -12,7 +12,6 @@ import onnx
 from onnx import numpy_helper
 
 from batchproof.compiler.frontend.estimators import formulas
-from batchproof.compiler.frontend.estimators.features import Feature, Features, columns_of
 from batchproof.compiler.frontend.estimators.rules import (
     ANY,
     MODELS,
@@ -22,6 +21,7 @@ from batchproof.compiler.frontend.estimators.rules import (
     rule,
     run,
 )
+from batchproof.compiler.frontend.estimators.symbolic import Feature, Features, columns_of
 from batchproof.compiler.frontend.opsets import opsets_of, upgraded
 from batchproof.compiler.ir.builder import Value
 from batchproof.compiler.ir.forest import ML, ML_OPSET

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from batchproof.compiler.frontend.estimators.converted import convert_model
-from batchproof.compiler.frontend.estimators.features import Feature, Features, columns_of
 from batchproof.compiler.frontend.estimators.rules import MODELS, TRANSFORMS, Scores, refuse, rule
+from batchproof.compiler.frontend.estimators.symbolic import Feature, Features, columns_of
 from batchproof.compiler.ir.builder import Value
 from batchproof.tensors import Array
 

@@ -6,8 +6,8 @@ import numpy as np
 
 from batchproof.compiler.frontend.classic import both_margins, both_shares
 from batchproof.compiler.frontend.estimators import formulas
-from batchproof.compiler.frontend.estimators.features import Features
 from batchproof.compiler.frontend.estimators.rules import MODELS, Scores, rule
+from batchproof.compiler.frontend.estimators.symbolic import Features
 from batchproof.compiler.ir.builder import Value
 
 # These decide the coefficients, and nothing after that.

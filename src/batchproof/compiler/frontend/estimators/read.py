@@ -12,11 +12,15 @@ from batchproof.bundle.manifest import Column, Table
 from batchproof.bundle.signature import PROBABILITIES, VALUE
 from batchproof.compiler.frontend.classic import both_margins
 from batchproof.compiler.frontend.estimators import formulas
-from batchproof.compiler.frontend.estimators.categories import is_large, unseen_category, with_cells
+from batchproof.compiler.frontend.estimators.categorical import (
+    is_large,
+    unseen_category,
+    with_cells,
+)
 from batchproof.compiler.frontend.estimators.composite import label_of
-from batchproof.compiler.frontend.estimators.features import Feature, Features, InputColumn
-from batchproof.compiler.frontend.estimators.inputs import ALL_COLUMNS, add_inputs
+from batchproof.compiler.frontend.estimators.input_columns import ALL_COLUMNS, add_inputs
 from batchproof.compiler.frontend.estimators.rules import Scores, predict, transform
+from batchproof.compiler.frontend.estimators.symbolic import Feature, Features, InputColumn
 from batchproof.compiler.frontend.imported import Imported, plain_labels
 from batchproof.compiler.frontend.original import is_blank
 from batchproof.compiler.ir.builder import Builder, Value, integers

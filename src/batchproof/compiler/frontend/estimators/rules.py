@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from batchproof.compiler.frontend.estimators.features import Feature, Features
+from batchproof.compiler.frontend.estimators.symbolic import Feature, Features
 from batchproof.compiler.ir.builder import Value
 from batchproof.errors import BatchproofError, brief, first_line
 

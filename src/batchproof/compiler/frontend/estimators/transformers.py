@@ -9,14 +9,14 @@ import numpy as np
 from scipy import special, stats
 
 from batchproof.compiler.frontend.estimators import formulas
-from batchproof.compiler.frontend.estimators.features import (
+from batchproof.compiler.frontend.estimators.rules import ANY, INVERSES, TRANSFORMS, refuse, rule
+from batchproof.compiler.frontend.estimators.symbolic import (
     Feature,
     Features,
     columns_of,
     join,
     lacks_text,
 )
-from batchproof.compiler.frontend.estimators.rules import ANY, INVERSES, TRANSFORMS, refuse, rule
 from batchproof.compiler.ir.builder import Value, integers
 from batchproof.tensors import Array
 

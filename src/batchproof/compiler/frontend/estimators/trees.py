@@ -11,10 +11,10 @@ import onnx
 import treelite
 
 from batchproof.compiler.frontend.boosters import read_booster
-from batchproof.compiler.frontend.estimators.categories import look_up
+from batchproof.compiler.frontend.estimators.categorical import look_up
 from batchproof.compiler.frontend.estimators.converted import convert_model, insert
-from batchproof.compiler.frontend.estimators.features import Features, columns_of
 from batchproof.compiler.frontend.estimators.rules import ANY, MODELS, Scores, rule, transform
+from batchproof.compiler.frontend.estimators.symbolic import Features, columns_of
 from batchproof.compiler.frontend.treelite_model import Trees, add_link, add_trees
 from batchproof.errors import BatchproofError, first_line
 

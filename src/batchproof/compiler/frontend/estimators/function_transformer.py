@@ -9,8 +9,8 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from batchproof.compiler.frontend.estimators import formulas
-from batchproof.compiler.frontend.estimators.features import Features
 from batchproof.compiler.frontend.estimators.rules import ANY, INVERSES, TRANSFORMS, rule
+from batchproof.compiler.frontend.estimators.symbolic import Features
 from batchproof.compiler.ir.builder import Value
 from batchproof.errors import BatchproofError, first_line
 

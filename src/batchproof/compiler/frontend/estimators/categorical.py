@@ -10,14 +10,14 @@ import numpy as np
 from scipy import sparse
 
 from batchproof.compiler.frontend.estimators import formulas
-from batchproof.compiler.frontend.estimators.features import (
+from batchproof.compiler.frontend.estimators.rules import ANY, TRANSFORMS, rule, run
+from batchproof.compiler.frontend.estimators.symbolic import (
     Feature,
     Features,
     columns_of,
     join,
     lacks_text,
 )
-from batchproof.compiler.frontend.estimators.rules import ANY, TRANSFORMS, rule, run
 from batchproof.compiler.frontend.original import is_blank
 from batchproof.compiler.ir.builder import Value
 from batchproof.errors import BatchproofError
