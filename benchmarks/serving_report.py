@@ -59,12 +59,17 @@ def _ratios(frame: pd.DataFrame, servers: list[str]) -> list[tuple[str, str]]:
     for network, name in ((SMALL, EXACT), (LARGE, FLOAT32), (LARGE, INT16), (LARGE, EXACT)):
         loaded = of(network, name)
         lines.append((f"{network}: p99 / median of {name}", spread(loaded.p99 / loaded["median"])))
-    bulk = frame[(frame.rows > 1) & (frame.network == LARGE)].pivot_table("rate", "round", "server")
+    bulk = frame[frame.rows > 1].pivot_table("rate", ["network", "round"], "server")
     if others := [name for name in peers if name in bulk]:
-        best = bulk[FLOAT32] / bulk[others].max(axis=1)
-        lines.append((f"{LARGE}, 256 rows in binary: {FLOAT32} / the best peer", spread(best)))
-    logged = of(SMALL, LOGGED).rate / of(SMALL, EXACT).rate
-    return [*lines, (f"{LOGGED} / without", spread(logged))]
+        for network, name in ((SMALL, EXACT), (LARGE, FLOAT32)):
+            best = bulk.loc[network][name] / bulk.loc[network][others].max(axis=1)
+            lines.append((f"{network}, 256 rows in binary: {name} / the best peer", spread(best)))
+    for case, logged in {
+        "One row": of(SMALL, LOGGED).rate / of(SMALL, EXACT).rate,
+        "256 rows in binary": bulk.loc[SMALL][LOGGED] / bulk.loc[SMALL][EXACT],
+    }.items():
+        lines.append((f"{case}: {LOGGED} / without", spread(logged)))
+    return lines
 
 
 def _draw(frame: pd.DataFrame, servers: list[str], path: Path) -> None:
