@@ -96,9 +96,11 @@ def changed_rows(ours: Tensors, theirs: Tensors) -> Array:
 
 def first_non_finite_row(tensors: Tensors) -> int | None:
     for array in tensors.values():
-        if array.dtype.kind == "f" and not np.isfinite(array).all():
-            return int(np.argwhere(~np.isfinite(array))[0, 0])
-        if is_ragged(array):
+        if array.dtype.kind == "f":
+            finite = np.isfinite(array)
+            if np.count_nonzero(finite) < finite.size:  # For a few values, `all` is slower.
+                return int(np.argwhere(~finite)[0, 0])
+        elif is_ragged(array):
             for index, row in enumerate(array):
                 if not np.isfinite(row).all():
                     return index

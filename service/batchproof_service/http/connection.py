@@ -37,6 +37,7 @@ _NOT_CACHED = {b"expect", b"transfer-encoding"}
 _OWN_ID = re.compile(rb"\r\n(?i:x-request-id): ([!-~]{1,512})(?=\r\n|\Z)")
 _NOT_HTTP = HttpError(400, "This is not a valid HTTP request.")
 _HEAD_TOO_LARGE = HttpError(431, f"The URL and headers are over {MOST_HEAD_BYTES} bytes.")
+_ONLY_JSON, _JSON_LINE = [JSON], b": ".join(JSON)
 _STATUS = {s.value: f"HTTP/1.1 {s.value} {s.phrase}\r\n".encode() for s in HTTPStatus}
 
 
@@ -100,8 +101,8 @@ class Connection(asyncio.Protocol):
             keep_alive = (
                 keep_alive and b"expect" not in exchange.head.headers and status != STALLED.status
             )
-        content = b"" if exchange.head.scope["method"] == "HEAD" else body
-        self._write(status, headers, len(body), request_id, content, keep_alive=keep_alive)
+        content = b"" if exchange.head.method == "HEAD" else body
+        self._write(status, headers, len(body), request_id, content, keep_alive)
         if exchange is self._last and not self._eof:
             self._stop_sending()
         elif not keep_alive:
@@ -122,14 +123,13 @@ class Connection(asyncio.Protocol):
         size: int,
         id: bytes,
         body: bytes,
-        *,
         keep_alive: bool,
     ) -> None:
         if self.transport.is_closing():
             return
         head = b"%b%b\r\ncontent-length: %d\r\nx-request-id: %b\r\ndate: %b\r\n%b\r\n" % (
             _STATUS[status][self._sent_early :],
-            b"\r\n".join(map(b": ".join, headers)),
+            _JSON_LINE if headers == _ONLY_JSON else b"\r\n".join(map(b": ".join, headers)),
             size,
             id,
             self._front.date,
@@ -272,10 +272,12 @@ class Connection(asyncio.Protocol):
             key, own_id = (text[: found.start()], text[found.end() :]), found[1]
             head = self._front.heads.get(key)
         if head and head.length == len(body):
-            exchange = Exchange(self._service, head, own_id, self._loop, self._respond, [body])
-            exchange.size, exchange.complete = len(body), True
+            id, front = own_id or next(self._service.ids), self._front
+            exchange = Exchange(
+                self._service, head, id, self._loop, self._respond, head.refusal, body, True
+            )
             self._exchanges.append(exchange)
-            return self._front.dispatcher.start(exchange)
+            return front.dispatcher.start(exchange, alone=len(front.connections) == 1)
         self._feed(data)
         if len(self._exchanges) == 1 and not (self._in_request or self._discarding):
             head = self._exchanges[0].head
@@ -345,7 +347,7 @@ class Connection(asyncio.Protocol):
             "headers": list(headers.items()),
         }
         head = Head(scope, service.settings, service.key)
-        self._arriving = Exchange(service, head, head.request_id or b"", self._loop, self._respond)
+        self._arriving = service.exchange(head, self._loop, self._respond)
         self._exchanges.append(self._arriving)
         if not (parser.should_keep_alive() and scope["http_version"] == "1.1"):
             self._last = self._arriving
@@ -362,4 +364,5 @@ class Connection(asyncio.Protocol):
         self._in_request, self._discarding = False, self._last is not None
         self._headers.clear()  # A chunked body may end with more.
         if self._arriving:
-            self._arriving.complete, self._arriving = True, None
+            self._arriving.end_body()
+            self._arriving = None

@@ -13,7 +13,7 @@ from starlette.types import Message
 
 from batchproof_service.errors import UnavailableError
 from batchproof_service.http.batch import Batch, Member, submit_all
-from batchproof_service.http.body import LARGE_BYTES, inflate, too_large
+from batchproof_service.http.body import LARGE_BYTES, SMALL_BYTES, inflate, too_large
 from batchproof_service.http.exchange import Exchange, Service
 from batchproof_service.http.protocol.call import Call
 from batchproof_service.http.protocol.decoding import requested_model
@@ -36,7 +36,8 @@ class Dispatcher:
         self._repository = service.state.repository
         self._arrived: dict[asyncio.AbstractEventLoop, list[Exchange]] = {}  # in this turn
 
-    def start(self, exchange: Exchange) -> None:
+    def start(self, exchange: Exchange, *, alone: bool = False) -> None:
+        """`alone` says that no other request can arrive in this turn."""
         exchange.started = time.monotonic()
         if exchange.refusal:
             exchange.refuse(exchange.refusal)
@@ -44,6 +45,9 @@ class Dispatcher:
             exchange.spawn(self._ask_api(exchange))
         elif arrived := self._arrived.get(exchange.loop):
             arrived.append(exchange)
+        elif alone:
+            if model := self._submit_together([exchange]):
+                model.batcher.flush(exchange.loop)
         else:
             self._arrived[exchange.loop] = [exchange]
             exchange.loop.call_soon(self._end_turn, exchange.loop)
@@ -66,11 +70,11 @@ class Dispatcher:
         quick_bytes = _quick_bytes(target, model) if model else 0
         members: list[Member] = []
         for exchange in exchanges:
-            if not model or exchange.size >= quick_bytes or exchange.head.encoding:
+            if not model or len(exchange.body) >= quick_bytes or exchange.head.encoding:
                 exchange.spawn(self._submit_slowly(exchange, target))
                 continue
             try:
-                call = self._decode(exchange, target, model, target.version, exchange.take_body())
+                call = self._decode(exchange, target, model, target.version)
                 exchange.reserve_answer(call)
                 members.append((exchange, call))
             except Exception as error:
@@ -79,9 +83,9 @@ class Dispatcher:
         return model
 
     async def _submit_slowly(self, exchange: Exchange, target: Target) -> None:
-        lanes, body = self._service.lanes, exchange.take_body()
+        lanes, body = self._service.lanes, exchange.body
         if exchange.head.encoding:
-            body = await self._inflate(body, exchange.head.encoding)
+            exchange.body = body = await self._inflate(body, exchange.head.encoding)
             exchange.hold_body(len(body), of=len(body))
         name, version = target.name, target.version
         if not name and len(body) < LARGE_BYTES:
@@ -91,7 +95,7 @@ class Dispatcher:
                 "body", len(body), requested_model, body, self._settings
             )
         model = await self._repository.find(name, version)
-        decode = partial(self._decode, exchange, target, model, version, body)
+        decode = partial(self._decode, exchange, target, model, version)
         quick = len(body) < _quick_bytes(target, model)
         call = decode() if quick else await lanes.run("body", len(body), decode)
         if call.has_files:
@@ -105,18 +109,20 @@ class Dispatcher:
         exchange.loop.call_soon(model.batcher.flush, exchange.loop)
 
     def _decode(
-        self, exchange: Exchange, target: Target, model: ServedModel, pin: str | None, body: bytes
+        self, exchange: Exchange, target: Target, model: ServedModel, pin: str | None
     ) -> Call:
         """`pin` is the version that the request names, if any."""
-        exchange.model_name = model.name
-        call = target.route.parse(body, exchange.head.headers, model, self._settings)
+        head, body = exchange.head, exchange.body
+        exchange.model_name, exchange.body = model.name, b""
+        call = target.route.parse(body, head.headers, model, self._settings)
         info = call.info
-        info.request_id = exchange.id.decode(errors="backslashreplace")
-        info.check = exchange.head.check
+        info.check = head.check
+        if self._settings.decision_log:
+            info.request_id = exchange.id.decode(errors="backslashreplace")
         if pin is not None:
             current = self._repository.serving(model.name, None)
             info.in_service = current is not None and current.version == model.version
-        if (len(body) > _PLAIN_BYTES or model.manifest.length) and not call.has_files:
+        if model.manifest.length or (len(body) > _PLAIN_BYTES and _encode_early(call, len(body))):
             call.tensors()
         return call
 
@@ -149,7 +155,7 @@ class Dispatcher:
     async def _ask_api(self, exchange: Exchange) -> None:
         sent: list[Message] = []
         incoming = asyncio.Queue[Message]()
-        incoming.put_nowait({"type": "http.request", "body": exchange.take_body()})
+        incoming.put_nowait({"type": "http.request", "body": exchange.body})
 
         async def send(message: Message) -> None:
             sent.append(message)
@@ -157,6 +163,11 @@ class Dispatcher:
         await self._service.api(dict(exchange.head.scope), incoming.get, send)
         headers = [header for header in sent[0]["headers"] if header[0] != b"content-length"]
         exchange.answer(sent[0]["status"], b"".join(x.get("body", b"") for x in sent), headers)
+
+
+def _encode_early(call: Call, body_bytes: int) -> bool:
+    """Whether a body over `_PLAIN_BYTES` should not wait to be encoded with its neighbours."""
+    return not call.has_files and (body_bytes > SMALL_BYTES or not call.has_only_arrays())
 
 
 def _quick_bytes(target: Target, model: ServedModel) -> int:

@@ -43,6 +43,10 @@ class Service:
         self.small_body = min(SMALL_BYTES, self.settings.max_body_bytes)
         self.small_answer = min(SMALL_BYTES, self.settings.max_answer_bytes)
 
+    def exchange(self, head: Head, loop: asyncio.AbstractEventLoop, respond: Respond) -> "Exchange":
+        """For a request whose body is still to come."""
+        return Exchange(self, head, head.request_id or next(self.ids), loop, respond, head.refusal)
+
     def count(self, model: str, status: int, exchanges: list["Exchange"]) -> None:
         """Count and log requests that have ended in the same way."""
         try:
@@ -65,13 +69,14 @@ class Service:
 class Exchange(msgspec.Struct, eq=False):
     service: Service
     head: Head
-    id: bytes  # if it is empty, one is made up
+    id: bytes
     loop: asyncio.AbstractEventLoop
     respond: Respond
-    pieces: list[bytes] = []  # of the body
-    size: int = 0  # of the body so far
-    complete: bool = False  # whether the front has added the whole body
     refusal: HttpError | None = None  # With one, it may be started before its body is complete.
+    body: bytes = b""  # once it is complete
+    complete: bool = False
+    pieces: list[bytes] | None = None  # of a body that is still arriving
+    size: int = 0  # of those pieces, and of any that were dropped
     started: float = 0.0  # when, if it has been
     ended: bool = False  # whether it has been answered, or its client has gone
     model_name: str = ""
@@ -79,9 +84,6 @@ class Exchange(msgspec.Struct, eq=False):
     answer_bytes: int = 0  # that they count for its answer
     job: Job | None = None
     task: asyncio.Task[None] | None = None
-
-    def __post_init__(self) -> None:
-        self.id, self.refusal = self.id or next(self.service.ids), self.head.refusal
 
     @property
     def seconds(self) -> float:
@@ -99,12 +101,12 @@ class Exchange(msgspec.Struct, eq=False):
                 self.hold_body(self.size, of=max(self.size, self.head.length or 0))
             except HttpError as error:
                 self.refusal = error.with_traceback(None)
+        if self.pieces is None:
+            self.pieces = []
         self.pieces.append(piece)
 
-    def take_body(self) -> bytes:
-        body = b"".join(self.pieces)
-        self.pieces.clear()
-        return body
+    def end_body(self) -> None:
+        self.body, self.pieces, self.complete = b"".join(self.pieces or ()), None, True
 
     def hold_body(self, size: int, *, of: int) -> None:
         self.holds = True
@@ -151,8 +153,10 @@ class Exchange(msgspec.Struct, eq=False):
 
     def send(self, status: int, body: bytes, headers: list[Header]) -> None:
         """Answer a request that has been counted."""
-        self.ended, self.job, self.task = True, None, None
+        self.ended = True
+        self.job = self.task = None
         if self.holds:
+            self.body, self.pieces = b"", None
             self.service.bodies.release(self)
         self.respond(status, body, headers, self.id)
 

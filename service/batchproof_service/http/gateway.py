@@ -25,8 +25,7 @@ class Gateway:
         self.state.start()  # A host that mounts this app gives it no lifespan.
         answer = asyncio.Future[tuple[int, bytes, list[Header], bytes]]()
         head = Head(scope, service.settings, service.key)
-        given_id = head.request_id or b""
-        exchange = Exchange(service, head, given_id, loop, lambda *x: answer.set_result(x))
+        exchange = service.exchange(head, loop, lambda *x: answer.set_result(x))
         watcher = loop.create_task(_feed(exchange, receive, self._dispatcher))
         try:
             either: list[asyncio.Future[Any]] = [answer, watcher]
@@ -52,7 +51,8 @@ async def _feed(exchange: Exchange, receive: Receive, dispatcher: Dispatcher) ->
         if message["type"] != "http.request":
             return
         exchange.add(message.pop("body", b""))
-        exchange.complete = not message.get("more_body")
+        if not message.get("more_body"):
+            exchange.end_body()
     dispatcher.start(exchange)
     if exchange.refusal or (await receive())["type"] != "http.disconnect":
         await asyncio.Event().wait()

@@ -21,10 +21,11 @@ class Head:
 
     def __init__(self, scope: Scope, settings: Settings, key: bytes | None) -> None:
         self.scope, self.version = scope, scope.get("http_version", "1.1")
+        self.method: str = scope["method"]
         self.headers = headers = {name: value.strip() for name, value in scope["headers"]}
         path, prefix = scope["path"], scope.get("root_path", "")  # where the app is mounted
         self.path: str = path[len(prefix) :] if prefix and path.startswith(f"{prefix}/") else path
-        self.target = find_target(self.path) if scope["method"] == "POST" else None
+        self.target = find_target(self.path) if self.method == "POST" else None
         self.check = headers.get(b"x-batchproof-check") == b"1"
         self.length = as_length(headers.get(b"content-length", b"0"))
         self.encoding = headers.get(b"content-encoding", b"").lower().removeprefix(b"identity")

@@ -180,9 +180,10 @@ class Batcher:
             self._score(parts[: len(parts) // 2], here)
             return self._score(parts[len(parts) // 2 :], here)
         took = self._clock() - began
-        self._sizes.update(count_rows(inputs), took, time.thread_time() - spent)
+        rows = count_rows(inputs)
+        self._sizes.update(rows, took, time.thread_time() - spent)
         waited = began - min([job.queued_at for job, _, _ in parts])
-        finished = self._finish(parts, run)
+        finished = self._finish(parts, run, shared=len(parts) == 1 or rows <= self._shared_rows)
         # A client that has its answer must find it counted. On the loop, no request gets in
         # between the two, so there the answers can go first.
         if here is None:
@@ -193,10 +194,11 @@ class Batcher:
             self._on_run(parts, run, waited, took)
         return None
 
-    def _finish(self, parts: list[Part], run: Run) -> list[tuple[Job, tuple[Run, int]]]:
+    def _finish(
+        self, parts: list[Part], run: Run, *, shared: bool
+    ) -> list[tuple[Job, tuple[Run, int]]]:
         """The jobs whose last rows were in this run, once they are on record."""
         finished: list[tuple[Job, tuple[Run, int]]] = []
-        shared = len(parts) == 1 or count_rows(run.inputs) <= self._shared_rows
         first = 0
         for job, start, end in parts:
             if shared and end - start == job.rows:

@@ -7,6 +7,7 @@ from itertools import accumulate
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from batchproof.bundle.manifest import TensorSpec
 from batchproof.errors import counted
@@ -38,6 +39,13 @@ class Call(msgspec.Struct, eq=False):
     encode: Callable[[list[Any]], Tensors]
     model: ServedModel
     has_files: bool = False  # whether its `values` are images that are still to be decoded
+
+    def has_only_arrays(self) -> bool:
+        """Whether `values` is one array or run of bytes for each input, and no Python numbers."""
+        inputs = self.values[0]
+        if len(self.values) > 1 or not isinstance(inputs, dict):
+            return False
+        return all(isinstance(x, np.ndarray | memoryview) for x in inputs.values())
 
     def tensors(self) -> Tensors:
         """Encode this call's values now, and apart from any other's."""

@@ -49,14 +49,10 @@ def decode(
     if len(text) > AT_ONCE_BYTES:
         check_depth(text, settings)
         return decode_all_but(text, kind, rows_field)
-    if count_byte(text, b"[") + count_byte(text, b"{") > settings.max_depth:
+    # `replace` finds a rare byte ten times as quickly as `count` does.
+    if len(text) - len(text.replace(b"[", b"").replace(b"{", b"")) > settings.max_depth:
         check_depth(text, settings)
     return decode_as(text, kind), None
-
-
-def count_byte(text: bytes, byte: bytes) -> int:
-    """`bytes.count` looks at one byte at a time. For a rare byte, this is ten times as quick."""
-    return len(text) - len(text.replace(byte, b""))
 
 
 def decode_all_but(text: Text, kind: type[S], rows_field: str | None) -> tuple[S, memoryview]:

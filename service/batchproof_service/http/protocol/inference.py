@@ -41,7 +41,7 @@ from batchproof_service.http.protocol.decoding import (
     decode_all_but,
     decode_as,
 )
-from batchproof_service.http.protocol.numbers import decode_raw, read_numbers
+from batchproof_service.http.protocol.numbers import FEWEST_BYTES, decode_raw, read_numbers
 from batchproof_service.http.protocol.rows import check_row_count, encode_batches, row_batches
 from batchproof_service.http.protocol.structure import LongList
 from batchproof_service.models.decision_log import RequestInfo
@@ -190,7 +190,7 @@ def parse(body: bytes, headers: Headers, model: ServedModel, settings: Settings)
 def _decode(text: bytes, model: ServedModel, settings: Settings) -> Request:
     """A tensor's `data` is a list, an array of its plain numbers, or a `LongList`."""
     spec = model.numeric_input
-    if spec and (raw := decode_raw(text, _RawRequest, settings)):
+    if spec and len(text) >= FEWEST_BYTES and (raw := decode_raw(text, _RawRequest, settings)):
         (tensor,) = raw.inputs
         numbers = read_numbers(tensor.data, spec.size)
         if numbers is not None and (numbers.ndim == 1 or len(spec.shape) == 1):
@@ -392,8 +392,7 @@ def _encode(batches: Iterable[list[Any]], rows: int, spec: TensorSpec, model: Se
 
 def _wanted(request: Request, model: ServedModel) -> dict[str, bool]:
     """The outputs to send, and for each whether to send it as bytes."""
-    names = model.datatypes.keys()
-    default = (request.parameters or _NONE).binary_data_output
+    names, default = model.datatypes, (request.parameters or _NONE).binary_data_output
     if not request.outputs:
         return dict.fromkeys(names, default)
     wanted = {}

@@ -26,7 +26,7 @@ from batchproof_service.http.protocol.call import (
 )
 from batchproof_service.http.protocol.decoding import StrictStruct, decode, decode_as
 from batchproof_service.http.protocol.images import check_image_count
-from batchproof_service.http.protocol.numbers import decode_raw, read_numbers
+from batchproof_service.http.protocol.numbers import FEWEST_BYTES, decode_raw, read_numbers
 from batchproof_service.http.protocol.rows import (
     Rows,
     as_sent,
@@ -124,7 +124,7 @@ P = TypeVar("P", bound=Predict)
 
 
 def parse(body: bytes, headers: Headers, model: ServedModel, settings: Settings) -> Call:
-    if found := _decode_matrix(body, model, settings):
+    if len(body) >= FEWEST_BYTES and (found := _decode_matrix(body, model, settings)):
         raw, inputs = found
         call = _call(Predict, raw, count_rows(inputs), model, settings)
         if settings.decision_log:

@@ -12,17 +12,17 @@ import simdjson
 from batchproof.serving import Settings
 from batchproof.tensors import Array
 from batchproof_service.errors import HttpError
-from batchproof_service.http.protocol.decoding import AT_ONCE_BYTES, count_byte, decode
+from batchproof_service.http.protocol.decoding import AT_ONCE_BYTES, decode
 
 S = TypeVar("S", bound=msgspec.Struct)
 
 # In a shorter body, numbers are converted sooner together with those of other requests.
-_FEWEST_BYTES = 2**10
+FEWEST_BYTES = 2**10
 
 
 def decode_raw(text: bytes, kind: type[S], settings: Settings) -> S | None:
-    """A request whose numbers are left as text, if it is valid and of a size that gains."""
-    if not _FEWEST_BYTES <= len(text) <= AT_ONCE_BYTES:
+    """A request whose numbers are left as text, if it is valid and not large."""
+    if len(text) > AT_ONCE_BYTES:
         return None
     try:
         return decode(text, kind, None, settings)[0]
@@ -39,7 +39,7 @@ def read_numbers(text: msgspec.Raw, width: int) -> Array | None:
     if not data.startswith(b"["):
         return None
     # simdjson flattens any nesting, so the lists are counted apart.
-    inner_lists = count_byte(data, b"[") - 1
+    inner_lists = len(data) - len(data.replace(b"[", b"")) - 1
     try:
         items = simdjson.Parser().parse(data)
         assert isinstance(items, simdjson.Array)
