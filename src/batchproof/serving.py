@@ -57,13 +57,13 @@ class Settings:
     decision_log: str = _option("", "a folder in which to record every answer")
     log_column: Sequence[str] = _option((), "a key that the log keeps, though no model reads it")
 
-    def threads_for(self, arithmetic: str, cores: int) -> int:
-        """An exact run waits for its slowest thread, so it leaves the event loop a core.
+    def threads_for(self, cores: int, *, whole_runs: bool) -> int:
+        """Threads that share a run wait for the slowest, so they leave the event loop a core.
 
-        float32 runs go to whichever thread is free, and lose nothing by sharing one.
+        Whole runs go to whichever thread is free, and lose nothing by sharing one.
         """
         share = cores // self.workers
-        return self.threads or max(1, share - 1 if arithmetic == "exact" else share)
+        return self.threads or max(1, share if whole_runs else share - 1)
 
     def __post_init__(self) -> None:
         if isinstance(self.decision_log, os.PathLike):

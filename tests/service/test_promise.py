@@ -54,7 +54,7 @@ def test_merged_requests_get_the_bytes_that_each_row_gets_alone(served, models, 
     check()
     runs = metric(client, "batchproof_batch_rows_count", model=name)
     assert runs < metric(client, "batchproof_requests_total", model=name), "no requests were merged"
-    assert changed(answer, [[*range(64)] * 40, [3], [9, 1]], alone) == 0
+    assert changed(answer, [[*range(64)] * 80, [3], [9, 1]], alone) == 0
     assert metric(client, "batchproof_batch_rows_count", model=name) >= runs + 3, (
         "no request was split"
     )

@@ -56,9 +56,10 @@ def test_a_bad_option_is_refused_by_name(tmp_path, option, value):
 
 
 @pytest.mark.parametrize(
-    ("options", "exact", "float32"),
+    ("options", "in_a_run", "side_by_side"),
     [({}, 7, 8), ({"workers": 2}, 3, 4), ({"workers": 16}, 1, 1), ({"threads": 2}, 2, 2)],
 )
-def test_a_model_gets_its_workers_share_of_the_cores(options, exact, float32):
+def test_a_model_gets_its_workers_share_of_the_cores(options, in_a_run, side_by_side):
     settings = Settings(**options)
-    assert [settings.threads_for(kind, 8) for kind in ("exact", "float32")] == [exact, float32]
+    assert settings.threads_for(8, whole_runs=False) == in_a_run
+    assert settings.threads_for(8, whole_runs=True) == side_by_side

@@ -26,7 +26,7 @@ _QUICK_SECONDS = 0.0015
 _EARLY_START_ROWS = 32
 # Runs are kept to about this long, so that a request never waits long behind one.
 _RUN_SECONDS = 0.1
-_MOST_ROWS = 1024
+_MOST_ROWS = 4096
 # A run with more output values is not shared, since its answers are made all at once.
 _SHARED_VALUES = 2**14
 

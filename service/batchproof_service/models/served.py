@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from batchproof.bundle.folder import open_bundle
+from batchproof.bundle.folder import MODEL, Bundle, open_bundle
 from batchproof.bundle.manifest import Manifest, TensorSpec
 from batchproof.runtime.cores import usable_cores
 from batchproof.runtime.engine import Engine
@@ -22,14 +22,19 @@ from batchproof_service.models.decision_log import decision_log
 from batchproof_service.models.drift.monitor import Monitor
 from batchproof_service.models.queue import Job, Part, Run
 
+# Up to these sizes, a model's operators are too quick to be worth sharing between threads.
+_TINY_COLUMNS, _TINY_BYTES = 100, 2**18
+
 
 class ServedModel:
     """Creating one loads, checks and warms the model."""
 
     def __init__(self, path: Path, settings: Settings, metrics: Metrics) -> None:
         bundle = open_bundle(path)
-        threads = settings.threads_for(bundle.manifest.arithmetic, usable_cores())
-        engine = Engine(bundle, device=settings.device, threads=threads)
+        tiny = _is_tiny(bundle)
+        whole_runs = tiny or bundle.manifest.arithmetic == "float32"
+        threads = settings.threads_for(usable_cores(), whole_runs=whole_runs)
+        engine = Engine(bundle, device=settings.device, threads=threads, bulk=tiny)
         self.scorer = Scorer(engine, most_pixels=settings.max_image_pixels)
         self.manifest = bundle.manifest
         self.name, self.version, self.model_hash = bundle.name, bundle.version, bundle.model_hash
@@ -61,6 +66,12 @@ class ServedModel:
             record=decisions.recorder(self.scorer, settings.log_column) if decisions else None,
             on_depth=metrics.queue_rows.labels(self.name).inc,
         )
+
+
+def _is_tiny(bundle: Bundle) -> bool:
+    table = bundle.manifest.table
+    narrow = table is not None and len(table.columns) <= _TINY_COLUMNS
+    return narrow and len(bundle.read(MODEL)) <= _TINY_BYTES
 
 
 def _numeric_input(manifest: Manifest) -> TensorSpec | None:
