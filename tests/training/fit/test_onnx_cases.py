@@ -35,10 +35,8 @@ def exported(case, arithmetic):
     model.graph.initializer.extend(map(numpy_helper.from_array, weights, names[1:]))
     del model.graph.output[1:]
     rows = {names[0]: x}
-    (y,) = run_graph(
-        compile_model(model, arithmetic=arithmetic, rows=rows).lowered.graph, rows, 9
-    ).values()
-    return y
+    graph = compile_model(model, arithmetic=arithmetic, rows=rows).lowered.graph
+    return run_graph(graph, rows, 9)[model.graph.output[0].name]
 
 
 @pytest.mark.parametrize("case", cases("BatchNormalization"))
