@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from batchproof.errors import BatchproofError, InputError
+from batchproof.errors import BatchproofError
 from batchproof.explain.explainer import EXPLAINED, REASONS, Explainer
 from batchproof.schema import ImageInput, TableInput, TextInput
 from batchproof.schema.answers import TRUNCATED, Answer, Coded
@@ -20,6 +20,7 @@ from batchproof.schema.top_k import TopK
 from batchproof.schema.values import Cells
 from batchproof.scorer import Scorer
 from batchproof.tables.arrow import ArrowCells
+from batchproof.tables.chunk import Chunk
 from batchproof.tables.images import FILE
 from batchproof.tables.inputs import read_inputs
 from batchproof.tables.readers import check_encoding_is_used
@@ -46,10 +47,10 @@ class Extras:
 @dataclass
 class FileCounts:
     rows: int = 0
-    truncated: int = 0
-    unpaired: int = 0
+    truncated: int = 0  # texts
+    unpaired: int = 0  # lone texts, given to a model that may be meant for pairs
     unsettled: int = 0  # rows with an estimated reason that may be out of place
-    unseen: Counter[str] = field(default_factory=Counter)
+    unseen: Counter[str] = field(default_factory=Counter)  # rows, by column
     out_of_range: Counter[str] = field(default_factory=Counter)
     notices: list[str] = field(default_factory=list)
 
@@ -73,65 +74,86 @@ def score_file(
     if out and not images and data.is_dir() and out.resolve().is_relative_to(data.resolve()):
         raise BatchproofError(f"Writing to {out} would add to the data. Choose another --out.")
     check_encoding_is_used(encoding, data)
-    tally, keep, bundle = FileCounts(), [FILE] if images else extras.keep, scorer.bundle
-    schema = scorer.schema.prompted(prompt_name)
-    output = scorer.output if extras.top_k is None else TopK(scorer.output, extras.top_k)
-    explainer = Explainer(scorer) if extras.reasons else None
-    if explainer:
-        explainer.entry_of(extras.explain_class)  # An unknown class is no fault of the data's.
-    stamp = {"model_version": bundle.version, "model_hash": bundle.model_hash}
 
-    def reasons(explainer: Explainer, inputs: Tensors) -> CellsByName:
-        answers, shown = list[Answer](), extras.reasons
-        for answer in explainer.each(inputs, extras.explain_class):
+    keep = [FILE] if images else extras.keep
+    chunks = read_inputs(data, scorer.schema.prompted(prompt_name), keep, encoding=encoding)
+    chunk_scorer = _ChunkScorer(scorer, extras, keep, progress)
+    scored = (chunk_scorer.score(chunk, inputs) for chunk, inputs in _read_ahead(chunks))
+    about = {"model_name": scorer.bundle.name, **chunk_scorer.stamp}
+    write_table(scored, out, {f"batchproof.{key}": value for key, value in about.items()})
+    return chunk_scorer.counts
+
+
+class _ChunkScorer:
+    """Makes the output's columns for each chunk, and counts what the user should be told."""
+
+    def __init__(
+        self, scorer: Scorer, extras: Extras, keep: Sequence[str], progress: Callable[[int], object]
+    ) -> None:
+        self._scorer, self._extras, self._keep, self._progress = scorer, extras, keep, progress
+        self._output = scorer.output if extras.top_k is None else TopK(scorer.output, extras.top_k)
+        self._explainer = Explainer(scorer) if extras.reasons else None
+        if self._explainer:  # An unknown class is refused now, so that no row is blamed for it.
+            self._explainer.entry_of(extras.explain_class)
+        bundle = scorer.bundle
+        self.stamp = {"model_version": bundle.version, "model_hash": bundle.model_hash}
+        self.counts = FileCounts()
+
+    def score(self, chunk: Chunk, inputs: Tensors) -> CellsByName:
+        with chunk.locating_errors():
+            inputs = self._scorer.schema.check(inputs)
+            answers = self._answers(inputs)
+            added = self._reasons(self._explainer, inputs) if self._explainer else {}
+        rows = count_rows(inputs)
+        if self._extras.stamp:
+            added |= {name: ArrowCells(pa.repeat(text, rows)) for name, text in self.stamp.items()}
+        if clash := added.keys() & answers.keys():
+            raise BatchproofError(f"Cannot add {clash.pop()!r}: an output has that name.")
+        answers |= added
+        kept = {name: chunk.columns[name] for name in match_names(self._keep, chunk.columns)}
+        if clash := kept.keys() & answers.keys():
+            raise BatchproofError(f"Cannot keep {clash.pop()!r}: the answers use that name.")
+
+        self._count(chunk, inputs)
+        if not self._explainer:  # Reasons are slow, so they report each row as it is done.
+            self._progress(rows)
+        return kept | answers
+
+    def _answers(self, inputs: Tensors) -> CellsByName:
+        columns = self._output.columns(self._scorer.run(inputs))
+        answers = {name: _as_cells(values) for name, values in columns.items()}
+        if isinstance(self._scorer.schema, TextInput):
+            truncated = list(inputs.truncated) if isinstance(inputs, Tokens) else []
+            answers[TRUNCATED] = np.isin(np.arange(count_rows(inputs)), truncated)
+        return answers
+
+    def _reasons(self, explainer: Explainer, inputs: Tensors) -> CellsByName:
+        answers, most = [], self._extras.reasons
+        for answer in explainer.each(inputs, self._extras.explain_class):
             real = {reason["column"] for reason in explainer.real_reasons(answer)}
             answer[REASONS] = [r if r["column"] in real else _NO_REASON for r in answer[REASONS]]
             answers.append(answer)
-            progress(1)
-        columns = reason_columns(answers, shown, errors=explainer.states_errors)
+            self._progress(1)
+        columns = _reason_columns(answers, most, errors=explainer.states_errors)
         if explainer.estimates:
             settled = columns.get(f"{EXPLAINED}_settled", [0] * len(answers))
-            tally.unsettled += int((np.array(settled) < min(shown, schema.width)).sum())
+            shown = min(most, self._scorer.schema.width)
+            self.counts.unsettled += sum(count < shown for count in settled)
         return columns
 
-    def answer(inputs: Tensors) -> CellsByName:
-        columns = {name: _as_cells(x) for name, x in output.columns(scorer.run(inputs)).items()}
-        rows = count_rows(inputs)
-        if isinstance(schema, TextInput):
-            cut = inputs.truncated if isinstance(inputs, Tokens) else ()
-            columns[TRUNCATED] = np.isin(np.arange(rows), list(cut))
-            tally.truncated += len(cut)
-            tally.unpaired += len(inputs.unpaired) if isinstance(inputs, Tokens) else 0
-        added = reasons(explainer, inputs) if explainer else {}
-        if extras.stamp:
-            added |= {name: ArrowCells(pa.repeat(value, rows)) for name, value in stamp.items()}
-        if clash := added.keys() & columns.keys():
-            raise BatchproofError(f"Cannot add {clash.pop()!r}: an output has that name.")
-        tally.rows += rows
+    def _count(self, chunk: Chunk, inputs: Tensors) -> None:
+        counts, schema = self.counts, self._scorer.schema
+        counts.rows += count_rows(inputs)
+        counts.notices = chunk.notices  # The last chunk has them all.
+        if isinstance(inputs, Tokens):
+            counts.truncated += len(inputs.truncated)
+            counts.unpaired += len(inputs.unpaired)
         if isinstance(schema, TableInput):
-            tally.unseen.update(name for _, name in schema.columns.unseen(inputs))
-            tally.out_of_range.update(name for _, name in schema.columns.out_of_range(inputs))
-        progress(0 if explainer else rows)
-        return columns | added
-
-    def scored() -> Iterator[CellsByName]:
-        for chunk, inputs in _ahead(read_inputs(data, schema, keep, encoding=encoding)):
-            try:
-                columns = answer(scorer.schema.check(inputs))
-            except InputError as error:
-                raise chunk.locate(error) from None
-            kept = {name: chunk.columns[name] for name in match_names(keep, chunk.columns)}
-            if clash := kept.keys() & columns.keys():
-                raise BatchproofError(f"Cannot keep {clash.pop()!r}: the answers use that name.")
-            tally.notices = chunk.notices
-            yield kept | columns
-
-    about = {"model_name": bundle.name, **stamp}
-    write_table(scored(), out, {f"batchproof.{key}": value for key, value in about.items()})
-    return tally
+            counts.unseen.update(name for _, name in schema.columns.unseen(inputs))
+            counts.out_of_range.update(name for _, name in schema.columns.out_of_range(inputs))
 
 
-def _ahead(items: Iterator[T]) -> Iterator[T]:
+def _read_ahead(items: Iterator[T]) -> Iterator[T]:
     """Make each item while the one before is in use. Arrow and onnxruntime release the GIL."""
     with ThreadPoolExecutor(1, "reader") as reader:
         coming = reader.submit(next, items, None)
@@ -140,7 +162,7 @@ def _ahead(items: Iterator[T]) -> Iterator[T]:
             yield item
 
 
-def reason_columns(answers: list[Answer], most: int, *, errors: bool) -> CellsByName:
+def _reason_columns(answers: list[Answer], most: int, *, errors: bool) -> CellsByName:
     """Values are written as text, since one rank holds numbers and categories alike."""
     columns: CellsByName = {
         f"{EXPLAINED}_{key}": [answer[EXPLAINED][key] for answer in answers]
@@ -155,8 +177,9 @@ def reason_columns(answers: list[Answer], most: int, *, errors: bool) -> CellsBy
         for key in ("value", "reference"):
             cells = (reason[key] for reason in reasons)
             columns[f"reason_{rank}_{key}"] = [None if c is None else str(c) for c in cells]
-        for key in ("contribution", "error")[: 1 + errors]:
-            columns[f"reason_{rank}_{key}"] = [reason.get(key, 0.0) for reason in reasons]
+        columns[f"reason_{rank}_contribution"] = [reason["contribution"] for reason in reasons]
+        if errors:
+            columns[f"reason_{rank}_error"] = [reason.get("error", 0.0) for reason in reasons]
     return columns
 
 

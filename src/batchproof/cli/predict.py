@@ -60,8 +60,8 @@ def run(args: argparse.Namespace) -> None:
         stamp=args.stamp,
     )
     bar = tqdm(desc="Scoring", unit=" rows", unit_scale=True, leave=False, disable=None)
-    with _unwinding_when_stopped(), bar:
-        tally = score_file(
+    with _clean_exit_on_signals(), bar:
+        counts = score_file(
             Scorer(engine),
             args.data,
             args.out,
@@ -70,32 +70,37 @@ def run(args: argparse.Namespace) -> None:
             encoding=args.encoding,
             prompt_name=args.prompt_name,
         )
-    warn(*tally.notices, *engine.notes)
-    for name, count in tally.unseen.items():
+    warn(*counts.notices, *engine.notes)
+    for name, count in counts.unseen.items():
         warn(f"Column {name!r}: {count:,} of the rows had a category unseen in training.")
-    for name, count in tally.out_of_range.items():
+    for name, count in counts.out_of_range.items():
         warn(f"Column {name!r}: {count:,} of the rows had a number far outside training's range.")
-    if tally.unsettled:
+    if counts.unsettled:
         warn(
-            f"The reasons are estimates, and in {tally.unsettled:,} of the rows their order is not "
-            "known to be right."
+            f"The reasons are estimates, and in {counts.unsettled:,} of the rows their order is "
+            "not known to be right."
         )
-    if tally.unpaired:
-        warn(f"{tally.unpaired:,} rows were lone texts. If the model is a reranker, give it pairs.")
-    if tally.truncated:
-        warn(f"{tally.truncated:,} of the texts were cut to the model's longest length.")
+    if counts.unpaired:
+        warn(
+            f"{counts.unpaired:,} rows were lone texts. If the model is a reranker, give it pairs."
+        )
+    if counts.truncated:
+        warn(f"{counts.truncated:,} of the texts were cut to the model's longest length.")
     warn(
-        f"Scored {tally.rows:,} rows on {engine.device} with {bundle.name} version "
+        f"Scored {counts.rows:,} rows on {engine.device} with {bundle.name} version "
         f"{bundle.version}, hash {bundle.model_hash}"
     )
 
 
 @contextmanager
-def _unwinding_when_stopped() -> Iterator[None]:
+def _clean_exit_on_signals() -> Iterator[None]:
     """Left alone, these signals end Python at once, and the draft of the output would stay."""
-    on_main_thread = threading.current_thread() is threading.main_thread()
-    stops = [s for s in signal.Signals if s.name in ("SIGTERM", "SIGHUP") and on_main_thread]
-    stops = [stop for stop in stops if signal.getsignal(stop) == signal.SIG_DFL]  # Respect nohup.
+    stops = []
+    if threading.current_thread() is threading.main_thread():  # Only it may set handlers.
+        for stop in signal.Signals:
+            # One that is ignored, as under nohup, stays so.
+            if stop.name in ("SIGTERM", "SIGHUP") and signal.getsignal(stop) == signal.SIG_DFL:
+                stops.append(stop)
     for stop in stops:
         signal.signal(stop, lambda number, _: sys.exit(128 + number))
     try:

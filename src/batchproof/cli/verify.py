@@ -65,15 +65,10 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _lines(report: "Report") -> list[str]:
-    table = [("Varied", "Rows changed", "Largest change", "How")] + [
-        (
-            t.varied,
-            f"{t.changed} of {t.rows}",
-            f"{t.largest_change:.1e}" if t.changed else "",
-            t.detail,
-        )
-        for t in report.trials
-    ]
+    table = [("Varied", "Rows changed", "Largest change", "How")]
+    for trial in report.trials:
+        largest = f"{trial.largest_change:.1e}" if trial.changed else ""
+        table.append((trial.varied, f"{trial.changed} of {trial.rows}", largest, trial.detail))
     lines = [*aligned(table), *report.notes]
     if report.cause is None:
         return [*lines, "No bit changed in these trials. Other rows and machines were not tried."]
