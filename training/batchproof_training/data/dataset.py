@@ -33,7 +33,7 @@ from batchproof_training.data.target import (
 )
 
 _KINDS: dict[str, Kind] = {"category": "category", "number": "number"}
-_NO_FEATURE = {
+_WHY_NOT_A_FEATURE = {
     "ignore": "ignored as asked",
     "weight": "the rows' weights",
     "group": "the rows' groups",
@@ -50,9 +50,12 @@ class Dataset:
 
     def take(self, rows: Array) -> "Dataset":
         return Dataset(
-            self.features[rows], self.target[rows], self.notices, self.weights[rows],
+            self.features[rows],
+            self.target[rows],
+            self.notices,
+            self.weights[rows],
             self.groups[rows],
-        )  # fmt: skip
+        )
 
 
 def read_columns(
@@ -68,43 +71,46 @@ def read_columns(
     group: str | int | None = None,
 ) -> tuple[Table, list[Reading]]:
     """How to read each column. `category` and `number` overrule what the file or a guess says."""
-    name, markers = find_column(chunk, target), None if missing is None else tuple(missing)
+    target = find_column(chunk, target)
+    markers = None if missing is None else tuple(missing)
     roles = _roles(
         chunk,
-        name,
+        target,
         ignore=ignore,
         category=category,
         number=number,
         weight=() if weight is None else [weight],
         group=() if group is None else [group],
     )
-    left_out = dict.fromkeys(chunk.index_notices(()).keys() - roles.keys(), "the table's index")
-    left_out |= {column: _NO_FEATURE[role] for column, role in roles.items() if role in _NO_FEATURE}
-    notation = chunk.notation(column for column in chunk.columns if roles.get(column) != "ignore")
-    readings, classes = [], tuple[Label, ...]()
-    for index, (column, cells) in enumerate(chunk.columns.items()):
-        given, asked = (
-            RawColumn(column, cells, notation, markers),
-            _KINDS.get(roles.get(column, "")),
-        )
-        declared = chunk.declared.get(column)
-        with chunk.locating_errors(column):
-            if column == name:
-                codes = (asked or declared) == "category"
-                classes = find_classes(
-                    given, task or ("regression" if asked == "number" else None), codes=codes
-                )
-            elif column in left_out:
-                readings.append(Reading(column, None, left_out[column]))
+    left_out = {name: "the table's index" for name in chunk.index_notices(()) if name not in roles}
+    for name, role in roles.items():
+        if role in _WHY_NOT_A_FEATURE:
+            left_out[name] = _WHY_NOT_A_FEATURE[role]
+    notation = chunk.notation(name for name in chunk.columns if roles.get(name) != "ignore")
+
+    readings = []
+    classes: tuple[Label, ...] = ()
+    for index, (name, cells) in enumerate(chunk.columns.items()):
+        raw = RawColumn(name, cells, notation, markers)
+        asked, declared = _KINDS.get(roles.get(name, "")), chunk.declared.get(name)
+        with chunk.locating_errors(name):
+            if name == target:
+                if task is None and asked == "number":
+                    task = "regression"
+                classes = find_classes(raw, task, codes=(asked or declared) == "category")
+            elif name in left_out:
+                readings.append(Reading(name, None, left_out[name]))
             else:
                 first = index == 0 and len(chunk.columns) > 2
-                readings.append(read_column(given, asked, declared, first=first))
+                readings.append(read_column(raw, asked, declared, first=first))
     columns = tuple(reading.column for reading in readings if reading.column)
     if not columns:
         reasons = "".join(f" {r.name!r} is left out: {r.detail}." for r in readings[:5])
         fix = " --category or --number keeps a column." if readings else ""
-        raise BatchproofError(f"{chunk.source} has no column to learn {name!r} from.{reasons}{fix}")
-    return Table(columns, name, classes, tuple(chunk.columns), missing=markers), readings
+        raise BatchproofError(
+            f"{chunk.source} has no column to learn {target!r} from.{reasons}{fix}"
+        )
+    return Table(columns, target, classes, tuple(chunk.columns), missing=markers), readings
 
 
 def encode(
@@ -113,8 +119,10 @@ def encode(
     """The rows that have a target. A label that is not among the classes is -1."""
     if not chunk.has_header:
         chunk = name_by_position(chunk, table)
-    schema, weighed = TableInput.trained(table), _extra_column(chunk, table, weight)
-    notation = chunk.notation([*schema.names, table.target, weighed or table.target])
+    schema = TableInput.trained(table)
+    weight_column = _extra_column(chunk, table, weight)
+    group_column = _extra_column(chunk, table, group)
+    notation = chunk.notation([*schema.names, table.target, weight_column or table.target])
     with chunk.locating_errors():
         features = schema.check(schema.encode_columns(chunk.columns, notation))[FEATURES]
         (name,) = match_names([table.target], chunk.columns)
@@ -123,15 +131,15 @@ def encode(
         target = encode_target(given, table.classes)
     notices = [*chunk.notices, *target_notices(given, target, table.classes, chunk.source)]
     known, weights = ~np.isnan(target), np.ones(len(target))
-    if weighed is not None:
-        with chunk.locating_errors(weighed):
-            weights = read_weights(chunk.columns[weighed], notation, known)
+    if weight_column is not None:
+        with chunk.locating_errors(weight_column):
+            weights = _read_weights(chunk.columns[weight_column], notation, known)
     elif weight is not None:
         notices.append(f"{chunk.source} has no column of weights, so its rows count equally.")
     groups = np.full(len(target), None)
-    if (grouped := _extra_column(chunk, table, group)) is not None:
-        with chunk.locating_errors(grouped):
-            groups[:] = convert_each(chunk.columns[grouped], _group_name)
+    if group_column is not None:
+        with chunk.locating_errors(group_column):
+            groups[:] = convert_each(chunk.columns[group_column], _group_name)
     elif group is not None:
         notices.append(f"{chunk.source} has no column of groups, so it may share some unnoticed.")
     return Dataset(features, target, notices, weights, groups).take(known)
@@ -149,7 +157,7 @@ def _roles(chunk: Chunk, target: str, **options: Sequence[str | int]) -> dict[st
         for column in (find_column(chunk, one) for one in wanted):
             # Weights and groups are left out anyway, so to ignore them too is no contradiction.
             other = roles.get(column, option)
-            if other != option and not (other == "ignore" and option in _NO_FEATURE):
+            if other != option and not (other == "ignore" and option in _WHY_NOT_A_FEATURE):
                 raise BatchproofError(
                     f"{column!r} is given to both --{other} and --{option}. Choose one."
                 )
@@ -170,7 +178,7 @@ def _extra_column(chunk: Chunk, table: Table, wanted: str | int | None) -> str |
     return str(wanted) if wanted in chunk.columns else by_key.get(name_key(wanted))
 
 
-def read_weights(cells: Cells, notation: Notation, used: Array) -> Array:
+def _read_weights(cells: Cells, notation: Notation, used: Array) -> Array:
     """A weight for every row. Only those of the `used` rows need to be there."""
     weights = to_numbers(cells, notation)
     if (bad := used & ~(weights >= 0)).any():

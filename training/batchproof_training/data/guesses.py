@@ -58,110 +58,110 @@ class Reading:
 
 
 def read_column(
-    given: RawColumn, asked: Kind | None, declared: Declared | None, *, first: bool
+    raw: RawColumn, asked: Kind | None, declared: Declared | None, *, first: bool
 ) -> Reading:
-    """The user's word comes first, then the file's, then a guess.
+    """The user's option comes first, then the type that the file declares, then a guess.
 
     Raises `InputError` for a column of numbers that has something else in it.
     """
     if asked == "number":
-        return _as_number(given, _bits_or_numbers(given))
+        return _as_number(raw, _bits_or_numbers(raw))
     if asked == "category" or declared == "category":
-        return _as_category(given, given.counts(verbatim=True), asked=asked is not None)
-    cells = given.cells
+        return _as_category(raw, raw.counts(verbatim=True), asked=asked is not None)
+    cells = raw.cells
     if declared == "timestamp" or (isinstance(cells, np.ndarray) and cells.dtype.kind in "mM"):
-        return Reading(given.name, None, "dates")
+        return Reading(raw.name, None, "dates")
     try:
-        numbers = given.numbers()
-    except InputError as stray:
-        return _guess_from_words(given, stray, is_text=declared == "text")
-    return _guess_from_numbers(given, numbers, is_text=declared == "text", first=first)
+        numbers = raw.numbers()
+    except InputError as not_a_number:
+        return _guess_from_words(raw, not_a_number, is_text=declared == "text")
+    return _guess_from_numbers(raw, numbers, is_text=declared == "text", first=first)
 
 
-def _guess_from_numbers(given: RawColumn, numbers: Array, *, is_text: bool, first: bool) -> Reading:
-    name, present = given.name, numbers[~np.isnan(numbers)]
+def _guess_from_numbers(raw: RawColumn, numbers: Array, *, is_text: bool, first: bool) -> Reading:
+    name, present = raw.name, numbers[~np.isnan(numbers)]
     if not len(present):
         return Reading(name, None, "empty")
     if (present == np.rint(present)).all():
         if len(present) > _FEW_ROWS and _are_days(present):
             return Reading(name, None, "dates")
-        if len(present) > _FEW_ROWS and is_id(name, present, len(numbers), first=first):
+        if len(present) > _FEW_ROWS and _is_id(name, present, len(numbers), first=first):
             return Reading(name, None, _AN_ID)
-        if are_long_codes(present):
-            return _as_codes(given, "too long to be quantities")
-        if have_leading_zeros(given.cells):
-            return _as_codes(given, "with leading zeros")
+        if _are_long_codes(present):
+            return _as_codes(raw, "too long to be quantities")
+        if have_leading_zeros(raw.cells):
+            return _as_codes(raw, "with leading zeros")
     if is_text and _could_be_codes(len(np.unique(present)), len(present)):
-        return _as_codes(given, "stored as text")
-    return _as_number(given, numbers)
+        return _as_codes(raw, "stored as text")
+    return _as_number(raw, numbers)
 
 
-def _guess_from_words(given: RawColumn, stray: InputError, *, is_text: bool) -> Reading:
-    name, cells = given.name, given.cells
+def _guess_from_words(raw: RawColumn, not_a_number: InputError, *, is_text: bool) -> Reading:
+    name, cells = raw.name, raw.cells
     sample = list(islice((cell for cell in cells if not is_missing(cell)), 1000))
     if sum(map(_is_date, sample)) > _MOSTLY * len(sample):
         return Reading(name, None, "dates")
     if any(isinstance(cell, list | dict | np.ndarray) for cell in sample):
         return Reading(name, None, "nested values")
-    counts = given.counts()
+    counts = raw.counts()
     present, numeric = counts.total(), mostly_numbers(counts)
     keys = set(map(str.casefold, counts))
     if keys & {"0", "1"} and keys <= {*TRUTHS, "0", "1"}:
-        return _as_number(given, _bits_or_numbers(given))
-    if len(counts) > present / 2 and (has_id_name(name) or (present > _FEW_ROWS and not numeric)):
-        return Reading(name, None, "free text" if _wordy(counts) else _AN_ID)
+        return _as_number(raw, _bits_or_numbers(raw))
+    if len(counts) > present / 2 and (_has_id_name(name) or (present > _FEW_ROWS and not numeric)):
+        return Reading(name, None, "free text" if _is_prose(counts) else _AN_ID)
     if numeric:
         if have_leading_zeros(cells):
-            return _as_codes(given, "with leading zeros")
+            return _as_codes(raw, "with leading zeros")
         if is_text and _could_be_codes(len(counts), present):
-            return _as_codes(given, "stored as text")
+            return _as_codes(raw, "stored as text")
         fix = (
             " Correct it, or pass --category if the column holds codes, --missing if this marks a "
             "missing value, or --ignore to leave the column out."
         )
-        raise InputError(stray.problem + fix, stray.row, name)
-    if _wordy(counts) and len(counts) > max(5, present / 10):
+        raise InputError(not_a_number.problem + fix, not_a_number.row, name)
+    if _is_prose(counts) and len(counts) > max(5, present / 10):
         return Reading(name, None, "free text")
     if len(counts) == 1 and present == len(cells):
         return Reading(name, None, "the same in every row")
-    return _as_category(given, counts)
+    return _as_category(raw, counts)
 
 
-def _as_number(given: RawColumn, numbers: Array) -> Reading:
+def _as_number(raw: RawColumn, numbers: Array) -> Reading:
     present = numbers[~np.isnan(numbers)]
     if not len(present):
-        return Reading(given.name, None, "empty")
+        return Reading(raw.name, None, "empty")
     low, high = present.min(), present.max()
     binary = bool(np.isin(present, (0, 1)).all())
-    column = Column(given.name, "number", markers=given.missing, binary=binary)
+    column = Column(raw.name, "number", markers=raw.missing, binary=binary)
     detail = f"always {low:g}" if low == high else f"{low:g} to {high:g}"
-    return Reading(given.name, column, detail + _missing(given, len(present)))
+    return Reading(raw.name, column, detail + _missing_detail(raw, len(present)))
 
 
-def _as_codes(given: RawColumn, why: str) -> Reading:
-    counts = given.counts(verbatim=True)
+def _as_codes(raw: RawColumn, why: str) -> Reading:
+    counts = raw.counts(verbatim=True)
     if counts.total() > _FEW_ROWS and len(counts) > counts.total() / 2:
-        return Reading(given.name, None, _AN_ID)
-    reading = _as_category(given, counts)
+        return Reading(raw.name, None, _AN_ID)
+    reading = _as_category(raw, counts)
     return replace(reading, detail=f"{reading.detail}; codes {why} (or pass --number)")
 
 
-def _as_category(given: RawColumn, counts: Counter[str], *, asked: bool = False) -> Reading:
+def _as_category(raw: RawColumn, counts: Counter[str], *, asked: bool = False) -> Reading:
     """The commonest categories get an input each. The bundle spells none that may be a person's."""
     if not counts:
-        return Reading(given.name, None, "empty")
+        return Reading(raw.name, None, "empty")
     addresses = set() if asked else set(filter(_EMAIL.search, counts))
     if len(addresses) > len(counts) / 2:
-        return Reading(given.name, None, "an ID: e-mail addresses")
+        return Reading(raw.name, None, "an ID: e-mail addresses")
     ranked = sorted(counts, key=lambda text: (-counts[text], text.casefold()))
     kept, pooled = ranked[:MOST_CATEGORIES], ranked[MOST_CATEGORIES:]
     private = addresses | _seldom_seen(counts)
     named = sorted((text for text in kept if text not in private), key=str.casefold)
     column = Column(
-        given.name,
+        raw.name,
         "category",
         tuple(named),
-        markers=given.missing,
+        markers=raw.missing,
         verbatim=spelling_matters(ranked),
         rare=fingerprints(pooled[:MOST_RARE]),
         unnamed=unnamed_fingerprints(private.intersection(kept), ranked),
@@ -177,7 +177,7 @@ def _as_category(given: RawColumn, counts: Counter[str], *, asked: bool = False)
     if pair := lookalikes(kept):
         which = "two of them" if private.intersection(pair) else listed(pair)
         detail += f"; {which} differ only by an invisible character"
-    return Reading(given.name, column, detail + _missing(given, counts.total()))
+    return Reading(raw.name, column, detail + _missing_detail(raw, counts.total()))
 
 
 def _seldom_seen(counts: Counter[str]) -> set[str]:
@@ -187,14 +187,14 @@ def _seldom_seen(counts: Counter[str]) -> set[str]:
     return {text for text, count in counts.items() if count < FEWEST_TO_NAME}
 
 
-def _bits_or_numbers(given: RawColumn) -> Array:
+def _bits_or_numbers(raw: RawColumn) -> Array:
     """A column's numbers. True and false count among them if the rest are 0 and 1."""
     try:
-        return given.numbers()
-    except InputError as stray:
-        bits = replace(given, cells=convert_each(given.cells, to_bit)).numbers()
+        return raw.numbers()
+    except InputError as not_a_number:
+        bits = replace(raw, cells=convert_each(raw.cells, to_bit)).numbers()
         if not np.isin(bits[~np.isnan(bits)], (0, 1)).all():
-            raise stray from None
+            raise not_a_number from None
         return bits
 
 
@@ -203,21 +203,20 @@ def _could_be_codes(distinct: int, rows: int) -> bool:
     return distinct <= min(MOST_CATEGORIES, rows / 2)
 
 
-def looks_numeric(text: str) -> bool:
-    return is_number(text) or text.casefold().lstrip("+-") in (
-        "inf",
-        "infinity",
-    )
+def _looks_numeric(text: str) -> bool:
+    return is_number(text) or text.casefold().lstrip("+-") in ("inf", "infinity")
 
 
 def mostly_numbers(counts: Counter[str]) -> bool:
-    """Whether the words among these values are strays. In 0, 1, 2, 3+ the last is a category."""
-    numbers = [count for text, count in counts.items() if looks_numeric(text)]
+    """Whether the words among these values are mistakes. In 0, 1, 2, 3+ the last is a category."""
+    numbers = [count for text, count in counts.items() if _looks_numeric(text)]
     if len(numbers) == len(counts):
         return True
-    words = len(counts) - len(numbers)
-    lone = counts.total() - sum(numbers) == 1 and len(numbers) > 1 and counts.total() > 4
-    return lone or (len(numbers) > 10 and (sum(numbers) >= _MOSTLY * counts.total() or words <= 3))
+    rows, numeric_rows = counts.total(), sum(numbers)
+    if rows - numeric_rows == 1 and len(numbers) > 1 and rows > 4:  # A single cell is a word.
+        return True
+    distinct_words = len(counts) - len(numbers)
+    return len(numbers) > 10 and (numeric_rows >= _MOSTLY * rows or distinct_words <= 3)
 
 
 def _are_days(numbers: Array) -> bool:
@@ -234,25 +233,25 @@ def _is_date(cell: object) -> bool:
     return isinstance(cell, str) and len(cell) < 60 and bool(_DATE.fullmatch(cell.strip()))
 
 
-def _wordy(counts: Counter[str]) -> bool:
+def _is_prose(counts: Counter[str]) -> bool:
     return sum(text.count(" ") + 1 for text in counts) > 4 * len(counts)
 
 
-def _missing(given: RawColumn, present: int) -> str:
-    if not (count := len(given.cells) - present):
+def _missing_detail(raw: RawColumn, present: int) -> str:
+    if not (count := len(raw.cells) - present):
         return ""
-    markers = given.guessed_markers()
-    return f"; {count:,} missing" + f" ({markers})" * bool(markers)
+    markers = raw.guessed_markers()
+    return f"; {count:,} missing ({markers})" if markers else f"; {count:,} missing"
 
 
-def has_id_name(name: str) -> bool:
+def _has_id_name(name: str) -> bool:
     return bool(_ID_NAME.search(name))
 
 
-def is_id(name: str, numbers: Array, rows: int, *, first: bool) -> bool:
+def _is_id(name: str, numbers: Array, rows: int, *, first: bool) -> bool:
     """Whether whole numbers, from a column of this many rows, only tell the rows apart."""
     distinct, low, high = len(np.unique(numbers)), numbers.min(), numbers.max()
-    named, numbered = has_id_name(name), bool(_NUMBERED.search(name))
+    named, numbered = _has_id_name(name), bool(_NUMBERED.search(name))
     if distinct == rows and high - low < rows * 1.01:  # They count the rows.
         return first or named or numbered
     if named:
@@ -265,7 +264,7 @@ def is_id(name: str, numbers: Array, rows: int, *, first: bool) -> bool:
     return bool(low >= 1e7 and high < 1e20 and len(str(int(low))) == len(str(int(high))))
 
 
-def are_long_codes(numbers: Array) -> bool:
+def _are_long_codes(numbers: Array) -> bool:
     """Whether whole numbers have 15 to 20 digits, or float32 would merge a tenth of them."""
     if numbers.max() < 2**24 or numbers.max() >= 1e20:
         return False

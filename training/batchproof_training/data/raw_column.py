@@ -39,10 +39,11 @@ class RawColumn:
         )
         spellings = Counter(convert_each(self.cells, name))
         del spellings[None]
-        names: dict[str, str] = {}
+        commonest: dict[str, str] = {}
         counts: Counter[str] = Counter()
         for text in sorted(spellings, key=lambda text: (-spellings[text], text)):
-            counts[names.setdefault(text.casefold(), text)] += spellings[text]
+            spelling = commonest.setdefault(text.casefold(), text)
+            counts[spelling] += spellings[text]
         return counts
 
     def numbers(self) -> Array:
@@ -61,14 +62,18 @@ class RawColumn:
 
 
 def listed(values: Sequence[str | int], most: int = 4) -> str:
-    return ", ".join(brief(value, 24) for value in values[:most]) + ", ..." * (len(values) > most)
+    shown = ", ".join(brief(value, 24) for value in values[:most])
+    return f"{shown}, ..." if len(values) > most else shown
 
 
 def lookalikes(names: Collection[str]) -> tuple[str, str] | None:
     """A name with a NUL or another invisible character, and the name that it passes for."""
     visible = {name.casefold(): name for name in names if name.isprintable()}
-    for name in (name for name in names if not name.isprintable()):
+    for name in names:
+        if name.isprintable():
+            continue
         key = "".join(filter(str.isprintable, name)).strip().casefold()
-        if (twin := visible.setdefault(key, name)) != name:
-            return name, twin
+        if key in visible:
+            return name, visible[key]
+        visible[key] = name
     return None

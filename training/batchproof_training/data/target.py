@@ -30,11 +30,11 @@ def find_column(chunk: Chunk, wanted: str | int) -> str:
     """A column by its name in any letter case, or by position: 0 is the first, -1 the last."""
     names = list(chunk.columns)
     if isinstance(wanted, str):
-        matches = (
-            [wanted] if wanted in names else [n for n in names if name_key(n) == name_key(wanted)]
-        )
-        if matches:
-            return matches[0]
+        if wanted in names:
+            return wanted
+        for name in names:
+            if name_key(name) == name_key(wanted):
+                return name
     if re.fullmatch(r"-?[0-9]{1,9}", str(wanted)):
         if -len(names) <= int(wanted) < len(names):
             return names[int(wanted)]
@@ -49,7 +49,10 @@ def find_column(chunk: Chunk, wanted: str | int) -> str:
 
 
 def find_classes(target: RawColumn, task: Task | None, *, codes: bool) -> tuple[Label, ...]:
-    """The target's classes in order, or none for a regression. `codes` is if it is known so."""
+    """The target's classes in order, or none for a regression.
+
+    `codes` says that its numbers are known to be codes, and not quantities.
+    """
     name, codes = target.name, codes or have_leading_zeros(target.cells)
     counts = target.counts(verbatim=codes)
     markers = target.guessed_markers() if len(counts) < 2 else ""
@@ -62,19 +65,18 @@ def find_classes(target: RawColumn, task: Task | None, *, codes: bool) -> tuple[
             f"nothing to learn. A model needs at least two classes.{hint}"
         )
     whole = all(re.fullmatch(r"0|-?[1-9][0-9]{0,14}", text) for text in counts)
-    classes: list[Label] = (
-        [*sorted(map(int, counts))] if whole else [*sorted(counts, key=str.casefold)]
+    classes: Sequence[Label] = (
+        sorted(map(int, counts)) if whole else sorted(counts, key=str.casefold)
     )
-    if task == "regression" or (
-        task is None and not codes and mostly_numbers(counts) and _is_a_quantity(classes)
-    ):
+    if task == "regression":
+        return ()
+    if task is None and not codes and mostly_numbers(counts) and _is_a_quantity(classes):
         return ()
     if len(classes) > MOST_CLASSES or len(classes) > max(_FEW_VALUES, counts.total() / 2):
+        hint = " If they are quantities, pass --task regression." if mostly_numbers(counts) else ""
         raise BatchproofError(
             f"The target {name!r} has {len(classes):,} different values in {counts.total():,} "
-            f"rows, too many to be classes (the limit is {MOST_CLASSES}, and half the rows)."
-            + " If they are quantities, pass --task regression."
-            * mostly_numbers(counts)
+            f"rows, too many to be classes (the limit is {MOST_CLASSES}, and half the rows).{hint}"
         )
     if pair := lookalikes(counts):
         rows = (row for row, cell in enumerate(target.cells) if tidy(str(cell)) == pair[0])
@@ -170,8 +172,8 @@ def _rows(mask: Array) -> str:
     return counted(int(mask.sum()), "row")
 
 
-def _is_a_quantity(values: list[Label]) -> bool:
-    """A few whole numbers are class codes, unless they are a stretch of a scale, such as 3 to 9."""
+def _is_a_quantity(values: Sequence[Label]) -> bool:
+    """A few whole numbers are class codes, unless they are part of a scale, such as 3 to 9."""
     numbers = [value for value in values if isinstance(value, int)]
     if len(values) == 2:
         return False
@@ -179,4 +181,5 @@ def _is_a_quantity(values: list[Label]) -> bool:
         return True
     if not numbers:
         return not all(str(value).isdigit() for value in values)
-    return numbers[0] > 1 and numbers[-1] - numbers[0] <= len(numbers) + 1 and numbers[0] < 10
+    lowest, highest = numbers[0], numbers[-1]
+    return 1 < lowest < 10 and highest - lowest <= len(numbers) + 1
