@@ -39,16 +39,12 @@ class Progress:
             say(f"  {len(readings) - len(shown)} columns of numbers; report.html lists them")
         say(_OVERRULE)
         if table.classes:
-            task, other = f"classification of {listed(list(table.classes), 10)}", "regression"
+            task = f"classification of {listed(table.classes, 10)}"
+            if guessed and isinstance(table.classes[0], int) and len(table.classes) > 2:
+                task += " (or pass --task regression)"
         else:
-            task, other = "regression", "classification"
-        numeric = not table.classes or (
-            isinstance(table.classes[0], int) and len(table.classes) > 2
-        )
-        say(
-            f"Target {table.target!r}: {task}"
-            + f" (or pass --task {other})" * (guessed and numeric)
-        )
+            task = "regression (or pass --task classification)" if guessed else "regression"
+        say(f"Target {table.target!r}: {task}")
 
     @contextmanager
     def epochs(self) -> Iterator[Callable[[Epoch], None]]:
@@ -59,10 +55,10 @@ class Progress:
 
             def on_epoch(epoch: Epoch) -> None:
                 losses = f"loss {epoch.training_loss:.4f}, validation {epoch.validation_loss:.4f}"
-                bar.total = epoch.of
+                bar.total = epoch.total
                 bar.set_postfix_str(losses, refresh=False)
                 bar.update()
-                if self._verbose and bar.disable and epoch.number % max(1, epoch.of // 5) == 0:
-                    say(f"Epoch {epoch.number} of {epoch.of}: {losses}")
+                if self._verbose and bar.disable and epoch.number % max(1, epoch.total // 5) == 0:
+                    say(f"Epoch {epoch.number} of {epoch.total}: {losses}")
 
             yield on_epoch

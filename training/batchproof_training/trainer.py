@@ -94,10 +94,10 @@ def train(
     compiled = replace(compiled, stats=stats)
 
     # Export it, with its source and a report.
+    name, version = printable(out.absolute().name), folder.full_history(out).last_number + 1
     report = render_report(
-        compiled, learned.fitted, tables.readings, tables.notices, parts,
-        name=printable(out.absolute().name), version=folder.full_history(out).last_number + 1,
-    )  # fmt: skip
+        compiled, learned.fitted, tables.readings, tables.notices, parts, name=name, version=version
+    )
     files = {folder.SOURCE: learned.model.SerializeToString(), folder.REPORT: report.encode()}
     fitted_rows = {FEATURES: np.delete(dataset.features, learned.held_rows, axis=0)}
     written = publish(pack(compiled, files, fitted_rows), out)
@@ -128,9 +128,16 @@ def _read(data: Any, test: Any, options: TrainingOptions) -> _Tables:
     chunk = as_chunk(data, [str(options.target)], encoding=options.encoding)
     weight, group = options.weight, options.group
     table, readings = read_columns(
-        chunk, options.target, options.task, options.ignore, category=options.category,
-        number=options.number, missing=options.missing, weight=weight, group=group,
-    )  # fmt: skip
+        chunk,
+        options.target,
+        options.task,
+        options.ignore,
+        category=options.category,
+        number=options.number,
+        missing=options.missing,
+        weight=weight,
+        group=group,
+    )
     group = None if group is None else find_column(chunk, group)
     dataset, tested = encode(chunk, table, weight, group), None
     inputs = [_input("data", data, chunk)]
@@ -176,6 +183,5 @@ def _input(role: str, given: Any, chunk: Chunk) -> Input:
 
 def _run(compiled: Compiled, part: Dataset) -> Array:
     """Probabilities or values, from the graph that will be served."""
-    return run_graph(compiled.lowered.graph, {FEATURES: part.features}, run_rows=1024)[
-        compiled.traced.outputs[0].name
-    ]
+    outputs = run_graph(compiled.lowered.graph, {FEATURES: part.features}, run_rows=1024)
+    return outputs[compiled.traced.outputs[0].name]

@@ -19,23 +19,23 @@ def merge(
 ) -> tuple[Network, list[Moments]]:
     """Layer norm spans its units, so it allows only one member."""
     *hidden, last = zip(*(member.layers for member in members), strict=True)
-    layers = [
-        Layer(
-            (_diagonal if index else np.hstack)([layer.weights for layer in same]),
-            np.hstack([layer.gamma for layer in same]),
-            np.hstack([layer.beta for layer in same]),
+    layers = []
+    for index, alike in enumerate(hidden):  # `alike` has this layer of each member.
+        blocks = [layer.weights for layer in alike]
+        gamma = np.hstack([layer.gamma for layer in alike])
+        beta = np.hstack([layer.beta for layer in alike])
+        layers.append(
+            Layer(np.hstack(blocks) if index == 0 else _block_diagonal(blocks), gamma, beta)
         )
-        for index, same in enumerate(hidden)
-    ]
     weights = np.vstack([layer.weights for layer in last]) / len(members)
     layers.append(Layer(weights, last[0].gamma, average(np.stack([layer.beta for layer in last]))))
     moments = [
-        Moments(np.hstack([m.mean for m in same]), np.hstack([m.variance for m in same]))
-        for same in zip(*statistics, strict=True)
+        Moments(np.hstack([m.mean for m in alike]), np.hstack([m.variance for m in alike]))
+        for alike in zip(*statistics, strict=True)
     ]
     return Network(layers, members[0].norm), moments
 
 
-def _diagonal(blocks: Sequence[Array]) -> Array:
+def _block_diagonal(blocks: Sequence[Array]) -> Array:
     count, zeros = len(blocks), np.zeros_like(blocks[0])
     return np.block([[blocks[i] if i == j else zeros for j in range(count)] for i in range(count)])

@@ -19,11 +19,11 @@ from batchproof.tensors import Array
 LIMIT = 6.0
 _MOST_DOUBLINGS = 8
 # Rare values get few steps of training, so their ramps are steep.
-_TAIL = 10.0
+_TAIL_HEIGHT = 10.0
 _MOST_RAMPS = 48
 # With this many numeric columns the table is an image or an embedding, and ramps only add noise.
 _TOO_WIDE_FOR_RAMPS = 48
-_ROWS_A_RAMP = 125
+_ROWS_PER_RAMP = 125
 
 
 @dataclass(frozen=True)
@@ -52,11 +52,9 @@ class Features:
         raw = Value(builder, FEATURES)
 
         def columns(indices: list[int]) -> Value:
-            return (
-                raw
-                if indices == list(range(self.width))
-                else raw.op("Gather", integers(indices), axis=1)
-            )
+            if indices == list(range(self.width)):
+                return raw
+            return raw.op("Gather", integers(indices), axis=1)
 
         parts = []
         if self.ramps:
@@ -64,7 +62,8 @@ class Features:
             fill, start, width, low, high = np.array(
                 [(r.fill, r.start, r.width, r.low, r.high) for r in self.ramps]
             ).T
-            parts.append(((x.op("IsNaN").op("Where", fill, x) - start) / width).clip(low, high))
+            filled = x.op("IsNaN").op("Where", fill, x)
+            parts.append(((filled - start) / width).clip(low, high))
         if self.flagged:
             parts.append(columns(self.flagged).op("IsNaN").cast(np.float32))
         if self.one_hot:
@@ -93,7 +92,7 @@ def learn_features(table: Table, features: Array) -> Features:
         if column.kind == "category":
             one_hot += [(index, int(category)) for category in np.unique(present)]
         else:
-            count = 0 if wide else min(_MOST_RAMPS, len(present) // _ROWS_A_RAMP)
+            count = 0 if wide else min(_MOST_RAMPS, len(present) // _ROWS_PER_RAMP)
             ramps += _ramps(index, present if len(present) else np.zeros(1), count)
     return Features(len(table.columns), ramps, flagged, one_hot)
 
@@ -107,7 +106,7 @@ def _ramps(column: int, values: Array, count: int) -> list[Ramp]:
     trimmed = values.clip(*np.quantile(values, [0.01, 0.99]))
     others = np.abs(values[values != median] - median)
     spread = max(deviation(trimmed), float(np.median(others)) / 2)
-    ramps = [Ramp(column, median, median, _storable(spread), -LIMIT, LIMIT)]
+    ramps = [Ramp(column, median, median, _within_float32(spread), -LIMIT, LIMIT)]
     ramps += _tails(column, median, spread, values)
     # Quantiles of the distinct part too, or a mostly-zero column would get none.
     if count > 1:
@@ -117,7 +116,7 @@ def _ramps(column: int, values: Array, count: int) -> list[Ramp]:
         edges = np.union1d(edges, [median])
         if len(edges) > 2:
             ramps += [
-                Ramp(column, median, (a + b) / 2, _storable(b - a), -0.5, 0.5)
+                Ramp(column, median, (a + b) / 2, _within_float32(b - a), -0.5, 0.5)
                 for a, b in zip(edges[:-1].tolist(), edges[1:].tolist(), strict=True)
             ]
     return ramps
@@ -129,12 +128,19 @@ def _tails(column: int, median: float, spread: float, values: Array) -> list[Ram
     for sign, furthest in ((1, values.max() - median), (-1, median - values.min())):
         starts = (spread * LIMIT / 2 * 2**power for power in range(_MOST_DOUBLINGS))
         ramps += [
-            Ramp(column, median, median + sign * start, sign * _storable(start / _TAIL), 0.0, _TAIL)
+            Ramp(
+                column,
+                median,
+                median + sign * start,
+                sign * _within_float32(start / _TAIL_HEIGHT),
+                0.0,
+                _TAIL_HEIGHT,
+            )
             for start in starts
             if furthest > max(start, LIMIT * spread) and abs(median) + start < 1e38
         ]
     return ramps
 
 
-def _storable(width: float) -> float:
+def _within_float32(width: float) -> float:
     return min(max(width, 1e-37), 1e38)

@@ -21,15 +21,15 @@ from batchproof_training.fit.to_onnx import source_model
 class Learned:
     model: onnx.ModelProto
     fitted: Fitted
-    trained_rows: Array  # by some member
-    held_rows: Array  # from some member, in the order of `fitted.held_out`
+    trained_rows: Array  # those that some member was fitted to
+    held_rows: Array  # those held out from some member, in the order of `fitted.held_out`
 
     @property
     def probabilities(self) -> Array:
-        """Of the held rows."""
+        """For each held-out row, from the member that was not fitted to it."""
         logits = self.fitted.held_out
-        odds = exp(logits - logits.max(axis=1, keepdims=True))
-        shares: Array = odds / total(odds, 1, keep=True)
+        exponentials = exp(logits - logits.max(axis=1, keepdims=True))
+        shares: Array = exponentials / total(exponentials, 1, keep=True)
         return shares
 
 
@@ -57,6 +57,8 @@ def learn(
     y = y.astype(int) if table.classes else ((y - mean) / spread).astype(np.float32)
     weights = (dataset.weights / average(dataset.weights)).astype(np.float32)
     fitted = fit(Examples(x, y, weights), folds, recipe, rng, on_epoch)
-    trained = np.setdiff1d(np.arange(len(x)), folds[0] if len(folds) == 1 else [])
+    trained = np.arange(len(x))
+    if len(folds) == 1:
+        trained = np.setdiff1d(trained, folds[0])
     model = source_model(fitted, features, table, (mean, spread))
     return Learned(model, fitted, trained, np.concatenate(folds))

@@ -25,7 +25,7 @@ from batchproof_training.fit.norms import MOMENTUM, Moments, blend, unbiased
 from batchproof_training.fit.optimisation import GatedAdamW, prior, schedule
 from batchproof_training.fit.recipe import Recipe
 
-_LEAST_SHARE = 0.15  # of the newest epoch in the averaged network
+_LEAST_SHARE = 0.15  # that the newest epoch has in the averaged network
 _EVALUATION_ROWS = 4096
 
 
@@ -42,7 +42,7 @@ class Examples:
 @dataclass(frozen=True)
 class Epoch:
     number: int
-    of: int
+    total: int  # that were planned
     training_loss: float
     validation_loss: float
 
@@ -65,6 +65,13 @@ class _Member:
     training_loss: float
 
 
+@dataclass(frozen=True)
+class _Checkpoint:
+    epoch: Epoch
+    members: list[_Member]
+    held_out: Array
+
+
 def fit(
     examples: Examples,
     folds: Sequence[Array],
@@ -77,47 +84,49 @@ def fit(
     They go through the epochs together, and stop once the loss on all the folds has clearly risen.
     One fold alone holds too few rare events to tell that.
     """
-    others = [np.setdiff1d(np.arange(len(examples.x)), fold) for fold in folds]
-    held = examples.take(np.concatenate(folds))
+    training_rows = [np.setdiff1d(np.arange(len(examples.x)), fold) for fold in folds]
+    runs = [_epochs(examples, rows, recipe, rng) for rows in training_rows]
+    validation = examples.take(np.concatenate(folds))
+    patience = recipe.epochs // (1 + len(folds))
+    threads = _BlasThreads()
     history: list[Epoch] = []
     best = None
-    threads, learners = Threads(), [_epochs(examples, rows, recipe, rng) for rows in others]
-    for _ in range(recipe.epochs):
+    for number in range(1, recipe.epochs + 1):
         with threads.epoch():
-            members = [next(learner) for learner in learners]
-        pairs = zip(members, folds, strict=True)
-        outputs = np.concatenate(
-            [predict(m.network, m.statistics, examples.x[f]) for m, f in pairs]
+            members = [next(run) for run in runs]
+        held_out = np.concatenate(
+            [
+                _predict(member.network, member.statistics, examples.x[fold])
+                for member, fold in zip(members, folds, strict=True)
+            ]
         )
         training_loss = math.fsum(member.training_loss for member in members) / len(members)
         if not math.isfinite(training_loss):
             raise BatchproofError("Training diverged. Try --norm batch, or fewer hidden layers.")
-        loss, _ = recipe.loss(outputs, held.y, held.weights)
-        history.append(Epoch(len(history) + 1, recipe.epochs, training_loss, loss))
-        on_epoch(history[-1])
-        latest = members, history[-1], outputs
-        best = latest if best is None or loss < best[1].validation_loss else best
-        lowest = best[1].validation_loss
-        overfitted = loss > lowest + recipe.chance * math.sqrt(lowest / len(held.x))
-        if overfitted and len(history) - best[1].number > recipe.epochs // (1 + len(folds)):
+        loss, _ = recipe.loss(held_out, validation.y, validation.weights)
+        latest = _Checkpoint(Epoch(number, recipe.epochs, training_loss, loss), members, held_out)
+        history.append(latest.epoch)
+        on_epoch(latest.epoch)
+
+        if best is None or loss < best.epoch.validation_loss:
+            best = latest
+        lowest = best.epoch.validation_loss
+        overfitted = loss > lowest + recipe.loss_noise * math.sqrt(lowest / len(validation.x))
+        if overfitted and number - best.epoch.number > patience:
             break
 
     assert best is not None
     # The last epoch has had the lowest rate, so it wins unless it is worse by more than chance.
-    members, kept, outputs = best if overfitted else latest
-    statistics = [
-        member.statistics
-        if recipe.freeze == "running"
-        else population_statistics(member.network, examples.x[rows], recipe.batch, rng)
-        for member, rows in zip(members, others, strict=True)
-    ]
-    return Fitted(
-        *merge([member.network for member in members], statistics),
-        history,
-        kept,
-        outputs,
-        len(folds),
-    )
+    kept = best if overfitted else latest
+    if recipe.freeze == "running":
+        statistics = [member.statistics for member in kept.members]
+    else:
+        statistics = [
+            population_statistics(member.network, examples.x[rows], recipe.batch, rng)
+            for member, rows in zip(kept.members, training_rows, strict=True)
+        ]
+    network, moments = merge([member.network for member in kept.members], statistics)
+    return Fitted(network, moments, history, kept.epoch, kept.held_out, len(folds))
 
 
 def _epochs(
@@ -125,32 +134,33 @@ def _epochs(
 ) -> Iterator[_Member]:
     """A network after each pass over `rows`: an average of recent ones, with less noise."""
     size, widths = recipe.batch, recipe.widths
-    steps, step = recipe.epochs * math.ceil(len(rows) / size), 0
+    steps = recipe.epochs * math.ceil(len(rows) / size)
+    step = 0
     network = initialise(widths, recipe.norm, rng)
     network.layers[-1].beta[:] = prior(examples.y[rows], examples.weights[rows], widths[-1])
     running = starting_statistics(network)
     averaged, frozen = copy.deepcopy(network), running
     optimiser = GatedAdamW(network.parameters(), recipe.weight_decay)
     for number in range(1, recipe.epochs + 1):
-        total = 0.0
-        for batch in (examples.take(rows[some]) for some in minibatches(len(rows), size, rng)):
-            count = len(batch.x)
+        summed_loss = 0.0
+        for chosen in minibatches(len(rows), size, rng):
+            batch, count = examples.take(rows[chosen]), len(chosen)
             masks = [_dropout_mask((count, width), recipe.dropout, rng) for width in widths[1:-1]]
             outputs, tape = forward(network, batch.x, masks=masks)
-            value, gradient = recipe.loss(outputs, batch.y, batch.weights)
+            loss, gradient = recipe.loss(outputs, batch.y, batch.weights)
             step += 1
             optimiser.step(backward(network, tape, gradient), recipe.rate * schedule(step / steps))
             running = [
                 blend(old, unbiased(new, count), MOMENTUM)
                 for old, new in zip(running, tape.moments, strict=False)
             ]
-            total += value * count
+            summed_loss += loss * count
 
         share = max(3 / (number + 2), _LEAST_SHARE)
         for mean, newest in zip(averaged.parameters(), network.parameters(), strict=True):
             mean += share * (newest - mean)
         frozen = [blend(old, new, share) for old, new in zip(frozen, running, strict=True)]
-        yield _Member(copy.deepcopy(averaged), frozen, total / len(rows))
+        yield _Member(copy.deepcopy(averaged), frozen, summed_loss / len(rows))
 
 
 def minibatches(rows: int, size: int, rng: np.random.Generator) -> Iterator[Array]:
@@ -158,7 +168,7 @@ def minibatches(rows: int, size: int, rng: np.random.Generator) -> Iterator[Arra
     yield from np.array_split(rng.permutation(rows), math.ceil(rows / size))
 
 
-def predict(network: Network, statistics: list[Moments], x: Array) -> Array:
+def _predict(network: Network, statistics: list[Moments], x: Array) -> Array:
     parts = range(0, len(x), _EVALUATION_ROWS)
     return np.concatenate(
         [forward(network, x[i : i + _EVALUATION_ROWS], statistics)[0] for i in parts]
@@ -170,11 +180,13 @@ def population_statistics(
 ) -> list[Moments]:
     """Algorithm 2 of Ioffe and Szegedy: average the batch statistics in a pass after training."""
     statistics = starting_statistics(network)
-    for count, batch in enumerate(minibatches(len(x), size, rng) if statistics else (), start=1):
-        seen = forward(network, x[batch])[1].moments
+    if network.norm != "batch":
+        return statistics
+    for count, batch in enumerate(minibatches(len(x), size, rng), start=1):
+        _, tape = forward(network, x[batch])
         statistics = [
             blend(mean, unbiased(new, len(batch)), 1 / count)
-            for mean, new in zip(statistics, seen, strict=True)
+            for mean, new in zip(statistics, tape.moments, strict=True)
         ]
     return statistics
 
@@ -182,11 +194,11 @@ def population_statistics(
 def _dropout_mask(shape: tuple[int, int], share: float, rng: np.random.Generator) -> Array:
     """Each 64 random bits decide four units, since drawing a float for each is slow."""
     count = math.prod(shape)
-    draws = rng.integers(2**64, size=-(-count // 4), dtype=np.uint64).view(np.uint16)[:count]
+    draws = rng.integers(2**64, size=math.ceil(count / 4), dtype=np.uint64).view(np.uint16)[:count]
     return (draws.reshape(shape) >= round(share * 2**16)) * np.float32(1 / (1 - share))
 
 
-class Threads:
+class _BlasThreads:
     """Gives each epoch every core or one, whichever was quicker when it was last tried.
 
     BLAS's threads wait for each other in every product, so on a busy machine they are far slower
@@ -201,7 +213,8 @@ class Threads:
 
     @contextmanager
     def epoch(self) -> Iterator[None]:
-        count, began = min(self._seconds, key=self._seconds.__getitem__), time.perf_counter()
+        count = min(self._seconds, key=lambda threads: self._seconds[threads])
+        began = time.perf_counter()
         with self._blas.limit(limits=count):
             yield
         self._seconds[count] = time.perf_counter() - began

@@ -113,12 +113,15 @@ def backward(network: Network, tape: Tape, d_out: Array) -> list[Array]:
             d_gamma = total(d_out * normal)
             d_normal = d_out * layer.gamma
             if network.norm == "batch":  # Gamma is constant down a column, so the sums are known.
-                along = [layer.gamma * summed / len(normal) for summed in (d_beta, d_gamma)]
+                d_mean = layer.gamma * d_beta / len(normal)
+                d_slope = layer.gamma * d_gamma / len(normal)
             else:
-                along = [average(x, OVER_ROW, keep=True) for x in (d_normal, d_normal * normal)]
-            d_out = normalise_backward(d_normal, normal, tape.moments[index], *along)
+                d_mean = average(d_normal, OVER_ROW, keep=True)
+                d_slope = average(d_normal * normal, OVER_ROW, keep=True)
+            d_out = normalise_backward(d_normal, normal, tape.moments[index], d_mean, d_slope)
         dtype, d_out = d_out.dtype, _rounded(d_out)
-        gradients[:0] = [(tape.inputs[index].T @ d_out).astype(dtype), d_gamma, d_beta]
+        d_weights = (tape.inputs[index].T @ d_out).astype(dtype)
+        gradients = [d_weights, d_gamma, d_beta, *gradients]
         if index:
             d_out = (d_out @ tape.weights[index].T).astype(dtype)
     return gradients

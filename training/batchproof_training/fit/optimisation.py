@@ -10,17 +10,17 @@ from batchproof.tensors import Array
 
 Loss = Callable[[Array, Array, Array], tuple[float, Array]]  # outputs, targets, the rows' weights
 
-_FIRST, _SECOND, _EPS = 0.9, 0.99, 1e-8
-_WARM_UP = 0.05
+_BETA1, _BETA2, _EPS = 0.9, 0.99, 1e-8
+_WARM_UP = 0.05  # the share of the steps over which the rate rises
 _GATE_RATE, _GATE_DECAY = 6, 1 / 3  # as multiples of the weights' own
 
 
 def cross_entropy(logits: Array, classes: Array, weights: Array) -> tuple[float, Array]:
     shifted = logits - logits.max(axis=1, keepdims=True)
-    odds = exp(shifted)
-    sums = total(odds, 1)
+    exponentials = exp(shifted)
+    sums = total(exponentials, 1)
     true = np.arange(len(classes)), classes
-    gradient = odds / sums[:, None]
+    gradient = exponentials / sums[:, None]
     gradient[true] -= 1
     loss = average((log(sums) - shifted[true]) * weights)
     return float(loss), gradient * (weights / len(classes))[:, None]
@@ -53,18 +53,18 @@ class AdamW:
     ) -> None:
         self._state = [(p, np.zeros_like(p), np.zeros_like(p)) for p in parameters]
         self._weight_decay, self._pooled = weight_decay, pooled
-        # The two decays to the power of the step, by multiplying: `**` would call libm.
-        self._first = self._second = 1.0
+        # The betas to the power of the step, by multiplying: `**` would call libm.
+        self._beta1_power = self._beta2_power = 1.0
 
     def step(self, gradients: Sequence[Array], rate: float) -> None:
-        self._first *= _FIRST
-        self._second *= _SECOND
-        size = rate * math.sqrt(1 - self._second) / (1 - self._first)
+        self._beta1_power *= _BETA1
+        self._beta2_power *= _BETA2
+        size = rate * math.sqrt(1 - self._beta2_power) / (1 - self._beta1_power)
         for (parameter, mean, square), gradient in zip(self._state, gradients, strict=True):
             # The tiny term keeps unused weights' averages from decaying into slow subnormals.
             gradient = gradient + 1e-15
-            mean += (1 - _FIRST) * (gradient - mean)
-            square += (1 - _SECOND) * (gradient * gradient - square)
+            mean += (1 - _BETA1) * (gradient - mean)
+            square += (1 - _BETA2) * (gradient * gradient - square)
             if self._pooled:
                 square = (square + average(square.ravel())) / 2
             if parameter.ndim > 1:
@@ -82,16 +82,16 @@ class GatedAdamW:
     def __init__(self, parameters: Sequence[Array], weight_decay: float) -> None:
         self._weights, *others = parameters
         self._free, self._gates = self._weights.copy(), np.ones_like(self._weights[:, :1])
-        self._of_free = AdamW([self._free], weight_decay, pooled=True)
-        self._of_gates = AdamW([self._gates], weight_decay * _GATE_DECAY)
-        self._of_others = AdamW(others, weight_decay)
+        self._adam_free = AdamW([self._free], weight_decay, pooled=True)
+        self._adam_gates = AdamW([self._gates], weight_decay * _GATE_DECAY)
+        self._adam_others = AdamW(others, weight_decay)
 
     def step(self, gradients: Sequence[Array], rate: float) -> None:
         d_weights, *others = gradients
         d_free, d_gates = d_weights * self._gates, total(d_weights * self._free, 1, keep=True)
-        self._of_free.step([d_free], rate)
-        self._of_gates.step([d_gates], rate * _GATE_RATE)
-        self._of_others.step(others, rate)
+        self._adam_free.step([d_free], rate)
+        self._adam_gates.step([d_gates], rate * _GATE_RATE)
+        self._adam_others.step(others, rate)
         np.multiply(self._gates, self._free, out=self._weights)
 
 

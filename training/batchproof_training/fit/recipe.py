@@ -11,9 +11,10 @@ from batchproof.options.training import Freeze, Norm
 from batchproof.tensors import Array
 from batchproof_training.fit.optimisation import Loss, cross_entropy, squared_error
 
-HIDDEN, MEMBER_HIDDEN, MEMBERS = (256, 256), (64, 64), 5
+_HIDDEN = (256, 256)
+_MEMBERS, _MEMBER_HIDDEN = 5, (64, 64)  # of an ensemble
 FEWEST_ROWS = 5
-_FEWEST_FOR_MEMBERS = 200
+_FEWEST_FOR_ENSEMBLE = 200
 _MOST_WEIGHTS = 100_000_000
 
 
@@ -30,7 +31,7 @@ class Recipe:
     weight_decay: float
     dropout: float
     # What counts as chance in a validation loss L over n rows, in units of sqrt(L / n).
-    chance: float
+    loss_noise: float
 
 
 def choose_recipe(
@@ -43,30 +44,37 @@ def choose_recipe(
     freeze: Freeze,
     epochs: int | None,
 ) -> Recipe:
-    """Two classes are mostly a faint signal in noise. Small, firmly held members suit that."""
-    several = classes == 2 and hidden is None and norm != "layer" and rows >= _FEWEST_FOR_MEMBERS
-    widths = [features, *(hidden or (MEMBER_HIDDEN if several else HIDDEN)), classes or 1]
-    if sum(a * b for a, b in pairwise(widths)) > _MOST_WEIGHTS:
-        raise BatchproofError(f"Layers of {widths} have over {_MOST_WEIGHTS:,} weights, the limit.")
-    # Small tables need more passes.
-    if several:
+    """Two classes are mostly a faint signal in noise, which suits an ensemble of small networks."""
+    ensemble = classes == 2 and hidden is None and norm != "layer" and rows >= _FEWEST_FOR_ENSEMBLE
+    # Small tables need more epochs.
+    if ensemble:
+        members, hidden = _MEMBERS, _MEMBER_HIDDEN
+        largest_batch, dropout = 512, 0.3
+        loss_noise = 0.2
         epochs = epochs or (20 if rows < 2000 else 12)
     else:
+        members, hidden = 1, hidden or _HIDDEN
+        largest_batch, dropout = 256, 0.15
+        loss_noise = 1.0 if classes else 0.5
         epochs = epochs or min(100, max(20, round(160_000 / rows)))
-    batch = min(512 if several else 256, max(32, 2 ** (rows // 16).bit_length() // 2))
+    widths = [features, *hidden, classes or 1]
+    if sum(a * b for a, b in pairwise(widths)) > _MOST_WEIGHTS:
+        raise BatchproofError(f"Layers of {widths} have over {_MOST_WEIGHTS:,} weights, the limit.")
+    # The largest power of two that leaves 16 steps in an epoch.
+    batch = min(largest_batch, max(32, 2 ** (rows // 16).bit_length() // 2))
     return Recipe(
         widths=widths,
         loss=cross_entropy if classes else squared_error,
         norm=norm,
         freeze=freeze,
-        members=MEMBERS if several else 1,
+        members=members,
         epochs=epochs,
         batch=batch,
         rate=8e-3,
         # Decay compounds with every step, so a long run gets less of it.
         weight_decay=min(0.5, 600 * batch / (rows * epochs)),
-        dropout=0.3 if several else 0.15,
-        chance=0.2 if several else 1.0 if classes else 0.5,
+        dropout=dropout,
+        loss_noise=loss_noise,
     )
 
 
@@ -83,23 +91,34 @@ def deal_folds(
             f"Training needs at least {FEWEST_ROWS} rows with a target, not {rows}."
         )
     _, group_of, sizes = np.unique(groups, return_inverse=True, return_counts=True)
-    every = recipe.members if recipe.members > 1 else 5 if rows < 2000 else 10
-    classes = np.zeros(len(sizes))
-    if recipe.loss is cross_entropy:  # A group counts for the rarest class that it has.
-        rarest = np.lexsort((np.bincount(targets.astype(int))[targets.astype(int)], group_of))
-        classes = targets[rarest[np.cumsum(sizes) - sizes]]
+    classify = recipe.loss is cross_entropy
+    classes = _rarest_classes(targets, group_of, sizes) if classify else np.zeros(len(sizes))
     order = rng.permutation(len(sizes))
-    if recipe.members == 1:
-        if recipe.loss is cross_entropy:
-            order = np.delete(order, np.unique(classes[order], return_index=True)[1])
+    if recipe.members > 1:
+        step, start = recipe.members, 0
+    else:
+        step = 5 if rows < 2000 else 10  # A fifth or a tenth is held out.
+        if classify:
+            _, first_of_each_class = np.unique(classes[order], return_index=True)
+            order = np.delete(order, first_of_each_class)
         if not len(order):
             unit = "row" if len(sizes) == rows else "group of rows"
             raise BatchproofError(
                 f"Every class has a single {unit}, so none can be held out to validate."
             )
-        order = order[sizes[order] <= max(2 * rows // every, sizes[order].min())]
+        # A group of over twice the fold's size is trained on, unless all are that large.
+        order = order[sizes[order] <= max(2 * rows // step, sizes[order].min())]
+        # Starting midway, a lone fold gets neither the smallest groups nor the largest.
+        start = min(step, len(order)) // 2 if len(sizes) < rows else 0
     order = order[np.lexsort((sizes[order], classes[order]))]
-    # Starting midway, a lone fold gets neither the smallest groups nor the largest.
-    start = min(every, len(order)) // 2 if recipe.members == 1 and len(sizes) < rows else 0
-    folds = (order[start + member :: every] for member in range(recipe.members))
+    folds = (order[start + member :: step] for member in range(recipe.members))
     return [np.flatnonzero(np.isin(group_of, fold)) for fold in folds]
+
+
+def _rarest_classes(targets: Array, group_of: Array, sizes: Array) -> Array:
+    """For each group, the rarest class that it has."""
+    classes = targets.astype(int)
+    by_group_then_rarity = np.lexsort((np.bincount(classes)[classes], group_of))
+    group_starts = np.cumsum(sizes) - sizes
+    rarest: Array = classes[by_group_then_rarity[group_starts]]
+    return rarest

@@ -19,7 +19,8 @@ def source_model(
     nodes, network = builder.graph.nodes, fitted.network
     *hidden, last = network.layers
     for index, layer in enumerate(hidden):
-        x = x.op("Gemm", layer.weights, *([layer.beta] if network.norm == "none" else []))
+        bias = [layer.beta] if network.norm == "none" else []  # Otherwise the norm adds it.
+        x = x.op("Gemm", layer.weights, *bias)
         nodes[-1].name = f"dense{index + 1}"
         if network.norm == "batch":
             frozen = fitted.statistics[index]
