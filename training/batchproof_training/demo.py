@@ -24,6 +24,7 @@ from batchproof.terminal import aligned, say
 from batchproof_training.trainer import Trained, train
 
 NAME = "breast-cancer"
+_SHOWN_ROW = 13
 
 _NEXT = """
 With a table of your own:
@@ -38,9 +39,8 @@ def breast_cancer() -> dict[str, Array]:
 
     data = load_breast_cancer()
     names = [name.replace(" ", "_") for name in data.feature_names]
-    return dict(zip(names, data.data.T, strict=True)) | {
-        "diagnosis": data.target_names[data.target]
-    }
+    columns = dict(zip(names, data.data.T, strict=True))
+    return columns | {"diagnosis": data.target_names[data.target]}
 
 
 def write_iris(path: str) -> None:
@@ -72,69 +72,79 @@ def in_training_mode(source: onnx.ModelProto) -> onnx.ModelProto:
 
 def run_demo() -> bool:
     """Whether the served answers kept their bits."""
-    rows = np.column_stack(
-        [cells for name, cells in breast_cancer().items() if name != "diagnosis"]
-    )
+    columns = [cells for name, cells in breast_cancer().items() if name != "diagnosis"]
+    rows = np.column_stack(columns)
     rng = np.random.default_rng(0)
     cuts = np.sort(rng.choice(np.arange(2, len(rows) - 1, 2), 40, replace=False))
     groups = np.split(rng.permutation(len(rows)), cuts)
     singles = np.split(np.arange(len(rows)), len(rows))
 
     with tempfile.TemporaryDirectory() as folder:
+        models, log = Path(folder, "models"), Path(folder, "decisions")
         say(f"Training with batch norm on the {len(rows)} tumours of the Wisconsin data.")
-        bundle = open_bundle(train_example(Path(folder, "models")).path)
+        bundle = open_bundle(train_example(models).path)
         say(*score_lines(bundle.stats()), *export_lines(bundle.manifest, bundle.stats()), "")
-        env = {
-            name: value
-            for name, value in os.environ.items()
-            if name == KEY_VARIABLE or not name.startswith("BATCHPROOF_")
-        }
-        models, log = bundle.path.parents[1], Path(folder, "decisions")
-        with (
-            launch(models, f"--decision-log={log}", env=env) as server,
-            httpx.Client(trust_env=False) as client,
-        ):
-            url, device = server.url, server.events("model loaded")[0]["device"]
-            say(f"Serving at {url} on {device}.")
-            say(f"Sending each row alone, then all of them in {len(groups)} random groups.")
+        served = _served_answers(models, log, rows, singles, groups)
+        replayed = replay(log, models, device="cpu")
+        unfrozen = _training_mode_answers(bundle.path / SOURCE, rows, singles, groups)
 
-            def served(batch: Array) -> Any:
-                response = client.post(
-                    f"{url}/v1/models/{NAME}:predict", json={"instances": rows[batch].tolist()}
-                )
-                return [
-                    [*p["probabilities"].values()]
-                    for p in response.raise_for_status().json()["predictions"]
-                ]
-
-            with ThreadPoolExecutor(8) as pool:
-                ours = (
-                    _in_order(singles, list(map(served, singles))),
-                    _in_order(groups, list(pool.map(served, groups))),
-                )
-        tally = replay(log, models, device="cpu")
-        live = open_session(in_training_mode(onnx.load(bundle.path / SOURCE)).SerializeToString())
-
-    def unfrozen(batches: list[Array]) -> Array:
-        return _in_order(
-            batches, [live.run(None, {FEATURES: rows[b].astype(np.float32)})[0] for b in batches]
-        )
-
-    results = {
-        "batchproof": ours,
-        "training-mode batch norm": (unfrozen(singles), unfrozen(groups)),
-    }
-    changed = {
-        name: int(changed_rows({"p": a}, {"p": b}).sum()) for name, (a, b) in results.items()
-    }
     table = [
-        (name, f"{changed[name]} of {len(rows)}", f"{alone[13, 1]:.9g}", f"{grouped[13, 1]:.9g}")
-        for name, (alone, grouped) in results.items()
+        ("", "Rows that changed", "One row's risk alone", "and in a group"),
+        _table_row("batchproof", *served),
+        _table_row("training-mode batch norm", *unfrozen),
     ]
-    say("", *aligned([("", "Rows that changed", "One row's risk alone", "and in a group"), *table]))
+    say("", *aligned(table))
     say("", "The server kept a decision log. With the server gone, `batchproof replay` says:")
-    say(*(f"  {line}" for line in replay_lines(tally)), *_NEXT.split("\n"))
-    return changed["batchproof"] == tally.different == 0 and tally.same == 2 * len(rows)
+    say(*(f"  {line}" for line in replay_lines(replayed)), *_NEXT.split("\n"))
+    return _changed(*served) == 0 and replayed.different == 0 and replayed.same == 2 * len(rows)
+
+
+def _served_answers(
+    models: Path, log: Path, rows: Array, singles: list[Array], groups: list[Array]
+) -> tuple[Array, Array]:
+    """Each row's probabilities when it is sent alone, and when it is sent in a group."""
+    env = {
+        name: value
+        for name, value in os.environ.items()
+        if name == KEY_VARIABLE or not name.startswith("BATCHPROOF_")
+    }
+    with (
+        launch(models, f"--decision-log={log}", env=env) as server,
+        httpx.Client(trust_env=False) as client,
+        ThreadPoolExecutor(8) as pool,
+    ):
+        say(f"Serving at {server.url} on {server.events('model loaded')[0]['device']}.")
+        say(f"Sending each row alone, then all of them in {len(groups)} random groups.")
+        url = f"{server.url}/v1/models/{NAME}:predict"
+
+        def send(batch: Array) -> list[list[float]]:
+            response = client.post(url, json={"instances": rows[batch].tolist()})
+            answers = response.raise_for_status().json()["predictions"]
+            return [list(answer["probabilities"].values()) for answer in answers]
+
+        alone, grouped = list(map(send, singles)), list(pool.map(send, groups))
+    return _in_order(singles, alone), _in_order(groups, grouped)
+
+
+def _training_mode_answers(
+    source: Path, rows: Array, singles: list[Array], groups: list[Array]
+) -> tuple[Array, Array]:
+    """The same, from the network whose batch norms were not frozen."""
+    session = open_session(in_training_mode(onnx.load(source)).SerializeToString())
+
+    def run(batch: Array) -> Any:
+        return session.run(None, {FEATURES: rows[batch].astype(np.float32)})[0]
+
+    return _in_order(singles, list(map(run, singles))), _in_order(groups, list(map(run, groups)))
+
+
+def _changed(alone: Array, grouped: Array) -> int:
+    return int(changed_rows({"p": alone}, {"p": grouped}).sum())
+
+
+def _table_row(name: str, alone: Array, grouped: Array) -> tuple[str, str, str, str]:
+    changed = f"{_changed(alone, grouped)} of {len(alone)}"
+    return name, changed, f"{alone[_SHOWN_ROW, 1]:.9g}", f"{grouped[_SHOWN_ROW, 1]:.9g}"
 
 
 def _in_order(batches: list[Array], answers: list[Any]) -> Array:
