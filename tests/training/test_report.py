@@ -45,7 +45,12 @@ def test_a_cutoff_includes_its_own_probability():
     outcomes = two_classes([0.1, 0.1, 0.25, 0.25, 0.6], [0, 0, 0, 1, 1])
     found = by_cutoff(outcomes, 0.25)
     at = found[0.25]
-    assert (at.chosen, at.precision.value, at.precision.few, at.recall.value) == (3, 2 / 3, True, 1)
+    assert (at.predicted, at.precision.value, at.precision.few, at.recall.value) == (
+        3,
+        2 / 3,
+        True,
+        1,
+    )
     assert (found[0.9].precision, found[0.9].recall.value) == (None, 0)
 
 

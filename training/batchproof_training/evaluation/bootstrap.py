@@ -20,10 +20,10 @@ _ROWS_DRAWN = 10**8  # in all resamples together, if that leaves enough of them
 _EPSILON = float(np.finfo(np.float64).eps)  # where scikit-learn clips a probability
 
 
-def intervals(
+def difference_intervals(
     ours: Outcomes, theirs: Outcomes, names: Sequence[str]
 ) -> dict[str, tuple[float, float]]:
-    """The middle 95% of ours minus theirs. The luck of the rows that they share cancels."""
+    """The middle 95% of ours minus theirs. Both are measured on the same resamples."""
     first, second = reweighted(ours), reweighted(theirs)
 
     def differences(weights: Array) -> dict[str, float]:
@@ -31,21 +31,24 @@ def intervals(
         return {name: a[name] - b[name] for name in names if name in a and name in b}
 
     count = min(max(_ROWS_DRAWN // len(ours.actual), _FEWEST_RESAMPLES), _MOST_RESAMPLES)
-    return _middle(differences, ours, count)
+    return _percentile_intervals(differences, ours, count)
 
 
-def own_intervals(outcomes: Outcomes) -> dict[str, tuple[float, float]]:
-    return _middle(reweighted(outcomes), outcomes, _FEWEST_RESAMPLES)
+def metric_intervals(outcomes: Outcomes) -> dict[str, tuple[float, float]]:
+    return _percentile_intervals(reweighted(outcomes), outcomes, _FEWEST_RESAMPLES)
 
 
-def _middle(metrics: Metrics, outcomes: Outcomes, count: int) -> dict[str, tuple[float, float]]:
+def _percentile_intervals(
+    metrics: Metrics, outcomes: Outcomes, count: int
+) -> dict[str, tuple[float, float]]:
     groups = np.arange(len(outcomes.actual)) if outcomes.groups is None else outcomes.groups
     distinct, group_of = np.unique(groups, return_inverse=True)
     size, rng = len(distinct), np.random.default_rng(_SEED)
     drawn: dict[str, list[float]] = {}
     for _ in range(count):
         times = np.bincount(rng.integers(size, size=size), minlength=size)
-        if (weights := outcomes.weights * times[group_of]).any():
+        weights = outcomes.weights * times[group_of]
+        if weights.any():
             for name, value in metrics(weights).items():
                 drawn.setdefault(name, []).append(value)
     return {
@@ -70,8 +73,9 @@ def reweighted(outcomes: Outcomes) -> Metrics:
             "accuracy": float(np.average(right, weights=weights)),
             "log_loss": float(np.average(losses, weights=weights)),
         }
-        if areas := [area for true, rank in ranked if (area := _areas(true, rank, weights))]:
-            found["auc"], found["pr_auc"] = np.mean(areas, axis=0).tolist()
+        areas = [_areas(true, rank, weights) for true, rank in ranked]
+        if known := [area for area in areas if area is not None]:
+            found["auc"], found["pr_auc"] = np.mean(known, axis=0).tolist()
         return found
 
     return metrics
@@ -79,10 +83,10 @@ def reweighted(outcomes: Outcomes) -> Metrics:
 
 def _areas(true: Array, rank: Array, weights: Array) -> tuple[float, float] | None:
     """AUC and average precision. Rank 0 is the most probable, and rows that tie share a rank."""
-    hits, misses = np.bincount(rank, weights * true), np.bincount(rank, weights * ~true)
-    found, alarms = hits.cumsum(), misses.cumsum()
-    if not found[-1] or not alarms[-1]:
+    positives, negatives = np.bincount(rank, weights * true), np.bincount(rank, weights * ~true)
+    tp, fp = positives.cumsum(), negatives.cumsum()  # true and false positives, down to each rank
+    if not tp[-1] or not fp[-1]:
         return None
-    auc = np.sum(misses * (found - hits / 2)) / (found[-1] * alarms[-1])
-    at = hits > 0
-    return auc, np.sum(hits[at] * found[at] / (found[at] + alarms[at])) / found[-1]
+    auc = np.sum(negatives * (tp - positives / 2)) / (tp[-1] * fp[-1])
+    at = positives > 0
+    return auc, np.sum(positives[at] * tp[at] / (tp[at] + fp[at])) / tp[-1]

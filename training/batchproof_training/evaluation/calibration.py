@@ -35,20 +35,21 @@ def judge_probabilities(outcomes: Outcomes) -> Claim:
         f"{percent(seen.value)} (95% interval {percent(seen.low)} to {percent(seen.high)})."
     )
     usual = 0.5 if name is None else seen.value
-    wide = _is_wide(whole, usual)
+    wide = _gap_matters(whole, usual)
     if wide and not seen.low <= whole.stated <= seen.high:
         return Claim("probabilities", "fails", evidence, _WRONG_SHARES)
 
     classes, bands = _class_bands(outcomes), calibration(outcomes)
+    # The critical value of the G-test, with Bonferroni's correction for the number of tests.
     limit = NormalDist().inv_cdf(_FALSE_ALARMS / 2 / (len(classes) + len(bands))) ** 2
     for label, band in classes.items():
-        if _is_wide(band, band.observed.value) and _g_statistic(band) > limit:
+        if _gap_matters(band, band.observed.value) and _g_statistic(band) > limit:
             evidence += (
                 f" But it gives “{label}” {percent(band.stated)} on average, and the real rate is "
                 f"{percent(band.observed.value)}."
             )
             return Claim("probabilities", "fails", evidence, _WRONG_SHARES)
-    if off := [band for band in bands if _is_wide(band, usual) and _g_statistic(band) > limit]:
+    if off := [band for band in bands if _gap_matters(band, usual) and _g_statistic(band) > limit]:
         worst = max(off, key=_g_statistic)
         evidence += (
             f" But in a range of {worst.observed.rows:,} rows where it gives "
@@ -58,7 +59,7 @@ def judge_probabilities(outcomes: Outcomes) -> Claim:
 
     if wide:
         return Claim("probabilities", "unproven", f"{evidence} The gap may be chance.", _TOO_FEW)
-    if lack := _lack(outcomes):
+    if lack := _why_too_few(outcomes):
         return Claim("probabilities", "unproven", f"{evidence} {lack}", _TOO_FEW)
     return Claim("probabilities", "holds", f"{evidence} No range of probabilities is clearly off.")
 
@@ -80,25 +81,25 @@ def _class_bands(outcomes: Outcomes) -> dict[str, Band]:
     }
 
 
-def _is_wide(band: Band, usual: float) -> bool:
-    """Whether the gap matters. Near 0 or 1 a smaller one does, if the `usual` rate is there too."""
+def _gap_matters(band: Band, usual: float) -> bool:
+    """Near 0 or 1 a smaller gap matters, if the `usual` rate is near there too."""
     scale = max(min(band.stated, 1 - band.stated), min(usual, 1 - usual))
     return abs(band.observed.value - band.stated) > min(_WIDEST_MARGIN, scale / 4)
 
 
 def _g_statistic(band: Band) -> float:
-    """By chance it is as a squared standard normal. It suits few events better than a z-test."""
+    """By chance it is chi-squared with one degree. It suits few events better than a z-test."""
     stated, seen = min(max(band.stated, 1e-12), 1 - 1e-12), band.observed.value
     pairs = (seen, stated), (1 - seen, 1 - stated)
-    return 2 * band.observed.evidence * sum(p * math.log(p / q) for p, q in pairs if p > 0)
+    return 2 * band.observed.effective_rows * sum(p * math.log(p / q) for p, q in pairs if p > 0)
 
 
-def _lack(outcomes: Outcomes) -> str | None:
+def _why_too_few(outcomes: Outcomes) -> str | None:
     """Why the rows are too few to show that probabilities hold, if they are."""
-    if round(outcomes.evidence(outcomes.weights > 0)) < _FEWEST_ROWS:
+    if round(outcomes.effective_rows(outcomes.weights > 0)) < _FEWEST_ROWS:
         return f"It takes {_FEWEST_ROWS} independent rows to tell."
     if outcomes.positive is not None:
         for index, label in enumerate(outcomes.classes):
-            if round(outcomes.evidence(outcomes.actual == index)) < _FEWEST_OF_A_CLASS:
+            if round(outcomes.effective_rows(outcomes.actual == index)) < _FEWEST_OF_A_CLASS:
                 return f"It takes {_FEWEST_OF_A_CLASS} independent rows of “{label}” to tell."
     return None

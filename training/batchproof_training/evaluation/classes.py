@@ -11,7 +11,7 @@ from batchproof_training.evaluation.scores import Outcomes
 _CUTOFFS = (0.001, 0.005, 0.01, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 _MOST_BANDS = 10
 _FEW_ROWS = 30  # Fewer show chance, and little of the model.
-_Z = 1.959964
+_Z = 1.959964  # standard errors in half of a 95% interval
 
 
 @dataclass(frozen=True)
@@ -23,22 +23,22 @@ class Share:
     value: float
     low: float
     high: float
-    evidence: float  # how many independent rows they are worth
+    effective_rows: float  # how many independent rows they are worth
 
     @property
     def few(self) -> bool:
-        return round(self.evidence) < _FEW_ROWS
+        return round(self.effective_rows) < _FEW_ROWS
 
 
 @dataclass(frozen=True)
 class Detection:
-    """How well the rows that were chosen match those that were wanted. None is of no rows."""
+    """How well the rows predicted to be of a class match its true rows. None is of no rows."""
 
-    wanted: int
-    chosen: int
+    actual: int
+    predicted: int
     precision: Share | None
     recall: Share | None
-    false_alarms: Share | None  # of the other rows, those that were chosen
+    false_alarms: Share | None  # of the other rows, those that were predicted
 
 
 @dataclass(frozen=True)
@@ -59,12 +59,10 @@ def by_class(outcomes: Outcomes, classes: int) -> list[Detection]:
 def by_cutoff(outcomes: Outcomes, in_use: float) -> dict[float, Detection]:
     """What each threshold would find of the positive class."""
     assert outcomes.probabilities is not None
-    stated, wanted = (
-        outcomes.probabilities[:, outcomes.positive],
-        outcomes.actual == outcomes.positive,
-    )
+    stated = outcomes.probabilities[:, outcomes.positive]
+    actual = outcomes.actual == outcomes.positive
     return {
-        cutoff: _detection(stated >= cutoff, wanted, outcomes)
+        cutoff: _detection(stated >= cutoff, actual, outcomes)
         for cutoff in sorted({*_CUTOFFS, in_use})
     }
 
@@ -82,11 +80,13 @@ def calibration(outcomes: Outcomes) -> list[Band]:
     count = min(max(len(stated) // _FEW_ROWS, 1), _MOST_BANDS)
     # Rows of one probability share a band, or the file's order would decide how each looks.
     band_of = np.searchsorted(np.sort(stated), stated) * count // len(stated)
-    return [
-        Band(float(np.average(stated[band], weights=outcomes.weights[band])), observed)
-        for band in (band_of == number for number in np.unique(band_of))
-        if (observed := share_of(came_true, band, outcomes))
-    ]
+    bands = []
+    for number in np.unique(band_of):
+        rows = band_of == number
+        if observed := share_of(came_true, rows, outcomes):
+            mean = float(np.average(stated[rows], weights=outcomes.weights[rows]))
+            bands.append(Band(mean, observed))
+    return bands
 
 
 def confusion(outcomes: Outcomes, shown: Array) -> Array:
@@ -99,22 +99,23 @@ def confusion(outcomes: Outcomes, shown: Array) -> Array:
     return counts
 
 
-def _detection(chosen: Array, wanted: Array, outcomes: Outcomes) -> Detection:
+def _detection(predicted: Array, actual: Array, outcomes: Outcomes) -> Detection:
     return Detection(
-        wanted=int(wanted.sum()),
-        chosen=int(chosen.sum()),
-        precision=share_of(wanted, chosen, outcomes),
-        recall=share_of(chosen, wanted, outcomes),
-        false_alarms=share_of(chosen, ~wanted, outcomes),
+        actual=int(actual.sum()),
+        predicted=int(predicted.sum()),
+        precision=share_of(actual, predicted, outcomes),
+        recall=share_of(predicted, actual, outcomes),
+        false_alarms=share_of(predicted, ~actual, outcomes),
     )
 
 
 def share_of(part: Array, whole: Array, outcomes: Outcomes) -> Share | None:
     """How much of the rows masked by `whole` is in `part`. None if those weigh nothing."""
-    if not (n := outcomes.evidence(whole)):
+    if not (n := outcomes.effective_rows(whole)):
         return None
     p = float(np.average(part[whole], weights=outcomes.weights[whole]))
     middle = (n * p + _Z**2 / 2) / (n + _Z**2)
-    reach = _Z * math.sqrt(max(n * p * (1 - p), 0) + _Z**2 / 4) / (n + _Z**2)
-    low, high = middle - reach if p > 0 else 0.0, middle + reach if p < 1 else 1.0
+    radius = _Z * math.sqrt(max(n * p * (1 - p), 0) + _Z**2 / 4) / (n + _Z**2)
+    low = middle - radius if p > 0 else 0.0
+    high = middle + radius if p < 1 else 1.0
     return Share(int((part & whole).sum()), int(whole.sum()), p, low, high, n)

@@ -24,8 +24,8 @@ def judge_decisions(score: Score, outcomes: Outcomes) -> Claim:
 
     evidence, found = accuracy, by_class(outcomes, len(outcomes.classes))
     each = zip(outcomes.classes, found, strict=True)
-    if ignored := [label for label, one in each if one.wanted and not one.chosen]:
-        among = f"{len(ignored)} of their classes, such as " if ignored[1:] else ""
+    if ignored := [label for label, one in each if one.actual and not one.predicted]:
+        among = f"{len(ignored)} of their classes, such as " if len(ignored) > 1 else ""
         evidence += f" For these rows it never predicts {among}“{ignored[0]}”."
     if score.same_answer:
         advice = "Act on each class's probability, or give the rare classes more --weight."
@@ -64,7 +64,8 @@ def _of_two_classes(score: Score, outcomes: Outcomes, accuracy: str) -> Claim:
         evidence = f"{opening}, it always predicts “{name}”. {accuracy}"
         return Claim("decisions", "fails", evidence, too_often)
 
-    least, bar = threshold or 0.5, "To beat one answer for every row, both must be over 50%."
+    least = threshold or 0.5
+    bar = "To beat one answer for every row, both must be over 50%."
     if threshold:
         bar = (
             f"This threshold prices a miss at {figure((1 - least) / least)} false alarms. To beat "
@@ -74,16 +75,16 @@ def _of_two_classes(score: Score, outcomes: Outcomes, accuracy: str) -> Claim:
     recall = percent(positive.recall.value if positive.recall else None)
     evidence = (
         f"{opening}, it finds {recall} of the “{name}” rows. It is right on "
-        f"{percent(positive.precision.value)} of the {positive.chosen:,} that it calls “{name}”, "
-        f"and on {percent(negative.precision.value)} of the {negative.chosen:,} that it calls "
-        f"“{other}”. {bar} {accuracy}"
+        f"{percent(positive.precision.value)} of the {positive.predicted:,} that it calls "
+        f"“{name}”, and on {percent(negative.precision.value)} of the {negative.predicted:,} that "
+        f"it calls “{other}”. {bar} {accuracy}"
     )
     if positive.precision.high < least:
         return Claim("decisions", "fails", evidence, f"{too_often} {_RETRAIN}")
     if negative.precision.high < 1 - least:
         return Claim("decisions", "fails", evidence, f"{too_seldom} {_RETRAIN}")
     if score.same_answer and not threshold:
-        advice = too_seldom if positive.chosen < negative.chosen else too_often
+        advice = too_seldom if positive.predicted < negative.predicted else too_often
         return Claim("decisions", "fails", f"{evidence} {_one_answer(score.same_answer)}", advice)
     if positive.precision.low <= least or negative.precision.low <= 1 - least:
         return Claim("decisions", "unproven", f"{evidence} {_CHANCE}", _MORE_ROWS)

@@ -12,7 +12,7 @@ from batchproof.errors import BatchproofError
 from batchproof.runtime.engine import Engine
 from batchproof.schema.values import name_key
 from batchproof.scorer import Scorer
-from batchproof_training.evaluation.bootstrap import intervals
+from batchproof_training.evaluation.bootstrap import difference_intervals
 from batchproof_training.evaluation.labelled import Labelled, run_over
 from batchproof_training.evaluation.meaning import gives_classes, interpret
 from batchproof_training.evaluation.scores import Outcomes, score
@@ -49,7 +49,9 @@ class MetricDifference:
             return "too few rows to tell"
         if self.low <= 0 <= self.high:
             return "no clear difference"
-        return "better" if (self.high < 0) == (self.metric in ("rmse", "log_loss")) else "worse"
+        if self.metric in ("rmse", "log_loss"):
+            return "better" if self.high < 0 else "worse"
+        return "worse" if self.high < 0 else "better"
 
 
 def target_of(*bundles: Bundle) -> str:
@@ -104,16 +106,16 @@ def compare(ours: Judgement, theirs: Judgement) -> list[MetricDifference]:
         raise BatchproofError("One model predicts classes and the other a number. Compare alike.")
     if len(first.actual) != len(second.actual):
         raise BatchproofError("The two models find a target in different rows of the file.")
-    second = _about(second, first.positive_name)
+    second = _with_positive(second, first.positive_name)
     a, b = score("test", first).metrics(), score("test", second).metrics()
     # The PR-AUC of one class cannot be set against a mean over several.
     alike = (first.positive is None) == (second.positive is None)
     names = [name for name in a if name in b and (alike or name != "pr_auc")]
-    bounds, rows = intervals(first, second, names), int((first.weights > 0).sum())
+    bounds, rows = difference_intervals(first, second, names), int((first.weights > 0).sum())
     return [MetricDifference(name, a[name], b[name], *bounds[name], rows) for name in names]
 
 
-def _about(outcomes: Outcomes, positive: str | None) -> Outcomes:
+def _with_positive(outcomes: Outcomes, positive: str | None) -> Outcomes:
     """The same, with PR-AUC about the class that another model's is about."""
     keys = [name.casefold() for name in outcomes.classes]
     if outcomes.positive is None or positive is None or positive.casefold() not in keys:

@@ -44,7 +44,8 @@ class Scored:
 def run_over(
     scorer: Scorer, data: Labelled, progress: Callable[[int], object], *, classify: bool
 ) -> Scored:
-    outputs, targets, weights, rows, unseen = [], [], [], 0, Counter[str]()
+    outputs, targets, weights, rows = [], [], [], 0
+    unseen: Counter[str] = Counter()
     for chunk, inputs in read_inputs(data.path, scorer.schema, encoding=data.encoding):
         target, weight, known = read_truth(chunk, data, scorer, classify=classify)
         with chunk.locating_errors():
@@ -53,7 +54,8 @@ def run_over(
         targets.append(target[known])
         weights.append(weight[known])
         unseen.update(column for row, column in unseen_cells(scorer, inputs) if known[row])
-        rows, notices = rows + len(chunk), [*chunk.notices]
+        rows += len(chunk)
+        notices = list(chunk.notices)  # The last chunk has them all.
         progress(len(chunk))
 
     scored = Scored(join(outputs), np.concatenate(targets), np.concatenate(weights), notices)

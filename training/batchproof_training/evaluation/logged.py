@@ -55,76 +55,96 @@ class _Answers:
 
     scorer: Scorer
     outputs: list[Tensors] = field(default_factory=list)
-    unseen: list[tuple[int, str]] = field(default_factory=list)  # by answer
+    unseen: list[tuple[int, str]] = field(default_factory=list)  # an answer's number, a column
     ranked: list[tuple[int, _Rank]] = field(default_factory=list)  # with its row of the outcomes
 
     def add(self, batch: Recorded, rows: dict[str, int]) -> None:
         count = len(self.ranked)
         self.outputs.append(batch.then)
-        self.unseen += [(count + n, c) for n, c in unseen_cells(self.scorer, batch.inputs)]
+        for row, column in unseen_cells(self.scorer, batch.inputs):
+            self.unseen.append((count + row, column))
         self.ranked += [(rows[record.id], _Rank.of(record)) for record in batch.records]
 
     def decisions(self, best: dict[int, _Rank]) -> dict[int, int]:
         """By row of the outcomes, the number of the answer that decided it."""
-        return dict(sorted((r, n) for n, (r, rank) in enumerate(self.ranked) if rank == best[r]))
+        found = {row: number for number, (row, rank) in enumerate(self.ranked) if rank == best[row]}
+        return dict(sorted(found.items()))
+
+
+class _Selection:
+    """Picks one model's records that may be decisions, and counts those that it leaves out."""
+
+    def __init__(self, name: str, version: str | None, rows: dict[str, int]) -> None:
+        self._name, self._version, self._rows = name, version, rows
+        self.best: dict[int, _Rank] = {}  # by row of the outcomes
+        self._checks = 0
+        self._repeats = 0
+        self._left_out: Counter[str] = Counter()
+
+    def candidates(self, records: Log) -> Iterator[Record]:
+        """Several processes' files overlap in time, so an earlier answer may be read later."""
+        for record in records:
+            if record.model != self._name or self._version not in (None, record.version):
+                continue
+            if record.check:
+                self._checks += 1
+            elif record.row_id is None:
+                self._left_out["with no row id"] += 1
+            elif record.id not in self._rows:
+                self._left_out["with no outcome"] += 1
+            else:
+                row, rank = self._rows[record.id], _Rank.of(record)
+                if row in self.best:
+                    self._repeats += 1
+                if row not in self.best or rank < self.best[row]:
+                    self.best[row] = rank
+                    record.reasons = None  # They need not be worked out again.
+                    yield record
+
+    def notices(self) -> Iterator[str]:
+        if self._checks:
+            yield f"Left out {counted(self._checks, 'check')}."
+        if self._repeats:
+            yield (
+                f"Left out {counted(self._repeats, 'other answer')} for the same ids. An id's "
+                "decision is its first answer from the version in service."
+            )
+        for why, count in self._left_out.items():
+            yield f"Left out {counted(count, 'decision')} {why}."
 
 
 def evaluate_log(model: Path, data: Labelled, log: Path, key: str, device: str) -> LogJudgement:
     """`model` is a model's folder, for all its versions, or one version."""
-    named, every_version = open_bundle(model), bool(versions(model))
+    named = open_bundle(model)
     outcomes = _read_outcomes(data, key)
     rows, records = _rows_by_id(outcomes, find_column(outcomes, key)), Log(log)
-    left_out, skipped, by_version = Counter[str](), Counter[str](), dict[Path, _Answers]()
-    best: dict[int, _Rank] = {}  # by row of the outcomes
-    checks = others = 0
+    selection = _Selection(named.name, None if versions(model) else named.version, rows)
 
-    def candidates() -> Iterator[Record]:
-        """Several processes' files overlap in time, so an earlier answer may be read later."""
-        nonlocal checks, others
-        for record in records:
-            if record.model != named.name or not (every_version or record.version == named.version):
-                continue
-            if record.check:
-                checks += 1
-            elif record.row_id is None:
-                left_out["with no row id"] += 1
-            elif (row := rows.get(record.id)) is None:
-                left_out["with no outcome"] += 1
-            else:
-                rank = _Rank.of(record)
-                if row in best:
-                    others += 1
-                if row not in best or rank < best[row]:
-                    best[row] = rank
-                    record.reasons = None  # They need not be worked out again.
-                    yield record
-
-    for batch in rerun(candidates(), Models(named.path.parent, device), skipped):
+    skipped: Counter[str] = Counter()
+    by_version: dict[Path, _Answers] = {}
+    for batch in rerun(selection.candidates(records), Models(named.path.parent, device), skipped):
         by_version.setdefault(batch.scorer.bundle.path, _Answers(batch.scorer)).add(batch, rows)
 
-    notices = [*outcomes.notices]
-    if checks:
-        notices.append(f"Left out {counted(checks, 'check')}.")
-    if others:
-        notices.append(
-            f"Left out {counted(others, 'other answer')} for the same ids. An id's decision is its "
-            "first answer from the version in service."
-        )
-    notices += (f"Left out {counted(n, 'decision')} {why}." for why, n in left_out.items())
-    notices += (f"Left out {counted(n, 'decision')} of {why}" for why, n in skipped.items())
-    if pinned := sum(rank.out_of_service for rank in best.values()):
+    notices = [*outcomes.notices, *selection.notices()]
+    notices += [f"Left out {counted(n, 'decision')} of {why}" for why, n in skipped.items()]
+    if pinned := sum(rank.out_of_service for rank in selection.best.values()):
         notices.append(f"Judged {counted(pinned, 'answer')} from a version not then in service.")
-    notices += integrity_lines(records.integrity) if records.integrity.status else ()
-    in_order = sorted(by_version.items(), key=lambda item: (len(item[0].name), item[0].name))
-    judged = [(a.scorer.bundle, j) for _, a in in_order if (j := _judge(a, best, outcomes, data))]
+    if records.integrity.status:
+        notices += integrity_lines(records.integrity)
+
+    judged = []
+    for path in sorted(by_version, key=lambda path: (len(path.name), path.name)):  # 9, then 10
+        answers = by_version[path]
+        if judgement := _judge(answers, selection.best, outcomes, data):
+            judged.append((answers.scorer.bundle, judgement))
     if not judged:
         raise BatchproofError(
             f"No decision of {named.name} in {log} has a value for {data.target!r} under its row "
             f"id, in the column {key!r} of {data.path.name}. {' '.join(notices)}".rstrip()
         )
-    if lacking := len(outcomes) - len(best):
+    if lacking := len(outcomes) - len(selection.best):
         notices.append(f"Left out {counted(lacking, 'row')} of {data.path.name} with no decision.")
-    return LogJudgement(judged, notices, records.integrity.status or 2 * bool(skipped))
+    return LogJudgement(judged, notices, records.integrity.status or (2 if skipped else 0))
 
 
 def _read_outcomes(data: Labelled, key: str) -> Chunk:
@@ -136,9 +156,11 @@ def _rows_by_id(outcomes: Chunk, column: str) -> dict[str, int]:
     """Ids are compared as text, so 007 is not 7. A spreadsheet's 7.0 is."""
     rows: dict[str, int] = {}
     for row, cell in enumerate(outcomes.columns[column]):
+        if cell is None or cell != cell:  # Only NaN differs from itself.
+            continue
         whole = isinstance(cell, float) and cell.is_integer()
         id = str(int(cell) if whole else cell).strip()
-        if id and cell is not None and cell == cell and rows.setdefault(id, row) != row:
+        if id and rows.setdefault(id, row) != row:
             problem = f"{brief(id)} is in an earlier row too. Give one outcome for each id."
             raise outcomes.locate(InputError(problem, row, column))
     return rows
@@ -157,7 +179,8 @@ def _judge(
         return None
     outputs = take(join(answers.outputs), [*numbers.values()])
     judged, about_outputs = interpret(signature, Scored(outputs, target[rows], weight[rows], []))
-    notices = [*unseen_notices(scorer, Counter(c for n, c in answers.unseen if n in chosen))]
+    unseen = Counter(column for number, column in answers.unseen if number in chosen)
+    notices = unseen_notices(scorer, unseen)
     if unknown := len(decisions) - len(rows):
         notices.append(
             f"Left out {counted(unknown, 'decision')} of version {scorer.bundle.version} with no "

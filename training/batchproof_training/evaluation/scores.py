@@ -1,5 +1,6 @@
 """How good a model is on some rows, beside always giving the same answer."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -91,7 +92,7 @@ class Outcomes:
             if len(present) > 1 and index >= 0 and self.positive in (None, index)
         ]
 
-    def evidence(self, rows: Array) -> float:
+    def effective_rows(self, rows: Array) -> float:
         """How many independent rows the masked ones are worth (Kish). A group counts once."""
         weights = self.weights[rows]
         if self.groups is not None:
@@ -100,7 +101,7 @@ class Outcomes:
 
     def clear_sign(self, gains: Array) -> int:
         """The sign of the rows' mean gain, or 0 if chance could have given it."""
-        if round(self.evidence(self.weights > 0)) < _FEWEST_ROWS:
+        if round(self.effective_rows(self.weights > 0)) < _FEWEST_ROWS:
             return 0
         gain = self.mean(gains)
         errors = (gains - gain) * self.weights / self.weights.sum()
@@ -120,7 +121,9 @@ def positive_class(classes: int, named: int | None, actual: Array) -> int | None
     """Of two classes, the one that the user named, or else the rarer, or the second if level."""
     if classes != 2:
         return None
-    return int(np.sum(actual == 1) <= np.sum(actual == 0)) if named is None else named
+    if named is not None:
+        return named
+    return 1 if np.sum(actual == 1) <= np.sum(actual == 0) else 0
 
 
 def baseline_answer(outcomes: Outcomes) -> float:
@@ -135,12 +138,11 @@ def score(part: str, outcomes: Outcomes) -> Score:
     predicted, actual, weights = outcomes.predicted, outcomes.actual, outcomes.weights
     usual = baseline_answer(outcomes)
     if not outcomes.classes:
-        value, baseline = (
-            float(np.sqrt(outcomes.mean(np.square(guess - actual)))) for guess in (predicted, usual)
-        )
-        return Score(part, "rmse", value, baseline, len(actual))
+        rmse = math.sqrt(outcomes.mean(np.square(predicted - actual)))
+        baseline = math.sqrt(outcomes.mean(np.square(usual - actual)))
+        return Score(part, "rmse", rmse, baseline, len(actual))
 
-    value, baseline = (outcomes.mean(actual == guess) for guess in (predicted, usual))
+    value, baseline = outcomes.mean(actual == predicted), outcomes.mean(actual == usual)
     labels = Score(
         part, "accuracy", value, baseline, len(actual), same_answer=_same_answer(outcomes)
     )
@@ -151,25 +153,29 @@ def score(part: str, outcomes: Outcomes) -> Score:
     from sklearn.metrics import average_precision_score, log_loss, roc_auc_score
 
     rankings = outcomes.rankings()
-    auc, pr_auc = (
-        _rounded([metric(*ranking, sample_weight=weights) for ranking in rankings])
-        for metric in (roc_auc_score, average_precision_score)
+    auc = _rounded_mean([roc_auc_score(true, p, sample_weight=weights) for true, p in rankings])
+    pr_auc = _rounded_mean(
+        [average_precision_score(true, p, sample_weight=weights) for true, p in rankings]
     )
     # Only the true class's probability enters the loss, so any number of classes is as two.
     true = np.ones(len(actual), int)
     loss = log_loss(true, outcomes.likelihoods(), sample_weight=weights, labels=[0, 1])
     return replace(
-        labels, auc=auc, pr_auc=pr_auc, log_loss=_rounded([loss]), positive=outcomes.positive_name
+        labels,
+        auc=auc,
+        pr_auc=pr_auc,
+        log_loss=_rounded_mean([loss]),
+        positive=outcomes.positive_name,
     )
 
 
 def _same_answer(outcomes: Outcomes) -> float | None:
-    """The share of rows given one class, if the others are given under half as often as is due."""
+    """The share of rows given one class, if the others get under half of their true share."""
     favourite = np.bincount(outcomes.predicted, outcomes.weights).argmax()
     given = outcomes.mean(outcomes.predicted == favourite)
-    due = outcomes.mean(outcomes.actual == favourite)
-    return given if given >= _NEARLY_ALL and 1 - given < (1 - due) / 2 else None
+    true_share = outcomes.mean(outcomes.actual == favourite)
+    return given if given >= _NEARLY_ALL and 1 - given < (1 - true_share) / 2 else None
 
 
-def _rounded(values: list[float]) -> float | None:
+def _rounded_mean(values: list[float]) -> float | None:
     return round(float(np.mean(values)), _DIGITS) if values else None

@@ -46,7 +46,7 @@ def _headline(claims: Sequence[Claim]) -> str:
 
 
 def _joined(words: Sequence[str]) -> str:
-    return f"{', '.join(words[:-1])} and {words[-1]}" if words[1:] else words[0]
+    return f"{', '.join(words[:-1])} and {words[-1]}" if len(words) > 1 else words[0]
 
 
 def _basis(score: Score, outcomes: Outcomes) -> str:
@@ -92,7 +92,7 @@ def _ranking(score: Score, outcomes: Outcomes) -> Claim:
         f"{ranks} above a row of another class {percent(score.auc)} of the time (AUC), where "
         "guessing gives 50%."
     )
-    chance = np.mean([_auc_spread(true, outcomes) for true, _ in outcomes.rankings()])
+    chance = np.mean([_chance_auc_error(true, outcomes) for true, _ in outcomes.rankings()])
     if abs(score.auc - 0.5) <= STANDARD_ERRORS * chance:
         return Claim("ranking", "unproven", f"{evidence} The gap may be chance.", _MORE)
     if score.auc < 0.5:
@@ -100,7 +100,7 @@ def _ranking(score: Score, outcomes: Outcomes) -> Claim:
     return Claim("ranking", "holds", evidence)
 
 
-def _auc_spread(true: Array, outcomes: Outcomes) -> float:
+def _chance_auc_error(true: Array, outcomes: Outcomes) -> float:
     """The standard error of a guesser's AUC (Mann-Whitney)."""
-    m, n = outcomes.evidence(true), outcomes.evidence(~true)
+    m, n = outcomes.effective_rows(true), outcomes.effective_rows(~true)
     return math.sqrt((m + n + 1) / (12 * m * n))

@@ -28,18 +28,20 @@ class Axis:
 
     def ticks(self) -> list[tuple[float, str]]:
         """The places and labels of a few round values, with the digits that tell them apart."""
-        rough = max((self.high - self.low) / _MOST_TICKS, self.whole)
+        rough = max((self.high - self.low) / _MOST_TICKS, 1 if self.whole else 0)
         power = 10 ** math.floor(math.log10(rough))
         step = next(m * power for m in (1, 2, 5, 10) if m * power >= rough)
         places = max(0, -math.floor(math.log10(step)))
-        comma = "," * (max(-self.low, self.high) >= 10_000)  # A year has none.
+        comma = "," if max(-self.low, self.high) >= 10_000 else ""  # A year has none.
         counts = range(math.ceil(self.low / step), math.floor(self.high / step) + 1)
         return [(self.at(n * step), f"{n * step:{comma}.{places}f}") for n in counts]
 
     def spaced_ticks(self) -> list[tuple[float, str]]:
         """As many of the ticks as fit side by side."""
         ticks = self.ticks()
-        return ticks[:: math.ceil(sum(len(label) + 1 for _, label in ticks) / _LABEL_ROOM) or 1]
+        characters = sum(len(label) + 1 for _, label in ticks)
+        step = max(1, math.ceil(characters / _LABEL_ROOM))
+        return ticks[::step]
 
 
 @dataclass(frozen=True)

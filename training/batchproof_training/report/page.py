@@ -1,5 +1,6 @@
 """`report.html`: one file, with no script and no outside asset."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,7 @@ from batchproof.bundle.stats import Score
 from batchproof.bundle.summary import origin_lines
 from batchproof.compiler.stages import Compiled
 from batchproof_training.data.guesses import Reading
-from batchproof_training.evaluation.bootstrap import own_intervals
+from batchproof_training.evaluation.bootstrap import metric_intervals
 from batchproof_training.evaluation.classes import by_class, by_cutoff, calibration, confusion
 from batchproof_training.evaluation.figures import figure, percent
 from batchproof_training.evaluation.scores import Outcomes
@@ -84,9 +85,9 @@ def render_report(
 
 def _intervals(score: Score, outcomes: Outcomes) -> dict[str, tuple[float, float]]:
     """By the score's fields. Resampling says nothing of a few rows, or of a perfect score."""
-    if outcomes.evidence(np.ones(score.rows, bool)) < _FEWEST_TO_RESAMPLE:
+    if outcomes.effective_rows(np.ones(score.rows, bool)) < _FEWEST_TO_RESAMPLE:
         return {}
-    found = own_intervals(outcomes)
+    found = metric_intervals(outcomes)
     return {
         "value" if name == score.metric else name: (low, high)
         for name, (low, high) in found.items()
@@ -108,7 +109,7 @@ def _curves(history: list[Epoch]) -> Chart:
 
 def _of_classes(outcomes: Outcomes, table: Table) -> dict[str, Any]:
     findings = by_class(outcomes, len(table.classes))
-    shown = np.sort(np.argsort([-f.wanted for f in findings], kind="stable")[:_MOST_CLASSES])
+    shown = np.sort(np.argsort([-f.actual for f in findings], kind="stable")[:_MOST_CLASSES])
     bands = calibration(outcomes)
     stated, observed = [100 * b.stated for b in bands], [100 * b.observed.value for b in bands]
     lows, highs = [100 * b.observed.low for b in bands], [100 * b.observed.high for b in bands]
@@ -128,6 +129,6 @@ def _of_classes(outcomes: Outcomes, table: Table) -> dict[str, Any]:
 
 
 def _of_values(outcomes: Outcomes) -> dict[str, Any]:
-    some = slice(None, None, -(-len(outcomes.actual) // _MOST_POINTS))
-    predicted, actual = outcomes.predicted[some], outcomes.actual[some]
+    step = math.ceil(len(outcomes.actual) / _MOST_POINTS)
+    predicted, actual = outcomes.predicted[::step], outcomes.actual[::step]
     return {"residuals": chart(predicted.tolist(), {"validation": (actual - predicted).tolist()})}
