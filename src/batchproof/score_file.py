@@ -21,7 +21,7 @@ from batchproof.schema.values import Cells
 from batchproof.scorer import Scorer
 from batchproof.tables.arrow import ArrowCells
 from batchproof.tables.chunk import Chunk
-from batchproof.tables.images import FILE
+from batchproof.tables.image_files import FILE
 from batchproof.tables.inputs import read_inputs
 from batchproof.tables.readers import check_encoding_is_used
 from batchproof.tables.writers import CellsByName, write_table

@@ -8,7 +8,7 @@ from batchproof.schema import (
 from batchproof.schema.table_input import FEATURES
 from batchproof.tables.chunk import Chunk
 from batchproof_training.data.dataset import encode, read_columns
-from batchproof_training.data.sources import as_chunk
+from batchproof_training.data.loading import as_chunk
 
 ROWS = 600
 SHUFFLED = np.random.default_rng(0).permutation(ROWS).tolist()

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from scipy.stats import binomtest
 
-from batchproof_training.evaluation.classes import by_cutoff, calibration, confusion
 from batchproof_training.evaluation.figures import figure, percent
-from batchproof_training.evaluation.scores import Outcomes
+from batchproof_training.evaluation.outcomes import Outcomes
+from batchproof_training.evaluation.per_class import by_cutoff, calibration, confusion
 from batchproof_training.report.charts import Axis
 
 

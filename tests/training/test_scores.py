@@ -3,7 +3,7 @@ import pytest
 from sklearn import metrics
 
 from batchproof_training.evaluation.bootstrap import reweighted
-from batchproof_training.evaluation.scores import Outcomes, score
+from batchproof_training.evaluation.outcomes import Outcomes, score
 
 
 def scored(outputs, actual, weights, classes, **decision):

@@ -14,7 +14,7 @@ from sklearn.dummy import DummyClassifier, DummyRegressor
 
 from batchproof import load
 from batchproof_training import train
-from batchproof_training.evaluation.scores import Outcomes, score
+from batchproof_training.evaluation.outcomes import Outcomes, score
 from batchproof_training.evaluation.verdict import judge
 
 CLASSES = ("default", "repaid")

@@ -27,9 +27,9 @@ from batchproof.terminal import printable
 from batchproof_training.data.dataset import Dataset, encode, read_columns
 from batchproof_training.data.groups import Groups, find_groups
 from batchproof_training.data.guesses import Reading
-from batchproof_training.data.sources import as_chunk, content_hash
+from batchproof_training.data.loading import as_chunk, content_hash
 from batchproof_training.data.target import find_column, with_decision
-from batchproof_training.evaluation.scores import Outcomes, positive_class, score
+from batchproof_training.evaluation.outcomes import Outcomes, positive_class, score
 from batchproof_training.evaluation.verdict import judge
 from batchproof_training.fit.learning import Learned, learn
 from batchproof_training.fit.to_onnx import describe

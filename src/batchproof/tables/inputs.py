@@ -18,7 +18,7 @@ from batchproof.schema.names import BY_POSITION, match_names
 from batchproof.schema.text_input import Tokens
 from batchproof.schema.values import name_key
 from batchproof.tables.chunk import Chunk
-from batchproof.tables.images import read_images
+from batchproof.tables.image_files import read_images
 from batchproof.tables.readers import holds_arrays, read_arrays, read_table
 from batchproof.tensors import Tensors, count_rows, join, take
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from batchproof.tensors import Array
-from batchproof_training.evaluation.scores import Outcomes
+from batchproof_training.evaluation.outcomes import Outcomes
 
 Metrics = Callable[[Array], dict[str, float]]
 
@@ -58,7 +58,7 @@ def _percentile_intervals(
 
 
 def reweighted(outcomes: Outcomes) -> Metrics:
-    """The metrics of `scores.score`, as a function of the rows' weights."""
+    """The metrics of `outcomes.score`, as a function of the rows' weights."""
     if not outcomes.classes:
         squares = np.square(outcomes.predicted - outcomes.actual)
         return lambda weights: {"rmse": math.sqrt(np.average(squares, weights=weights))}

@@ -7,9 +7,9 @@ import numpy as np
 
 from batchproof.bundle.stats import Claim
 from batchproof.tensors import Array
-from batchproof_training.evaluation.classes import Band, calibration, forecasts, share_of
 from batchproof_training.evaluation.figures import percent
-from batchproof_training.evaluation.scores import Outcomes
+from batchproof_training.evaluation.outcomes import Outcomes
+from batchproof_training.evaluation.per_class import Band, calibration, forecasts, share_of
 
 _WIDEST_MARGIN = 0.05
 _FEWEST_ROWS, _FEWEST_OF_A_CLASS = 100, 20  # Fewer would let a large gap pass for chance.

@@ -1,9 +1,9 @@
 """Whether a classifier's predictions are better than one answer for every row."""
 
 from batchproof.bundle.stats import Claim, Score
-from batchproof_training.evaluation.classes import by_class
 from batchproof_training.evaluation.figures import figure, percent
-from batchproof_training.evaluation.scores import Outcomes, baseline_answer
+from batchproof_training.evaluation.outcomes import Outcomes, baseline_answer
+from batchproof_training.evaluation.per_class import by_class
 
 _CHANCE = "On these rows, any gain or loss may be chance."
 _RETRAIN = "To mend the model, train it on rows like these, with the classes in the same shares."

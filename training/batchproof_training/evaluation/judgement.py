@@ -15,7 +15,7 @@ from batchproof.scorer import Scorer
 from batchproof_training.evaluation.bootstrap import difference_intervals
 from batchproof_training.evaluation.labelled import Labelled, run_over
 from batchproof_training.evaluation.meaning import gives_classes, interpret
-from batchproof_training.evaluation.scores import Outcomes, score
+from batchproof_training.evaluation.outcomes import Outcomes, score
 from batchproof_training.evaluation.verdict import judge
 
 _FEWEST_ROWS = 30  # Resamples of fewer vary too little, and one row's do not vary at all.

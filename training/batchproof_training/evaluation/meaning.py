@@ -15,7 +15,7 @@ from batchproof.tensors import Array
 from batchproof_training.data.raw_column import RawColumn, listed
 from batchproof_training.data.target import encode_target
 from batchproof_training.evaluation.labelled import Scored
-from batchproof_training.evaluation.scores import Outcomes, positive_class
+from batchproof_training.evaluation.outcomes import Outcomes, positive_class
 
 _TRUTHS = {"false": "0", "true": "1", "0": "false", "1": "true"}
 _SUM_TOLERANCE = 1e-3

@@ -11,7 +11,7 @@ from batchproof.tensors import Array
 from batchproof_training.evaluation.calibration import judge_probabilities
 from batchproof_training.evaluation.decisions import judge_decisions
 from batchproof_training.evaluation.figures import figure, percent
-from batchproof_training.evaluation.scores import STANDARD_ERRORS, Outcomes, baseline_answer
+from batchproof_training.evaluation.outcomes import STANDARD_ERRORS, Outcomes, baseline_answer
 
 _MORE = "Judge the model on more rows, or train it on more rows or better columns."
 _UNLIKE = (

@@ -13,9 +13,9 @@ from batchproof.bundle.summary import origin_lines
 from batchproof.compiler.stages import Compiled
 from batchproof_training.data.guesses import Reading
 from batchproof_training.evaluation.bootstrap import metric_intervals
-from batchproof_training.evaluation.classes import by_class, by_cutoff, calibration, confusion
 from batchproof_training.evaluation.figures import figure, percent
-from batchproof_training.evaluation.scores import Outcomes
+from batchproof_training.evaluation.outcomes import Outcomes
+from batchproof_training.evaluation.per_class import by_class, by_cutoff, calibration, confusion
 from batchproof_training.fit.loop import Epoch, Fitted
 from batchproof_training.report.charts import Axis, Chart, chart
 

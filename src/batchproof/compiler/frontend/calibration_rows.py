@@ -28,7 +28,7 @@ from batchproof.schema.tensor_input import SequenceInput
 from batchproof.schema.text_input import TextInput
 from batchproof.schema.values import Cells, Notation, to_numbers
 from batchproof.tables.chunk import Chunk, concatenate
-from batchproof.tables.images import image_files
+from batchproof.tables.image_files import image_files
 from batchproof.tables.inputs import read_inputs
 from batchproof.tables.readers import holds_arrays, read_table, record_columns
 from batchproof.tensors import Array, Tensors, count_rows, join, pad, row_lengths, take

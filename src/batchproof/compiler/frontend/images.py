@@ -24,7 +24,7 @@ from batchproof.options.exporting import ExportOptions
 from batchproof.runtime.session import open_session, run_session
 from batchproof.schema.image_input import IMAGE, PIXELS, ImageInput
 from batchproof.schema.pixels import made_up_files
-from batchproof.tables.images import image_files
+from batchproof.tables.image_files import image_files
 from batchproof.tensors import Array
 
 RECIPE_OPTIONS = ("image_size", "crop", "mean", "std", "resample")

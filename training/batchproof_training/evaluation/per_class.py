@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from batchproof.tensors import Array
-from batchproof_training.evaluation.scores import Outcomes
+from batchproof_training.evaluation.outcomes import Outcomes
 
 _CUTOFFS = (0.001, 0.005, 0.01, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 _MOST_BANDS = 10
