@@ -1,5 +1,8 @@
 """No command drops an option, or a variable, without a word."""
 
+import subprocess
+import sys
+
 import pytest
 
 from batchproof import BatchproofError
@@ -83,3 +86,13 @@ def test_an_empty_value_is_not_taken_for_none(cli, ready):
 def test_verify_refuses_an_option_for_another_kind_of_model(cli, ready, option):
     result = cli("verify", ready / "source.onnx" if "device" in option else ready, option)
     assert (result.status, f"{option.partition('=')[0]} is for" in result.err) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("words", "slow"), [("--help", "numpy"), ("train --help", "onnx"), ("export --help", "onnx")]
+)
+def test_help_does_not_wait_for_the_libraries_that_do_the_work(words, slow):
+    command = [sys.executable, "-X", "importtime", "-m", "batchproof", *words.split()]
+    imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert "batchproof.cli" in imports
+    assert slow not in imports
