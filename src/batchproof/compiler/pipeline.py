@@ -83,6 +83,7 @@ def trace(source: Source) -> Traced:
     outputs = row_mixing.output_specs(graph, layouts)
     graph = shapes.with_settled_shapes(graph, layouts)
 
+    # Up to 1,024 rows, whose largest tensor has under 2^20 values.
     fitting = 2 ** min(10, max(0, 20 - largest_row(layouts).bit_length()))
     run_rows = options.run_rows or (_MOST_OPEN_ROWS if graph.lengths else fitting)
     row_mixing.refuse_lost_rows(graph, rows.generated, run_rows)
@@ -108,9 +109,9 @@ def finish(folded: Folded, lowered: Lowered) -> Compiled:
     source, length, run_rows = traced.source, None, traced.run_rows
     if traced.graph.lengths:
         source.options.progress("trying padding")
-        served = lowered.graph, lowered.wide_outputs if exact else None
+        wide_outputs, rows = lowered.wide_outputs if exact else None, traced.rows.generated
         length = open_length.try_padding(
-            traced.graph, traced.layouts, *served, traced.rows.generated, traced.shortest
+            traced.graph, traced.layouts, lowered.graph, wide_outputs, rows, traced.shortest
         )
     if not exact:  # Every run is padded to this size, so it is kept small.
         run_rows = source.options.run_rows or (16 if run_rows >= 32 else 1)

@@ -36,7 +36,8 @@ def find_terms(graph: Graph, output: TensorSpec, rows: Tensors) -> Terms | None:
     layouts = find_layouts(graph, rows)
     owners = _owners(graph, layouts)
     sums = _sums(graph, layouts, owners)
-    if not (found := _link(graph, layouts, output.name, sums.keys() | owners.keys())):
+    found = _link(graph, layouts, output.name, sums.keys() | owners.keys())
+    if found is None:
         return None
     total, scale = found
 
@@ -50,9 +51,10 @@ def find_terms(graph: Graph, output: TensorSpec, rows: Tensors) -> Terms | None:
         return None
 
     bias, weights = _coefficients(graph, layouts, [*features, *targets], sums, total, rows)
-    if (turn := _turn(scale, len(bias), output.size)) is None:
+    to_scores = _to_scores(scale, len(bias), output.size)
+    if to_scores is None:
         return None
-    bias, weights = bias @ turn, weights @ turn
+    bias, weights = bias @ to_scores, weights @ to_scores
     columns = np.concatenate([owners[name].max(axis=0).ravel() for name in features])
     linear, from_targets = np.split(weights, [len(columns)])
     starts = np.cumsum([0, *(layouts[name].row_size for name in features)])
@@ -126,7 +128,7 @@ def _link(
     return totals.pop(), _LINKS[link.op]
 
 
-def _turn(scale: Scale, sums: int, scores: int) -> Array | None:
+def _to_scores(scale: Scale, sums: int, scores: int) -> Array | None:
     """The matrix that takes the sums to a score for each of the output's values."""
     if (scale, sums, scores) == ("log-odds", 1, 2):
         return np.array([[-1.0, 1.0]])
@@ -152,7 +154,8 @@ def _coefficients(
     specs = [TensorSpec(free[n], layouts[n].dtype.name, layouts[n].shapes[0][1:]) for n in terms]
     graph = replace(graph, inputs=[*graph.inputs, *specs]).pruned([free.get(total, total)])
     ends = np.cumsum([spec.size for spec in specs])
-    # A step this long leaves the bias no part in the slope's rounding.
+    # The first row is all zeros, and each of the others moves one value by a step. A step this
+    # long leaves the bias no part in the slope's rounding.
     step, chunk, results = 2.0**64, max(1, _PROBED_VALUES // ends[-1]), []
     for first in range(-1, ends[-1], chunk):
         steps = step * np.eye(min(chunk, ends[-1] - first), ends[-1], first)
@@ -203,5 +206,7 @@ def _trees(forests: Sequence[Node], first_features: Sequence[int]) -> Trees | No
             forest.weight,
         ))  # fmt: skip
         nodes, targets = nodes + len(modes), targets + attrs["n_targets"]
+    if not parts:
+        return None
     arrays = map(np.concatenate, zip(*parts, strict=True))
-    return Trees(*(x.astype("i4") if x.dtype.kind == "i" else x for x in arrays)) if parts else None
+    return Trees(*(x.astype(np.int32) if x.dtype.kind == "i" else x for x in arrays))

@@ -74,13 +74,13 @@ def _tracer(graph: Graph, from_rows: set[str]) -> Callable[[Tensors], Tensors]:
 
     def run(inputs: Tensors) -> Tensors:
         values = run_traced(inputs)
-        computed = {
-            name: np.broadcast_to(np.zeros((), dtype), values[shapes[name]].tolist())
-            if name in shapes
-            else values[name].copy()  # or it would keep the session's memory
-            for name, dtype in types.items()
-        }
-        return graph.constants | inputs | computed
+        tensors = graph.constants | inputs
+        for name, dtype in types.items():
+            if name in shapes:
+                tensors[name] = np.broadcast_to(np.zeros((), dtype), values[shapes[name]].tolist())
+            else:
+                tensors[name] = values[name].copy()  # or it would keep the session's memory
+        return tensors
 
     return run
 
@@ -99,10 +99,13 @@ def _tensor_types(graph: Graph) -> dict[str, np.dtype[Any]]:
 
 
 def _inner(node: Node, read: list[Layout], made: Layout) -> int | None:
+    """`Layout.inner` of a node's result, from that of its inputs."""
     if not read or not all(x.inner and x.grows_with_rows for x in read):
         return None
     if operator_for(node).kind is Kind.RESHAPE:  # Rows stay as many values apart as they were.
         inner, rest = divmod((read[0].inner or 1) * read[0].row_step, made.row_step or 1)
         return inner if inner and not rest and made.row_length % inner == 0 else None
+    if made.row_length == 1:
+        return 1
     kept = {x.inner for x in read if x.row_length == made.row_length}
-    return 1 if made.row_length == 1 else kept.pop() if len(kept) == 1 else None
+    return kept.pop() if len(kept) == 1 else None

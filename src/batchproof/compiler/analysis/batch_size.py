@@ -48,7 +48,8 @@ class _Opener:
         last_read = {name: node for node in graph.nodes for name in node.reads()}
         nodes, graph.nodes = graph.nodes, []
         for node in nodes:
-            done, inner = len(graph.nodes), self._mend(node)
+            done = len(graph.nodes)
+            inner = self._mend(node)  # which may add nodes
             graph.nodes.append(node)
             for step in graph.nodes[done:]:
                 self._run(step, node)
@@ -93,30 +94,43 @@ class _Opener:
         elif node.op == "Resize" and node.input(3) and "axes" not in node.attrs:
             node.inputs[3] = self.builder.value(integers(shape[2:])).name
             node.attrs["axes"] = list(range(2, len(shape)))
-        for index, name in enumerate(node.inputs):
-            layout = self.layouts.get(name)
-            if name in self.rows or layout is None or (value := layout.value) is None:
-                continue
-            stretched = node.op == "Concat" or (kind is Kind.RECURRENT and index in (4, 5, 6))
-            place = max(0, min(axis, value.ndim - 1)) if stretched else axis - len(before)
-            mended = stretched or kind is Kind.ELEMENTWISE or (node.op, index) == ("Gemm", 2)
-            if mended and (row := _one_row(value, place, before[axis])) is not None:
-                constant = Value(self.builder, self.graph.add_constant(row, "row"))
-                if stretched:
-                    count = Value(self.builder, source).op("Shape", start=axis, end=axis + 1)
-                    ones = self.builder.value(np.ones(value.ndim - 1 - place, np.int64))
-                    constant = constant.op("Expand", self.builder.concat([count, ones], 0))
-                node.inputs[index] = constant.name
+        for index in range(len(node.inputs)):
+            self._mend_constant(node, index, source)
         return inner
+
+    def _mend_constant(self, node: Node, index: int, source: str) -> None:
+        """Cut a constant that has a copy for each row to one copy, which is broadcast or expanded.
+
+        `source` is an input that has rows.
+        """
+        layout = self.layouts.get(node.inputs[index])
+        if node.inputs[index] in self.rows or layout is None or (value := layout.value) is None:
+            return
+        kind = operator_for(node).kind
+        broadcasts = kind is Kind.ELEMENTWISE or (node.op, index) == ("Gemm", 2)
+        # A recurrent layer's inputs 4 to 6 are its lengths and its first state.
+        needs_expanding = node.op == "Concat" or (kind is Kind.RECURRENT and index in (4, 5, 6))
+        if not (broadcasts or needs_expanding):
+            return
+        (axis, _), shape = self.rows[source], self.layouts[source].shape
+        own_axis = max(0, min(axis, value.ndim - 1)) if needs_expanding else axis - len(shape)
+        row = _one_row(value, own_axis, shape[axis])
+        if row is None:
+            return
+        constant = Value(self.builder, self.graph.add_constant(row, "row"))
+        if needs_expanding:
+            count = Value(self.builder, source).op("Shape", start=axis, end=axis + 1)
+            ones = self.builder.value(np.ones(value.ndim - 1 - own_axis, np.int64))
+            constant = constant.op("Expand", self.builder.concat([count, ones], 0))
+        node.inputs[index] = constant.name
 
     def _reshape(self, node: Node, shape: tuple[int, ...], stride: int) -> int:
         """Rows lie `stride` values apart. An axis of their own is the likeliest place for them."""
-        places = {
-            axis: stride // step
-            for axis in range(len(shape))
-            if stride % (step := prod(shape[axis + 1 :]) or 1) == 0
-            and shape[axis] % (self.fixed_batch * stride // step or 1) == 0
-        }
+        places = {}  # For each axis that could hold the rows: how many places each has on it.
+        for axis, size in enumerate(shape):
+            step = prod(shape[axis + 1 :]) or 1
+            if stride % step == 0 and size % (self.fixed_batch * stride // step or 1) == 0:
+                places[axis] = stride // step
         if not places:
             return 1
         own = [axis for axis in places if shape[axis] == self.fixed_batch]

@@ -36,19 +36,18 @@ def find_lengths(graph: Graph, rows: SampleRows, longest: int) -> tuple[Graph, S
             return first_line(error)
         return ""
 
+    def takes(length: int) -> bool:
+        return not problem(length)
+
     if reason := problem(longest):
         raise BatchproofError(
             f"The model fails on a row of length {longest}. Give a --max-length that it takes, "
             f"such as its number of positions. onnxruntime says: {reason}."
         )
-    shortest = (
-        bisect_left(range(1, longest), True, key=lambda n: not problem(n)) + 1 if problem(1) else 1
-    )
+    shortest = 1 if takes(1) else 1 + bisect_left(range(1, longest), True, key=takes)
     # At a length of 1, that axis could be mistaken for one that is broadcast.
-    short = next((n for n in range(max(2, shortest), longest) if not problem(n)), shortest)
-    usual = next(
-        n for n in range(min(longest, max(short, USUAL_LENGTH)), longest + 1) if not problem(n)
-    )
+    short = next(filter(takes, range(max(2, shortest), longest)), shortest)
+    usual = next(filter(takes, range(max(short, USUAL_LENGTH), longest)), longest)
     rows = replace(rows, generated=stretch(graph, rows.generated, usual))
     return replace(graph, lengths=(short, longest)), rows, shortest
 
@@ -69,34 +68,34 @@ def try_padding(
     if deciding := _decided_on(source, layouts):
         checks.append((open_graph(source.pruned(deciding)), _NO_ROUNDING))
 
-    def keeps(rows: Tensors, length: int, padded: int) -> bool:
-        longer = rows | {
-            name: _pad(rows[name], axis, padded - length) for name, axis in axes.items()
-        }
-        try:
-            return all(
-                _agree(*pair, length, padded, limit)
-                for run, limit in checks
-                for pair in zip(run(rows).values(), run(longer).values(), strict=True)
-            )
-        except RUNTIME_ERRORS:  # It does not take one of these lengths.
-            return False
+    def keeps_answers(rows: Tensors, length: int, padded: int) -> bool:
+        longer = dict(rows)
+        for name, axis in axes.items():
+            longer[name] = _pad(rows[name], axis, padded - length)
+        for run, limit in checks:
+            try:
+                before, after = run(rows), run(longer)
+            except RUNTIME_ERRORS:  # It does not take one of these lengths.
+                return False
+            if not all(_agree(before[x], after[x], length, padded, limit) for x in before):
+                return False
+        return True
 
     lengths = [n for n in (shortest, short + 1, short + 11) if n < longest]
     trials = [(n, min(longest, n + more)) for n, more in zip(lengths, (1, 70, 6), strict=False)]
     rows = {
         n: _ending_in_values(stretch(source, take(generated, slice(4)), n), axes) for n in lengths
     }
-    padding = bool(trials) and all(keeps(rows[n], n, padded) for n, padded in trials)
-    # Far from the row, a sliding window holds nothing but padding.
-    padding = padding and keeps(take(rows[shortest], [0]), shortest, min(longest, _FARTHEST))
-    masks = [
-        name
-        for name in (axes if padding else ())
-        if not keeps(
-            rows[lengths[-1]] | {name: np.zeros_like(rows[lengths[-1]][name])}, *trials[-1]
-        )
-    ]
+    padding = bool(trials) and all(keeps_answers(rows[n], n, padded) for n, padded in trials)
+    if padding:  # Far from the row, a sliding window holds nothing but padding.
+        padding = keeps_answers(take(rows[shortest], [0]), shortest, min(longest, _FARTHEST))
+    masks = []
+    if padding:  # An input is a mask if padding changes the answers once that input is all zeros.
+        length, padded = trials[-1]
+        for name in axes:
+            zeroed = rows[length] | {name: np.zeros_like(rows[length][name])}
+            if not keeps_answers(zeroed, length, padded):
+                masks.append(name)
     widest = max(prod(x.short or ()) // (2 * short) for x in layouts.values() if x.from_rows)
     places = min(2**14, max(1, _VALUES_A_RUN >> widest.bit_length()))
     return Length(shortest, longest, padding, tuple(masks), places)
@@ -120,15 +119,15 @@ def _ending_in_values(rows: Tensors, axes: dict[str, int]) -> Tensors:
 
 
 def _pad(array: Array, axis: int, count: int) -> Array:
-    return np.pad(array, [(0, count * (a == axis)) for a in range(array.ndim)])
+    pads = [(0, 0)] * array.ndim
+    pads[axis] = (0, count)
+    return np.pad(array, pads)
 
 
 def _agree(alone: Array, padded: Array, length: int, longer: int, limit: float) -> bool:
-    if any(
-        a != b and (a, b) != (length, longer)
-        for a, b in zip(alone.shape, padded.shape, strict=False)
-    ):
-        return False
+    for before, after in zip(alone.shape, padded.shape, strict=False):
+        if before != after and (before, after) != (length, longer):
+            return False
     cut = padded[tuple(map(slice, alone.shape))]
     if not limit or alone.dtype.kind != "f":
         return alone.tobytes() == cut.tobytes()

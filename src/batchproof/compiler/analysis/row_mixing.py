@@ -123,13 +123,7 @@ def _suspicion(graph: Graph, node: Node, layouts: Layouts) -> Suspicion | None:
             "takes its quantisation scale from the whole batch. "
             "Quantise statically, or export the float model."
         )
-    made_up = [x for x in read if not x.from_rows and not x.row_axes]
-    counts = [
-        x
-        for x in made_up
-        if not np.array_equal(x.values[0], x.values[1], equal_nan=x.dtype.kind == "f")
-    ]
-    if counts and not operator.takes_sizes:
+    if any(map(_follows_batch_size, read)) and not operator.takes_sizes:
         return Suspicion("computes with the batch size. Replace that with a constant.")
     for made in (layouts[name] for name in node.outputs if name in layouts):
         if len(made.row_axes) > 1:
@@ -141,12 +135,8 @@ def _suspicion(graph: Graph, node: Node, layouts: Layouts) -> Suspicion | None:
                 f"adds or removes rows, or has a size that depends on them. {WITHIN_A_ROW}"
             )
     first = layouts.get(node.inputs[0])
-    if (
-        first
-        and first.from_rows
-        and operator.kind is Kind.LOOKUP
-        and _picks_own_values(graph, node, layouts)
-    ):
+    looks_up_rows = first and first.from_rows and operator.kind is Kind.LOOKUP
+    if looks_up_rows and _picks_own_values(graph, node, layouts):
         return None
     placed = [x for x in read if not x.from_rows and x.row_axes and not _same_for_each_row(x)]
     if placed and not _only_indexes(graph, node):
@@ -162,6 +152,13 @@ def _suspicion(graph: Graph, node: Node, layouts: Layouts) -> Suspicion | None:
     return None
 
 
+def _follows_batch_size(x: Layout) -> bool:
+    """Whether a tensor of a fixed shape is computed from the number of rows."""
+    if x.from_rows or x.row_axes:
+        return False
+    return not np.array_equal(x.values[0], x.values[1], equal_nan=x.dtype.kind == "f")
+
+
 def _only_indexes(graph: Graph, node: Node) -> bool:
     reader = graph.only_reader(node.output)
     return node.op == "Concat" and reader is not None and reader.op == "GatherND"
@@ -170,12 +167,12 @@ def _only_indexes(graph: Graph, node: Node) -> bool:
 def _cuts_rows(graph: Graph, node: Node, x: Layout) -> bool:
     """Whether a Slice has a fixed bound on the batch axis, which small batches do not reach."""
     starts, ends, axes = (graph.constants.get(node.input(index)) for index in (1, 2, 3))
-    return any(
-        axis % x.rank in x.row_axes and 0 < abs(int(bound)) < 2**31 - 1
-        for bounds in (starts, ends)
-        if bounds is not None
-        for axis, bound in zip(range(x.rank) if axes is None else axes, bounds, strict=False)
-    )
+    for bounds in (starts, ends):
+        if bounds is not None:
+            for axis, bound in zip(range(x.rank) if axes is None else axes, bounds, strict=False):
+                if axis % x.rank in x.row_axes and 0 < abs(int(bound)) < 2**31 - 1:
+                    return True
+    return False
 
 
 def _same_for_each_row(x: Layout) -> bool:
@@ -195,9 +192,8 @@ def _picks_own_values(graph: Graph, node: Node, layouts: Layouts) -> bool:
         picks = indices.values[run] if indices.values else _row_numbers(graph, node, layouts, run)
         if owners is None or expected is None or picks is None:
             return False
-        (found,) = run_node(
-            graph, node, dict(zip(node.inputs, (owners, picks), strict=True))
-        ).values()
+        feed = {node.inputs[0]: owners, node.inputs[1]: picks}
+        (found,) = run_node(graph, node, feed).values()
         if not np.array_equal(found, expected):
             return False
     return True

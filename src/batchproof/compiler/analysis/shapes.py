@@ -18,14 +18,17 @@ def with_layouts(graph: Graph, rows: Tensors) -> tuple[Graph, Layouts, dict[str,
     """Also puts each output's rows on its first axis, and says where those were that it moved."""
     graph, layouts = graph.copy(), find_layouts(graph, rows, advice=OPEN_THE_BATCH)
     moved = {}
-    for name in (name for name in graph.outputs if name in layouts and graph.producer(name)):
+    for name in graph.outputs:
+        if name not in layouts or not graph.producer(name):
+            continue
         axes, shapes = layouts[name].row_axes, layouts[name].shapes
         if len(axes) == 1 and axes[0] and tuple(shape[axes[0]] for shape in shapes) == SIZES:
             order = [*axes, *(axis for axis in range(layouts[name].rank) if axis not in axes)]
             graph.nodes.append(Node("Transpose", [graph.rename(name)], [name], {"perm": order}))
             moved[name] = axes[0]
     if moved or _unflatten_lookups(graph, layouts):
-        layouts = find_layouts(graph := graph.pruned(), rows)
+        graph = graph.pruned()
+        layouts = find_layouts(graph, rows)
     return graph, layouts, moved
 
 
@@ -35,8 +38,9 @@ def _unflatten_lookups(graph: Graph, layouts: Layouts) -> bool:
     That is how TorchScript spells `x[arange(rows), own]`, as last-token pooling has it. An `own`
     out of range would read another row, and now fails its own.
     """
-    builder, owns = Builder(graph, np.float32), dict[str, str]()
-    nodes, makers, graph.nodes = graph.nodes, {n.output: n for n in graph.nodes}, []
+    builder, makers = Builder(graph, np.float32), {node.output: node for node in graph.nodes}
+    owns: dict[str, str] = {}  # for each index that was replaced
+    nodes, graph.nodes = graph.nodes, []
     for node in nodes:
         index = makers.get(node.input(1)) if node.op == "Gather" else None
         if index and not node.attrs.get("axis") and (own := _own_index(node, index, layouts)):
@@ -44,7 +48,8 @@ def _unflatten_lookups(graph: Graph, layouts: Layouts) -> bool:
             sizes = [place.op("Shape", end=1), builder.value(integers([-1]))]
             by_row = flat.op("Reshape", builder.concat([*sizes, flat.op("Shape", start=1)], 0))
             node.op, node.attrs = "GatherND", {"batch_dims": 1}
-            node.inputs, owns[index.output] = [by_row.name, place.unsqueeze(-1).name], own
+            node.inputs = [by_row.name, place.unsqueeze(-1).name]
+            owns[index.output] = own
         elif node.op == "Shape":
             node.inputs = [owns.get(name, name) for name in node.inputs]
         graph.nodes.append(node)
@@ -72,7 +77,11 @@ def with_explicit_padding(graph: Graph, rows: Tensors) -> Graph:
     for node in graph.nodes:
         mode, dilations = node.attrs.get("auto_pad", b""), node.attrs.get("dilations", [1])
         # Without dilation, PyTorch's meaning settles it, and onnxruntime follows that.
-        if max(dilations) > 1 and all(map(node.attrs.get, ("ceil_mode", "count_include_pad"))):
+        if (
+            max(dilations) > 1
+            and node.attrs.get("ceil_mode")
+            and node.attrs.get("count_include_pad")
+        ):
             raise BatchproofError(
                 f"Cannot export: runtimes disagree on what {node} divides by at the edge. "
                 "Pad its input yourself, and turn its ceil_mode off."

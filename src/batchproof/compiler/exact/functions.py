@@ -98,11 +98,12 @@ def sine(x: Value, *, cosine: bool = False) -> Value:
 
     The nearest k leaves an angle of at most pi / 2, where nine terms of Taylor's series are enough.
     """
-    k = (x / math.pi + 0.5 * (1 + cosine)).op("Floor")
+    k = (x / math.pi + (1.0 if cosine else 0.5)).op("Floor")
     for part in _PI:
         x = x - (k - 0.5 if cosine else k) * part
     series = x * _horner(x * x, [(-1) ** n / math.factorial(2 * n + 1) for n in range(9)])
-    return (k * 0.5).op("Floor").op("Less", k * 0.5).op("Where", -series, series)
+    is_odd = (k * 0.5).op("Floor").op("Less", k * 0.5)
+    return is_odd.op("Where", -series, series)
 
 
 def sigmoid(x: Value) -> Value:

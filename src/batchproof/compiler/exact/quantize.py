@@ -5,7 +5,7 @@ largest entry is 127, and rounded to a byte. For 16 bits, what that rounding too
 
     (x + x'/256) (w + w'/256)  =  x w  +  [x, x'] [w', w] / 256,   without x' w' / 65536
 
-Bytes are stored without a sign, about a zero of 128, since that is the only form which every
+Bytes are stored as uint8 with a zero point of 128, since that is the only form which every
 processor multiplies rightly. `runtime/integers.py` may give them a sign, and finds them by name.
 Where the activations are not negative they have only 7 bits, and the right side is named for that.
 
@@ -35,15 +35,15 @@ def times_weights(x: Value, weights: Array, count: int) -> Value:
     seven_bits = count == 1 and x.nonnegative
     right = SEVEN_BIT_RIGHT if seven_bits else RIGHT
     zero = _stored(x.builder, np.array(-ZERO if seven_bits else 0), LEFT)  # so 0 to 127 are stored
-    (parts, unit), (slices, units) = _bytes(x, [-1], count, zero), _weight_bytes(weights, count)
+    parts, unit = _bytes(x, [-1], count, zero)
+    slices, units = _weight_bytes(weights, count)
     parts = [_in_fours(part, -1, terms) for part in parts]
     pairs = [
         (x.builder.concat(parts[:n], -1), _stored(x.builder, w.swapaxes(-1, -2), right))
         for n, w in enumerate(slices, start=1)
     ]
-    product = (
-        _sum(pairs, zero, _stored(x.builder, np.array(0), right)) * unit * units.swapaxes(-1, -2)
-    )
+    total = _sum(pairs, zero, _stored(x.builder, np.array(0), right))
+    product = total * unit * units.swapaxes(-1, -2)
     return product.cut(-1, 0, outputs) if outputs % _GROUP else product
 
 
@@ -63,7 +63,8 @@ def weights_times(
     zero = _stored(x.builder, np.array(0), RIGHT)
     if count == 1 and x.nonnegative:  # With a sign, they are then from -64 to 63.
         zero = _stored(x.builder, np.array(-64), SEVEN_BIT_RIGHT)
-    (parts, unit), (slices, units) = _bytes(x, axes, count, zero), _weight_bytes(weights, count)
+    parts, unit = _bytes(x, axes, count, zero)
+    slices, units = _weight_bytes(weights, count)
     parts = [_in_fours(_in_fours(columns(part), -2, terms), -1, places) for part in parts]
     pairs = [
         (_stored(x.builder, w, LEFT), x.builder.concat(parts[:n], -2))

@@ -35,8 +35,8 @@ class Value:
         return self.op("Sub", other)
 
     def __mul__(self, other: "Operand") -> "Value":
-        signless = self.nonnegative and isinstance(other, Value) and other.nonnegative
-        return self.op("Mul", other).known_nonnegative(signless)
+        both_nonnegative = self.nonnegative and isinstance(other, Value) and other.nonnegative
+        return self.op("Mul", other).known_nonnegative(both_nonnegative)
 
     def __truediv__(self, other: "Operand") -> "Value":
         return self.op("Div", other)
@@ -75,7 +75,7 @@ class Value:
         return self.op("Reshape", integers(shape)).known_nonnegative(self.nonnegative)
 
     def cut(self, axis: int, start: int, end: int = END, step: int = 1) -> "Value":
-        return self.op("Slice", *integers([start, end, axis, step])[:, None])
+        return self.op("Slice", *(integers([n]) for n in (start, end, axis, step)))
 
     def unsqueeze(self, *axes: int) -> "Value":
         return self.op("Unsqueeze", integers(axes)).known_nonnegative(self.nonnegative)

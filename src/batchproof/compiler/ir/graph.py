@@ -67,15 +67,7 @@ class Node:
         node = helper.make_node(
             self.op, self.inputs, self.outputs, self.name, domain=self.domain or None
         )
-        for key, value in sorted(self.attrs.items()):
-            # `make_attribute` asks the type of every item, which takes seconds for a forest.
-            many = isinstance(value, list) and len(value) > 64
-            node.attribute.append(helper.make_attribute(key, value[:64] if many else value))
-            if many:
-                made = node.attribute[-1]
-                next(f for f in (made.ints, made.floats, made.strings, made.tensors) if f).extend(
-                    value[64:]
-                )
+        node.attribute.extend(_attribute(key, value) for key, value in sorted(self.attrs.items()))
         return node
 
 
@@ -256,13 +248,23 @@ def onnx_type(dtype: Any) -> int:
     return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
 
 
+def _attribute(name: str, value: Any) -> onnx.AttributeProto:
+    """`make_attribute` asks the type of every item of a list, which takes seconds for a forest."""
+    if not isinstance(value, list) or len(value) <= 64:
+        return helper.make_attribute(name, value)
+    made = helper.make_attribute(name, value[:64])
+    items: Any = made.ints or made.floats or made.strings or made.tensors
+    items.extend(value[64:])
+    return made
+
+
 def _declare(spec: TensorSpec) -> onnx.ValueInfoProto:
     shape = ["batch", *(None if size < 0 else size for size in spec.shape)]
     return helper.make_tensor_value_info(spec.name, onnx_type(spec.dtype), shape)
 
 
 def merge_repeats(graph: Graph, keep: set[str]) -> Graph:
-    """The tensors in `keep` stay, under their names."""
+    """Common subexpression elimination. The tensors in `keep` stay, under their names."""
     first: dict[object, list[str]] = {}
     same: dict[str, str] = {}
     for node in graph.nodes:

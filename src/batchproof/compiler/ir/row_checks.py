@@ -23,20 +23,22 @@ def require(condition: Value, rows: Layout, message: str) -> None:
 
 
 def require_zero(faults: Value, rows: Layout, message: str) -> None:
-    """`faults` has the rank of `rows`, and holds rows as it does."""
+    """Make a check of `faults`, which has the rank of `rows`, and holds rows as it does."""
     if not rows.rows_known or rows.inner is None:
         raise UnknownRowsError
+    builder = faults.builder
     others = [axis for axis in range(rows.rank) if axis not in rows.row_axes]
-    plain = (others, rows.row_length) == ([1], 1)
+    is_matrix = others == [1] and rows.row_length == 1
     if others:
-        faults = faults.reduce("ReduceSum", others, keep=plain)
-    if rows.row_length > 1:
-        outer, builder = rows.row_length // rows.inner, faults.builder
+        faults = faults.reduce("ReduceSum", others, keep=is_matrix)
+    if rows.row_length > 1:  # The rows share their axis, as [outer, rows, inner].
         count = Value(builder, builder.graph.inputs[0].name).op("Shape", end=1)
-        before, after = (integers([size]) for size in ((-1, rows.inner) if outer > 1 else (1, -1)))
-        apart = faults.op("Reshape", builder.op("Concat", before, count, after, axis=0))
-        faults = apart.reduce("ReduceSum", [0, 2], keep=False)
-    faults.builder.graph.checks[(faults if plain else faults.reshape(-1, 1)).name] = message
+        outer, inner = (-1, rows.inner) if rows.row_length // rows.inner > 1 else (1, -1)
+        shape = builder.op("Concat", integers([outer]), count, integers([inner]), axis=0)
+        faults = faults.op("Reshape", shape).reduce("ReduceSum", [0, 2], keep=False)
+    if not is_matrix:
+        faults = faults.reshape(-1, 1)
+    builder.graph.checks[faults.name] = message
 
 
 def report_checks(graph: Graph, outputs: Sequence[TensorSpec], dtype: type[np.floating]) -> None:

@@ -32,7 +32,8 @@ def _scale_queries(graph: Graph, layouts: Layouts) -> Graph:
     """Move attention's scale to the queries from the scores, of which there are far more."""
     finder = _Finder(graph)
     for node in [node for node in graph.nodes if node.op in ("Div", "Mul")]:
-        (scores, scale), (queries, keys) = node.inputs, finder.reads("MatMul", node.inputs[0])
+        scores, scale = node.inputs
+        queries, keys = finder.reads("MatMul", scores)
         plain = queries and finder.scalar(scale) > 0 and graph.only_reader(scores)
         if plain and layouts[scores].is_open(-1) and layouts[scores].dtype == np.float32:
             scaled = Node(node.op, [queries, scale], [graph.fresh("queries")], name=node.name)
@@ -49,13 +50,13 @@ class _Finder:
     def layer_norm(self, node: Node, rank: int) -> tuple[str, float] | None:
         """x and eps, if the node is (x - mean) / sqrt(mean((x - mean)^2) + eps)."""
         centred, deviation = node.inputs
-        (x, mean), (shifted, _) = self.reads("Sub", centred), self.reads("Sqrt", deviation)
+        x, mean = self.reads("Sub", centred)
+        shifted, _ = self.reads("Sqrt", deviation)
         variance, eps = self.reads("Add", shifted)
         square = self.mean_of(variance, rank)
-        squared = self.reads("Mul", square) == (centred, centred) or (
-            self.reads("Pow", square)[0] == centred
-            and self.scalar(self.reads("Pow", square)[1]) == 2
-        )
+        base, exponent = self.reads("Pow", square)
+        by_pow = base == centred and self.scalar(exponent) == 2
+        squared = by_pow or self.reads("Mul", square) == (centred, centred)
         if x and self.mean_of(mean, rank) == x and squared and self.scalar(eps) > 0:
             return x, self.scalar(eps)
         return None
@@ -64,11 +65,10 @@ class _Finder:
         """x, if the node is the product of x, 0.5 and 1 + erf(x / sqrt(2)), in any order."""
         for a, b in (node.inputs, node.inputs[::-1]):
             for half, x, gate in permutations([*self.reads("Mul", a), b]):
-                erf = self.beside("Add", gate, 1)
+                erf = self.operand("Add", gate, 1)
                 scaled, _ = self.reads("Erf", erf)
-                inner = self.beside("Div", scaled, math.sqrt(2)) or self.beside(
-                    "Mul", scaled, math.sqrt(0.5)
-                )
+                divided = self.operand("Div", scaled, math.sqrt(2))
+                inner = divided or self.operand("Mul", scaled, math.sqrt(0.5))
                 if x and inner == x and self.scalar(half) == 0.5:
                     return x
         return ""
@@ -88,7 +88,7 @@ class _Finder:
         node = self.makers.get(name)
         return (node.input(0), node.input(1)) if node and node.op == op else ("", "")
 
-    def beside(self, op: str, name: str, number: float) -> str:
+    def operand(self, op: str, name: str, number: float) -> str:
         """x, if the tensor is `x op number`."""
         a, b = self.reads(op, name)
         for x, other in [(a, b)] if op == "Div" else [(a, b), (b, a)]:
@@ -103,9 +103,8 @@ class _Finder:
         return x if kept and self.scalar(axes) in (-1, rank - 1) else ""
 
     def scalar(self, name: str) -> float:
+        """A constant's one value, or else NaN, which equals nothing."""
         value = self.constants.get(name)
-        return (
-            float(value.item())
-            if value is not None and value.size == 1 and value.ndim < 2
-            else math.nan
-        )
+        if value is None or value.size != 1 or value.ndim > 1:
+            return math.nan
+        return float(value.item())

@@ -15,7 +15,7 @@ from batchproof.compiler.fold.batch_norms import fold_norms
 from batchproof.compiler.ir.builder import Builder, Value
 from batchproof.compiler.ir.graph import Graph, Node, merge_repeats
 from batchproof.compiler.ir.row_checks import UnknownRowsError, require_zero
-from batchproof.compiler.lowering.narrow import plan
+from batchproof.compiler.lowering.narrow import plan_narrowing
 from batchproof.compiler.lowering.optimiser import dodge_optimiser, shape_scalars
 from batchproof.compiler.lowering.ranges import find_bounds, ordinary_sizes
 from batchproof.compiler.operators import operator_for
@@ -25,6 +25,7 @@ from batchproof.tensors import Tensors
 _LARGEST_INPUT = 1e100
 _SMALLEST_NORMAL = float(np.finfo(np.float32).smallest_normal)
 
+# By a part of the operator's name.
 _ADVICE = {
     "uantiz": "Export the model before it is quantised.",
     "QLinear": "Export the model before it is quantised.",
@@ -59,7 +60,7 @@ def make_exact(
     layouts = find_layouts(source, rows)
     bounds = find_bounds(source, layouts)
     ordinary = ordinary_sizes(source, layouts, rows, bounds, measuring_graph)
-    narrowing = plan(source, layouts, bounds, precision, rows, measuring_graph, kept_wide)
+    narrowing = plan_narrowing(source, layouts, bounds, precision, rows, measuring_graph, kept_wide)
     return _rewrite_graph(Context(source, layouts, bounds, ordinary, narrowing, split=split))
 
 
@@ -109,7 +110,7 @@ def _rewrite_graph(context: Context) -> ExactGraph:
         if node.output in source.checks:
             context.builder.graph.checks[results[0].name] = source.checks[node.output]
     if obstacles:
-        raise NoExactFormError(*blame(obstacles))
+        raise NoExactFormError(*_describe_obstacles(obstacles))
     context.is_narrow = False
     wide_outputs = [_finish(context, name) for name in source.outputs]
     graph = merge_repeats(context.builder.graph, {*wide_outputs, *source.outputs})
@@ -173,7 +174,7 @@ def _finish(context: Context, name: str) -> str:
     return wide.name
 
 
-def blame(obstacles: Sequence[tuple[Node, str]]) -> list[str]:
+def _describe_obstacles(obstacles: Sequence[tuple[Node, str]]) -> list[str]:
     """A summary, then a line for each operator and reason."""
     groups: dict[tuple[str, str], list[Node]] = defaultdict(list)
     for node, reason in obstacles:
@@ -194,7 +195,7 @@ def _advice(node: Node, reason: str) -> str:
         return "Export the file as the framework wrote it, before onnxruntime optimised it."
     if reason:
         return "Use it without that."
-    return next(
-        (advice for part, advice in _ADVICE.items() if part in node.op),
-        "Write it with other operators, or move it out of the model.",
-    )
+    for part, advice in _ADVICE.items():
+        if part in node.op:
+            return advice
+    return "Write it with other operators, or move it out of the model."

@@ -37,13 +37,13 @@ _HEADROOM = {"int16": 32.0, "int8": 8.0}
 _MORE_INSIDE = 64.0
 
 
-def plan(
+def plan_narrowing(
     graph: Graph,
     layouts: Layouts,
     bounds: Mapping[str, float],
     precision: Precision,
     rows: Tensors,
-    exactly: Measuring,
+    measuring_graph: Measuring,
     kept_wide: Collection[str],
 ) -> Narrowing:
     """A product whose first input is in `kept_wide` stays at full precision."""
@@ -58,7 +58,7 @@ def plan(
     work = (layouts[n.output].row_size * _by_channel(graph, n)[0].size for n in products)
     if max(work, default=0) < _LEAST_WORK:
         return Narrowing()
-    byte_inputs = _byte_inputs(graph, products, _HEADROOM[precision], rows, exactly)
+    byte_inputs = _byte_inputs(graph, products, _HEADROOM[precision], rows, measuring_graph)
     limited = {n.output: _result_bound(graph, n, byte_inputs[n.output], bounds) for n in products}
     bounds = find_bounds(graph, layouts, limited)
     narrow: set[str] = set()
@@ -130,28 +130,31 @@ def _byte_inputs(
     products: list[Node],
     headroom: float,
     rows: Tensors,
-    exactly: Measuring,
+    measuring_graph: Measuring,
 ) -> dict[str, ByteInput]:
     """Measure what goes into each product. Those that read one tensor share its bytes."""
     readers = defaultdict(list)
     for node in products:
         readers[node.inputs[0], 1 if node.op == "Conv" else -1].append(node)
-    measuring = exactly(graph, [name for name, _ in readers], rows)
+    measuring = measuring_graph(graph, [name for name, _ in readers], rows)
     squares, peaks = defaultdict(list), defaultdict(list)
     for values in run_rows_apart(measuring, spread_out(rows, _MEASURED_ROWS)):
         for (name, axis), tap in zip(readers, measuring.outputs, strict=True):
             squares[name, axis].append(_mean_square(values[tap], axis))
             peaks[name, axis].append(np.abs(_channels_last(values[tap], axis)).max(axis=0))
     floats = [spec.name for spec in graph.inputs if np.dtype(spec.dtype).kind == "f"]
-    exposed = computed_from(floats, (node for node in graph.nodes if node not in products))
+    before_any_product = computed_from(
+        floats, (node for node in graph.nodes if node not in products)
+    )
     found: dict[str, ByteInput] = {}
     for (name, axis), nodes in readers.items():
         weights = [_mean_square(_by_channel(graph, node), 1) for node in nodes]
         factors = _factors(np.array(weights), np.array(squares[name, axis]))
         largest = np.sort((np.array(peaks[name, axis]) * factors).max(axis=1))
         ordinary = float(largest[len(largest) // 2])
-        limit = headroom * (ordinary if name in exposed else max(ordinary, 1.0) * _MORE_INSIDE)
-        limit = min(max(limit, grid.TINY_FLOAT32), LARGEST_OPERAND)
+        if name not in before_any_product:
+            ordinary = max(ordinary, 1.0) * _MORE_INSIDE
+        limit = min(max(headroom * ordinary, grid.TINY_FLOAT32), LARGEST_OPERAND)
         found |= {node.output: ByteInput(factors, limit) for node in nodes}
     return found
 

@@ -16,7 +16,7 @@ _MOST_JOINED = 32
 
 
 def shape_scalars(graph: Graph) -> None:
-    """A column meets a scalar one value at a time, and a 1 by 1 matrix 25 times as quickly."""
+    """Make a scalar that meets a column a 1 by 1 matrix, which broadcasts 25 times as quickly."""
     shapes = {v.name: v.type.tensor_type.shape.dim for v in inferred(graph).graph.value_info}
     columns = {name for name, dims in shapes.items() if len(dims) > 1 and dims[-1].dim_value == 1}
     matrices = cache(lambda name: graph.add_constant(graph.constants[name].reshape(1, 1), "scalar"))
@@ -61,7 +61,8 @@ def _respell(graph: Graph, node: Node, products: set[str]) -> None:
         a, b = b, a
     scalar = _scalar(graph, b)
     # It deletes a step whose constant, rounded to float32, would change nothing.
-    deleted = scalar is not None and scalar == (node.op in ("Mul", "Div"))
+    identity = 1 if node.op in ("Mul", "Div") else 0
+    deleted = scalar is not None and scalar == identity
     if node.op in ("Add", "Sub") and deleted:  # x + c  as  c - -x
         node.inputs = [b if node.op == "Add" else _negated(graph, b), _negated(graph, a)]
         node.op = "Sub"

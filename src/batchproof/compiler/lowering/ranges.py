@@ -53,7 +53,11 @@ def _bound(layout: Layout, computed: float) -> float:
 
 
 def ordinary_sizes(
-    graph: Graph, layouts: Layouts, rows: Tensors, bounds: Mapping[str, float], exactly: Measuring
+    graph: Graph,
+    layouts: Layouts,
+    rows: Tensors,
+    bounds: Mapping[str, float],
+    measuring_graph: Measuring,
 ) -> dict[str, float]:
     """For each product that may need a check, the size of its largest output in an ordinary row.
 
@@ -61,7 +65,7 @@ def ordinary_sizes(
     least 1, the scale on which activations work, since generated rows may be far too small.
 
     Only its power of two is kept, so float32 settles it unless it lies close to one. There
-    processors could disagree, and the graph that `exactly` makes is asked.
+    processors could disagree, and the graph that `measuring_graph` makes is asked.
     """
     names = []
     for node in graph.nodes:
@@ -75,7 +79,7 @@ def ordinary_sizes(
     sizes = _lower_quartiles(graph.pruned(names), rows)
     close = _power_below(sizes * (1 - _DOUBT)) != _power_below(sizes * (1 + _DOUBT))
     if doubtful := list(compress(names, close)):
-        sizes[close] = _lower_quartiles(exactly(graph, doubtful, rows), rows)
+        sizes[close] = _lower_quartiles(measuring_graph(graph, doubtful, rows), rows)
     return dict(zip(names, _power_below(sizes).tolist(), strict=True))
 
 

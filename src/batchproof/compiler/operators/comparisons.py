@@ -14,12 +14,14 @@ from batchproof.compiler.operators.operator import (
 
 
 def where(context: Context, node: Node) -> Value:
-    """PyTorch's attention replaces a softmax's NaNs, and ours has none."""
-    test = context.source.producer(node.inputs[0])
-    tested = test and test.op == "IsNaN" and context.source.producer(test.inputs[0])
-    if tested and tested.op == "Softmax" and tested.output == node.inputs[2]:
-        same = context.layouts[node.output].shapes == context.layouts[tested.output].shapes
-        return context.value(tested.output) if same else unchanged(context, node)[0]
+    """PyTorch's attention has `Where(IsNaN(s), 0, s)` after a softmax, and ours gives no NaN."""
+    condition, _, otherwise = node.inputs
+    test, softmax = context.source.producer(condition), context.source.producer(otherwise)
+    tests_for_nan = test and test.op == "IsNaN" and test.inputs[0] == otherwise
+    if tests_for_nan and softmax and softmax.op == "Softmax":
+        broadcasts = context.layouts[node.output].shapes != context.layouts[otherwise].shapes
+        if not broadcasts:
+            return context.value(otherwise)
     return unchanged(context, node)[0]
 
 

@@ -34,7 +34,8 @@ _LARGE = 2**15
 def add_constant(x: Value, constant: Array) -> Value:
     if not constant.any():
         return x
-    if constant.size != max(constant.shape[-1:], default=1):
+    along_last_axis = constant.ndim == 0 or constant.size == constant.shape[-1]
+    if not along_last_axis:
         return x + constant
     transposed = x.transposed and x.transposed + constant.reshape(-1, 1)
     return replace(x + constant, transposed=transposed, leading=x.leading)
@@ -81,6 +82,7 @@ def gemm(context: Context, node: Node) -> Value:
 
 
 def times_weights(site: Site, x: Value, layout: Layout, weights: Array) -> Value:
+    """`x @ weights`, where `x` is laid out as `layout`."""
     by_output = weights.swapaxes(-1, -2)
     if fit := site.byte_input:
         x = (x * fit.factors).known_nonnegative(x.nonnegative)
@@ -92,27 +94,30 @@ def times_weights(site: Site, x: Value, layout: Layout, weights: Array) -> Value
         return grid.exact_sum(terms, [-1], len(weights), keep=False)
 
     on_the_left = weights.ndim == 2 and weights.size >= _LARGE
-    whole, axis, rows = x, -1, layout
+    given, rows, is_transposed = x, layout, False
     if weights.ndim == 2 and x.transposed and (on_the_left or layout.rank == 2):
-        x, axis, rows = x.transposed, 0, layout.as_matrix.transposed
+        x, rows, is_transposed = x.transposed, layout.as_matrix.transposed, True
     elif on_the_left and layout.rank > 2:
         x, rows = x.reshape(-1, len(weights)), layout.as_matrix
     # Bounded values hold no huge one, and balancing could only take bits from them.
     channels = by_output.reshape(-1, by_output.shape[-1])
     factors = balance(channels) if site.split or not site.bounded else None
     if factors is not None:
-        x = (x * (factors if axis else factors[:, None])).known_nonnegative(x.nonnegative)
+        x = (x * (factors[:, None] if is_transposed else factors)).known_nonnegative(x.nonnegative)
         by_output = np.divide(by_output, factors, out=np.zeros_like(by_output), where=factors > 0)
 
     def multiply(x: Value, w: Array) -> Value:
         if on_the_left:
-            return x.builder.op("Gemm", w, x, transB=int(axis != 0))
-        return x.op("MatMul", w.swapaxes(-1, -2)) if axis else x.op("Gemm", w.T, transA=1)
+            return x.builder.op("Gemm", w, x, transB=0 if is_transposed else 1)
+        if is_transposed:
+            return x.op("Gemm", w.T, transA=1)
+        return x.op("MatMul", w.swapaxes(-1, -2))
 
-    product = weighted_sums(site, x, [axis], by_output, multiply, rows=rows)
+    product = weighted_sums(site, x, [0 if is_transposed else -1], by_output, multiply, rows=rows)
     if not on_the_left:
         return product
-    result, leading = product.op("Transpose"), whole.leading or whole.op("Shape", end=-1)
+    result = product.op("Transpose")
+    leading = given.leading or given.op("Shape", end=-1)
     if layout.rank > 2:
         result = result.op("Reshape", leading.op("Concat", integers([len(by_output)]), axis=0))
     return replace(result, transposed=product, leading=leading)
@@ -126,7 +131,7 @@ def weights_bound(weights: Array, axis: int) -> float:
 def _matmul_bound(use: Use) -> float:
     left, right = use.constant(0), use.constant(1)
     if right is not None:
-        return use.bound(0) * weights_bound(right, -min(2, right.ndim))
+        return use.bound(0) * weights_bound(right, -2 if right.ndim > 1 else -1)
     if left is not None:
         return use.bound(1) * weights_bound(left, -1)
     return use.bound(0) * use.bound(1) * use.x.terms([-1])

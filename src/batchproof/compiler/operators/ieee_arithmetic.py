@@ -46,8 +46,8 @@ def arithmetic(context: Context, node: Node) -> Value:
     return context.watch(result, node) if may_overflow else result
 
 
-def chain(context: Context, node: Node) -> Value:
-    """Sum and Mean of several tensors, in a fixed order."""
+def sum_or_mean(context: Context, node: Node) -> Value:
+    """Of several tensors, which are added in a fixed order."""
     total = reduce(Value.__add__, map(context.value, node.inputs))
     return total / float(len(node.inputs)) if node.op == "Mean" else total
 
@@ -74,9 +74,8 @@ def cast(context: Context, node: Node) -> Value:
     if layout.dtype.kind == "f" and target.kind != "b":
         # Processors differ on a float that the integer cannot hold.
         limits = np.iinfo(target)
-        x = x.clip(
-            float(limits.min), min(float(limits.max), float(np.nextafter(limits.max + 1.0, 0)))
-        )
+        highest = min(float(limits.max), float(np.nextafter(limits.max + 1.0, 0)))
+        x = x.clip(float(limits.min), highest)
     return x.cast(target)
 
 
@@ -91,15 +90,11 @@ def guard_divisor(builder: Builder, node: Node, layouts: Layouts) -> Value:
     dtype = layouts[node.output].dtype
     x, divisor = (Value(builder, name).cast(np.int64) for name in node.inputs)
     lowest, minus_one, zero, one = np.array([np.iinfo(dtype).min, -1, 0, 1])
-    bad = divisor.op("Equal", zero)
+    by_zero = divisor.op("Equal", zero)
     # The lowest integer over -1 does not fit, and stops the process on x86.
     signed = np.array(dtype.kind == "i")
-    bad = (
-        x.op("Equal", lowest)
-        .op("And", divisor.op("Equal", minus_one))
-        .op("And", signed)
-        .op("Or", bad)
-    )
+    overflows = x.op("Equal", lowest).op("And", divisor.op("Equal", minus_one)).op("And", signed)
+    bad = overflows.op("Or", by_zero)
     require(bad.op("Not"), layouts[node.output], f"The integers of {node} cannot be divided.")
     return bad.op("Where", one, divisor).cast(dtype)
 
@@ -154,8 +149,10 @@ OPERATORS = {
     ),
     "Cast": _rounded(cast, Example("y = Cast<to=11>(x)"), first_bound, linear=Linear.FIRST),
     "CastLike": _rounded(cast, _of_two("CastLike"), first_bound, in_float32=never),
-    "Sum": Operator(Kind.ELEMENTWISE, chain, _of_two("Sum"), _sum_bound, linear=Linear.ALL),
-    "Mean": Operator(Kind.ELEMENTWISE, chain, _of_two("Mean"), largest_bound, linear=Linear.ALL),
+    "Sum": Operator(Kind.ELEMENTWISE, sum_or_mean, _of_two("Sum"), _sum_bound, linear=Linear.ALL),
+    "Mean": Operator(
+        Kind.ELEMENTWISE, sum_or_mean, _of_two("Mean"), largest_bound, linear=Linear.ALL
+    ),
     "Max": _exactly(max_or_min, _of_two("Max"), _extreme_bound, in_float32=always),
     "Min": _exactly(
         max_or_min,

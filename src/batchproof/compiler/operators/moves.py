@@ -35,22 +35,22 @@ def unchanged(context: Context, node: Node) -> list[Value]:
     return [Value(context.builder, name, keeps_sign) for name in outputs]
 
 
-def filled(context: Context, node: Node) -> Value:
-    """ConstantOfShape."""
+def constant_of_shape(context: Context, node: Node) -> Value:
     value = numpy_helper.to_array(node.attrs["value"]) if node.attrs else np.float32(0)
     return context.builder.op("Expand", np.reshape(value, ()), context.value(node.inputs[0]))
 
 
-def counted(context: Context, node: Node) -> Value:
-    """Range. Runtimes add or multiply the step, which is the same only for whole numbers."""
-    ends = [context.layouts[node.inputs[index]].value for index in (0, 2)]
-    if context.layouts[node.output].dtype.kind == "f" and any(x is None or x % 1 for x in ends):
+def arange(context: Context, node: Node) -> Value:
+    """Runtimes add or multiply the step, which is the same only for whole numbers."""
+    start, _, step = (context.layouts[name].value for name in node.inputs)
+    is_float = context.layouts[node.output].dtype.kind == "f"
+    if is_float and any(x is None or x % 1 for x in (start, step)):
         raise NoExactFormError("its step is not a fixed whole number")
     return unchanged(context, node)[0]
 
 
-def look_up(context: Context, node: Node) -> Value:
-    """Gather. A table of float32 stays so, and only what is picked from it is widened."""
+def gather(context: Context, node: Node) -> Value:
+    """A table of float32 stays so, and only what is picked from it is widened."""
     table = context.source.constants.get(node.inputs[0])
     if (
         table is None
@@ -73,20 +73,22 @@ def guard_index(builder: Builder, node: Node, layouts: Layouts) -> Value:
     """An index out of range is an error on the CPU, and gives zeros on CUDA."""
     data, rows = (layouts[name] for name in node.inputs[:2])
     index = Value(builder, node.inputs[1])
-    first = node.attrs.get("batch_dims" if node.op.endswith("ND") else "axis", 0) % data.rank
-    # For an ND operator, the last axis of the indices has one for each of several axes.
-    end = first + (rows.shape[-1] if node.op.endswith("ND") else 1)
+    if node.op.endswith("ND"):  # The last axis of the indices has one for each of several axes.
+        first = node.attrs.get("batch_dims", 0) % data.rank
+        end = first + rows.shape[-1]
+    else:
+        first = node.attrs.get("axis", 0) % data.rank
+        end = first + 1
     sizes = data.shape[first:end]
     if _most_positions(builder.graph, index.name, layouts) <= min(sizes):
         return index
-    fixed = len(sizes) == 1 and sizes[0] >= 0
-    size = (
-        builder.value(np.array(sizes[0], rows.dtype))
-        if fixed
-        else Value(builder, node.inputs[0]).op("Shape", start=first, end=end).cast(rows.dtype)
-    )
+    if len(sizes) == 1 and sizes[0] >= 0:
+        size = builder.value(np.array(sizes[0], rows.dtype))
+        takes = f", which takes {-sizes[0]} to {sizes[0] - 1}"
+    else:
+        size = Value(builder, node.inputs[0]).op("Shape", start=first, end=end).cast(rows.dtype)
+        takes = ""
     valid = index.op("GreaterOrEqual", -size).op("And", index.op("Less", size))
-    takes = f", which takes {-sizes[0]} to {sizes[0] - 1}" if fixed else ""
     require(valid, rows, f"An index is out of range for {node}{takes}.")
     return valid.op("Where", index, np.zeros((), rows.dtype))
 
@@ -163,7 +165,7 @@ OPERATORS = {
     "Gather": _moving(
         Example("y = Gather<axis=1>(x, picks)", picks=[0, 5, 2, 2]),
         Kind.LOOKUP,
-        look_up,
+        gather,
         axes=along_axis(0),
         guard=guard_index,
     ),
@@ -194,14 +196,14 @@ OPERATORS = {
     ),
     "ConstantOfShape": Operator(
         Kind.FILL,
-        filled,
+        constant_of_shape,
         Example("s = Shape(x); z = ConstantOfShape(s); y = Concat<axis=1>(x, z)"),
         rounding=Rounding.NEVER,
         takes_sizes=True,
     ),
     "Range": Operator(
         Kind.FILL,
-        counted,
+        arange,
         Example(
             "s = Shape(x); n = Gather(s, one); r = Range(zero, n, one); y = Gather<axis=1>(x, r)",
             zero=0,

@@ -38,9 +38,12 @@ def layer_norm(context: Context, node: Node) -> list[Value]:
     centred = x if node.op == "RMSNormalization" else x - centre
     deviation = _deviation(context, node, centred, axes, layout)
     y = _checked(context, node, centred / deviation)
-    if not (context.is_constant(node.inputs[1]) and (context.constant(node.inputs[1]) == 1).all()):
-        y = y * context.value(node.inputs[1])
-    return [y + context.value(node.inputs[2]) if node.input(2) else y, centre, 1.0 / deviation]
+    scale, bias = node.input(1), node.input(2)
+    if not (context.is_constant(scale) and (context.constant(scale) == 1).all()):
+        y = y * context.value(scale)
+    if bias:
+        y = y + context.value(bias)
+    return [y, centre, 1.0 / deviation]
 
 
 def group_norm(context: Context, node: Node) -> Value:

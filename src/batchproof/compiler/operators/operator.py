@@ -67,10 +67,12 @@ class Use:
 
     @property
     def x(self) -> Layout:
+        """Of the first input."""
         return self.layouts[self.node.inputs[0]]
 
     @property
     def y(self) -> Layout:
+        """Of the first output."""
         return self.layouts[self.node.output]
 
 
@@ -142,7 +144,7 @@ class Operator:
     decides: bool = False  # A float's last digits can change its result by a whole step.
     partial: bool = False  # It gives NaN for some ordinary values.
     takes_sizes: bool = False  # It may read the batch size, which only sizes its result.
-    # If devices disagree on some integers in its second input: a check, and a harmless stand-in.
+    # If devices disagree on some integers in its second input: a check, and a harmless substitute.
     guard: Callable[[Builder, Node, Layouts], Value] | None = None
     # False if `onnx.reference` takes minutes over it on an image, or ignores some of its options.
     float64_reference: bool = True

@@ -36,7 +36,8 @@ def arg_extreme(context: Context, node: Node) -> Value:
     if layout.dtype.kind == "f":
         extreme = extreme_float(context, x, op, [axis])
     else:
-        extreme = extreme_integer(x := as_int64(x, layout), op, [axis])
+        x = as_int64(x, layout)
+        extreme = extreme_integer(x, op, [axis])
     candidates = x.op("Equal", extreme).op("Where", places, 0.0 if last else length - 1.0)
     keep = bool(node.attrs.get("keepdims", 1))
     return candidates.reduce("ReduceMax" if last else "ReduceMin", [axis], keep=keep).cast(np.int64)
@@ -81,12 +82,13 @@ def top_k(context: Context, node: Node) -> list[Value]:
     def count(hits: Value, terms: int) -> Value:
         return sum_of_fractions(hits.cast(np.float64), [axis + 1], terms)
 
-    # Along `axis` are the picks, and along the next what each is compared with.
+    # Along `axis` are the picks, and along the next what each is compared with. A pick that has n
+    # equal ones before it lies where the count of such values in `x` first exceeds n.
     picks, length = values.unsqueeze(axis + 1), layout.terms([axis])
     earlier = np.tri(k.item(), k=-1, dtype=bool).reshape(*k, *k, *[1] * (layout.rank - 1 - axis))
-    turn = count(picks.op("Equal", values.unsqueeze(axis)).op("And", earlier), k.item())
+    n = count(picks.op("Equal", values.unsqueeze(axis)).op("And", earlier), k.item())
     matches = picks.op("Equal", x.unsqueeze(axis)).cast(np.float64)
-    places = count(running_sum(matches, axis + 1, length).op("LessOrEqual", turn), length)
+    places = count(running_sum(matches, axis + 1, length).op("LessOrEqual", n), length)
     return [values, places.squeeze(axis + 1).cast(np.int64)]
 
 

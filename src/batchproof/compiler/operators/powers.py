@@ -43,9 +43,11 @@ def reciprocal(context: Context, node: Node) -> Value:
 
 
 def power(context: Context, node: Node) -> Value:
-    (x, layout), y = context.first(node), context.layouts[node.inputs[1]].value
-    scalar = y is not None and y.size == 1 and y.ndim <= layout.rank
-    exponent = float(y.item()) if y is not None and scalar else np.nan
+    x, layout = context.first(node)
+    y = context.layouts[node.inputs[1]].value
+    exponent = np.nan  # unless it is one fixed number
+    if y is not None and y.size == 1 and y.ndim <= layout.rank:
+        exponent = float(y.item())
     whole = exponent.is_integer() and 0 < abs(exponent) <= _LARGEST_WHOLE
     if layout.dtype.kind != "f":
         if not whole or exponent < 0:

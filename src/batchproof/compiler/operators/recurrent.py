@@ -39,7 +39,7 @@ class _Cell:
 
     node: Node
     width: int
-    functions: list[Function]
+    functions: list[Function]  # ONNX calls them f, g and h
     weights: Array  # [gates * width, width]
     bias: Array
     times: Callable[[Value, Array], Value]
@@ -48,21 +48,26 @@ class _Cell:
         return [self.functions[0](x + self._recur(state[0], slice(None)))]
 
     def gru(self, x: Value, state: State) -> State:
-        (h,), (gate, squash), n = state, self.functions, self.width
-        gates = gate(x.cut(1, 0, 2 * n) + self._recur(h, slice(2 * n)))
-        keep, reset, last = gates.cut(1, 0, n), gates.cut(1, n), slice(2 * n, None)
-        late = self.node.attrs.get("linear_before_reset")
-        new = reset * self._recur(h, last) if late else self._recur(reset * h, last)
-        return [(1.0 - keep) * squash(x.cut(1, 2 * n) + new) + keep * h]
+        """The gates lie side by side, each `n` wide: update, reset and hidden."""
+        (h,), (f, g), n = state, self.functions, self.width
+        gates = f(x.cut(1, 0, 2 * n) + self._recur(h, slice(2 * n)))
+        update, reset = gates.cut(1, 0, n), gates.cut(1, n)
+        if self.node.attrs.get("linear_before_reset"):
+            recurred = reset * self._recur(h, slice(2 * n, None))
+        else:
+            recurred = self._recur(reset * h, slice(2 * n, None))
+        return [(1.0 - update) * g(x.cut(1, 2 * n) + recurred) + update * h]
 
     def lstm(self, x: Value, state: State) -> State:
-        (h, cell), (gate, squash, leave), n = state, self.functions, self.width
-        sums = x + self._recur(h, slice(None))
-        enter, out, forget = x.builder.several(
-            3, "Split", gate(sums.cut(1, 0, 3 * n)), axis=1, num_outputs=3
+        """The gates lie side by side, each `n` wide: input, output, forget and cell."""
+        (hidden, cell), (f, g, h), n = state, self.functions, self.width
+        sums = x + self._recur(hidden, slice(None))
+        gates = f(sums.cut(1, 0, 3 * n))
+        input_gate, output_gate, forget_gate = x.builder.several(
+            3, "Split", gates, axis=1, num_outputs=3
         )
-        cell = forget * cell + enter * squash(sums.cut(1, 3 * n))
-        return [out * leave(cell), cell]
+        cell = forget_gate * cell + input_gate * g(sums.cut(1, 3 * n))
+        return [output_gate * h(cell), cell]
 
     def _recur(self, h: Value, gates: slice) -> Value:
         return self.times(h, self.weights[gates].T) + self.bias[gates]
@@ -81,10 +86,11 @@ def recurrent(context: Context, node: Node) -> list[Value]:
     direction = node.attrs.get("direction", b"forward")
     backwards = [False, True] if direction == b"bidirectional" else [direction == b"reverse"]
     results = [_unroll(context, node, index, back) for index, back in enumerate(backwards)]
-    return [
-        context.builder.concat([part.unsqueeze(axis) for part in parts], axis)
-        for axis, parts in zip((1, 0, 0), zip(*results, strict=True), strict=False)
-    ]
+    outputs = []
+    for index, by_direction in enumerate(zip(*results, strict=True)):
+        axis = 1 if index == 0 else 0  # The first output has its steps before its directions.
+        outputs.append(context.builder.concat([x.unsqueeze(axis) for x in by_direction], axis))
+    return outputs
 
 
 def _unroll(context: Context, node: Node, index: int, backwards: bool) -> list[Value]:
@@ -103,7 +109,7 @@ def _unroll(context: Context, node: Node, index: int, backwards: bool) -> list[V
         for name in map(node.input, (5, 6) if node.op == "LSTM" else (5,))
     ]
     lengths, hidden = _lengths(context, node, steps), {}
-    for step in range(steps)[:: -1 if backwards else 1]:
+    for step in reversed(range(steps)) if backwards else range(steps):
         new = getattr(cell, node.op.lower())(by_step[step], state)
         hidden[step] = new[0]
         if lengths:
@@ -125,7 +131,7 @@ def _cell(context: Context, node: Node, index: int, bias: Array) -> _Cell:
     rows = layout.reshaped(lambda shape: (shape[1], width))
     hidden = context.bounds[next(name for name in node.outputs if name)]
     site = Site(node, len(weights), (hidden,), _ORDINARY, context.split)
-    functions = [_FUNCTIONS[name] for name in names[index * count :][:count]]
+    functions = [_FUNCTIONS[name] for name in names[index * count : (index + 1) * count]]
     return _Cell(
         node, width, functions, weights, bias, lambda h, w: times_weights(site, h, rows, w)
     )
@@ -134,10 +140,8 @@ def _cell(context: Context, node: Node, index: int, bias: Array) -> _Cell:
 def _lengths(context: Context, node: Node, steps: int) -> Value | None:
     if not node.input(4):
         return None
-    lengths, layout = (
-        context.value(node.inputs[4]).cast(np.float64),
-        context.layouts[node.inputs[4]],
-    )
+    lengths = context.value(node.inputs[4]).cast(np.float64)
+    layout = context.layouts[node.inputs[4]]
     if layout.from_rows:
         valid = lengths.op("Equal", lengths.clip(0.0, float(steps)))
         require(valid, layout, f"A length is out of range for {node}, which takes 0 to {steps}.")

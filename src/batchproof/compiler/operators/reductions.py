@@ -64,12 +64,8 @@ def reduction(context: Context, node: Node) -> Value:
         axes = list(range(layout.rank))
     keep = node.attrs.get("keepdims", 1)
     if not axes:  # Each value is a reduction by itself.
-        x, layout, axes, keep = (
-            x.unsqueeze(layout.rank),
-            layout.reshaped(lambda s: (*s, 1)),
-            [layout.rank],
-            0,
-        )
+        axes, keep = [layout.rank], 0
+        x, layout = x.unsqueeze(layout.rank), layout.reshaped(lambda shape: (*shape, 1))
     if layout.dtype.kind == "f":
         result = _reduce_floats(context, op, x, axes, layout)
     else:
@@ -82,13 +78,13 @@ def softmax(context: Context, node: Node) -> Value:
     axes = [node.attrs.get("axis", -1)]
     terms, top = layout.terms(axes), x.reduce("ReduceMax", axes)
     # Where a mask hides every value, the source gives NaN. PyTorch's attention turns that into 0.
-    mended = context.has_infinity and _replaces_nan_by_zero(context, node.output)
+    nan_becomes_zero = context.has_infinity and _replaces_nan_by_zero(context, node.output)
     shifted = x - (top.op("Max", context.lowest) if context.has_infinity else top)
     if context.has_infinity:  # A mask may also multiply an infinity by zero.
         valid = shifted.op("LessOrEqual", 0.0)
-        context.require(
-            valid if mended else valid.op("And", top.op("Greater", context.lowest)), node
-        )
+        if not nan_becomes_zero:
+            valid = valid.op("And", top.op("Greater", context.lowest))
+        context.require(valid, node)
     if context.is_narrow:
         powers, whole = functions.rough_exp(shifted, context.narrowing.precision)
         weights = snap_fractions(powers, terms, whole)
@@ -104,7 +100,9 @@ def softmax(context: Context, node: Node) -> Value:
     total = sum_of_fractions(powers, axes, terms)
     if node.op == "LogSoftmax":
         return shifted - functions.log(total)
-    return (weights / (total.op("Max", 1.0) if mended else total)).known_nonnegative()
+    if nan_becomes_zero:
+        total = total.op("Max", 1.0)
+    return (weights / total).known_nonnegative()
 
 
 def _replaces_nan_by_zero(context: Context, name: str) -> bool:

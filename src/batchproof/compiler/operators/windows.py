@@ -50,14 +50,10 @@ class Window:
         """For each entry of the kernel, the padded values that it meets."""
         if self.kernel == self.stride == 1 and self.before + self.length <= self.steps:
             return [x]
-        if self.steps < 0:
-            taps = ((tap, tap + 1 - self.kernel) for tap in range(self.kernel))
-            return [
-                x.cut(axis, a * self.dilation, b * self.dilation or END, self.stride)
-                for a, b in taps
-            ]
-        span = (self.steps - 1) * self.stride + 1
         starts = [tap * self.dilation for tap in range(self.kernel)]
+        if self.steps < 0:  # The ends are counted back from the last value.
+            return [x.cut(axis, start, start - starts[-1] or END, self.stride) for start in starts]
+        span = (self.steps - 1) * self.stride + 1
         if axis == -1 and 1 < self.stride < self.kernel:
             # A slice that skips along the last axis is slow, so the taps share as few as they can.
             phases = [x.cut(axis, start, END, self.stride) for start in range(self.stride)]
@@ -128,7 +124,7 @@ def _convolve(
     factors = site.byte_input.factors if site.byte_input else None
     x, weights = _balanced(x, weights, (*lead, width, *[1] * len(kernel)), factors)
     matrix = weights.swapaxes(2, 3).reshape(*lead, outputs // groups, -1)
-    channel_axis = -len(kernel) - 1
+    channel_axis, is_open = -len(kernel) - 1, -1 in steps
 
     def patches(x: Value) -> Value:
         join = partial(x.builder.concat, axis=channel_axis)
@@ -136,22 +132,25 @@ def _convolve(
         return taps.reshape(0, *lead, matrix.shape[-1], -1)
 
     def columns(x: Value) -> Value:
-        return x if apart else patches(x)
+        return x if is_open else patches(x)
 
     def multiply(x: Value, w: Array) -> Value:
         return x.builder.op("MatMul", w, columns(x))
 
     # One grid for a whole image is quickest, but along an open length it would see the padding.
-    x, apart = _padded(x, windows, 0.0, 2 + len(lead)), -1 in steps
-    x, axes = (patches(x), [-2]) if apart else (x, list(range(channel_axis, 0)))
-    rank = len(lead) + (3 if apart else 2 + len(kernel))
+    # There, each patch gets a grid of its own.
+    x = _padded(x, windows, 0.0, 2 + len(lead))
+    if is_open:
+        x, axes, rank = patches(x), [-2], len(lead) + 3
+    else:
+        axes, rank = list(range(channel_axis, 0)), len(lead) + 2 + len(kernel)
     rows = context.layouts[node.inputs[0]].reshaped(lambda shape: (shape[0], *[1] * (rank - 1)))
     if site.byte_input:
         require_bytes_hold(site, site.byte_input.limit, x, axes, rows)
-        places = None if apart else prod(steps)
+        places = None if is_open else prod(steps)
         product = quantize.weights_times(matrix, x, axes, site.bytes, columns, places)
     else:
-        product = weighted_sums(site, x, axes, matrix, multiply, rows=rows, windowed=not apart)
+        product = weighted_sums(site, x, axes, matrix, multiply, rows=rows, windowed=not is_open)
     bias = context.constant(node.input(2), 0.0).reshape(-1, *[1] * len(kernel))
     return add_constant(product.reshape(0, outputs, *steps), bias)
 
@@ -196,8 +195,9 @@ def _balanced(
 def _padded(x: Value, windows: Sequence[Window], fill: float, leading: int) -> Value:
     untouched = [0] * leading
     pads = [*untouched, *(w.before for w in windows), *untouched, *(w.overhang for w in windows)]
-    signless = x.nonnegative and fill >= 0
-    return x.op("Pad", integers(pads), fill).known_nonnegative(signless) if any(pads) else x
+    if not any(pads):
+        return x
+    return x.op("Pad", integers(pads), fill).known_nonnegative(x.nonnegative and fill >= 0)
 
 
 def _slide(
