@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +24,6 @@ from batchproof.compiler.intake import Intake, take_in
 from batchproof.compiler.ir.execute import open_graph, runtime_errors
 from batchproof.compiler.judge.comparison import SEARCHED_ROWS, Expected, compare, expectations
 from batchproof.compiler.judge.table_models import compare_on_tables
-from batchproof.compiler.origin import record_origin
 from batchproof.compiler.pipeline import compile_model
 from batchproof.compiler.publish import pack, publish
 from batchproof.compiler.reason_basis import describe_reasons, find_basis
@@ -33,9 +31,6 @@ from batchproof.compiler.stages import Compiled
 from batchproof.errors import BatchproofError
 from batchproof.memory import release_memory
 from batchproof.options.exporting import ExportOptions
-from batchproof.schema import (
-    TableInput,
-)
 from batchproof.schema.text_input import TextInput
 from batchproof.scorer import Scorer
 from batchproof.tensors import count_rows, cut, take
@@ -86,31 +81,21 @@ def export_model(
         drops_cutoff=options.threshold == NO_CUTOFF,
         renames_classes=bool(options.classes),
     )
-    notes, schema, real = [*imported.notes, *intake.notes], intake.schema, intake.calibration
-    compiled = compile_model(
-        imported.file,
-        **intake.options,
-        rows=real and real.rectangular(schema.inputs),
-        table=schema.table if isinstance(schema, TableInput) else None,
-        without_labels=options.cutoff is not None,
-        progress=progress,
-    )
-    compiled, files = _described(compiled, imported, options, intake), intake.files
-    if basis := find_basis(compiled, schema, intake.reference):
-        files = files | {folder.REASONS: basis.to_bytes()}
+    compiled = compile_model(imported.file, **intake.options, progress=progress)
+    compiled = _described(compiled, imported, options, intake)
+    files, notes = dict(intake.files), [*intake.notes, *compiled.notes]
+    if basis := find_basis(compiled, intake.schema, intake.reference):
+        files[folder.REASONS] = basis.to_bytes()
 
     progress("loading the result, and trying it in batches")
-    library, landmarks = imported.library, imported.landmarks
-    if library and options.threshold is not None:
-        library = replace(library, labels=None)  # It was asked to decide otherwise.
-    if options.tokenizer or any(imported.options.get(k) != x for k, x in options.head().items()):
-        library = None  # It was asked to be another model.
+    real, library, landmarks = intake.calibration, intake.library, imported.landmarks
+    # Each of these holds a copy of the weights, so it goes before the next is made.
     del imported
     large = sum(x.nbytes for x in compiled.lowered.graph.weights.values()) > _WORTH_RELEASING
     if large:
         release_memory()
-    packed, notes = pack(compiled, files), notes + compiled.notes
-    own = _answers_at_full_precision(compiled, real)
+    packed = pack(compiled, files)
+    at_full_precision = _answers_at_full_precision(compiled, real)
     del compiled
     if large:
         release_memory()
@@ -119,7 +104,8 @@ def export_model(
         progress("comparing it with the original")
         if basis:
             notes.append(describe_reasons(scorer, asked=bool(intake.reference)))
-        figures = [compare(scorer, x) for x in (*own, *expectations(scorer.schema, library, real))]
+        expected = [*at_full_precision, *expectations(scorer.schema, library, real)]
+        figures = [compare(scorer, each) for each in expected]
         if library and library.takes_table:
             more, remarks = compare_on_tables(scorer, library, real, landmarks)
             figures += more
@@ -149,9 +135,8 @@ def _answers_at_full_precision(compiled: Compiled, real: Calibration | None) -> 
     run, answers = open_graph(traced.graph.pruned([output])), []
     with runtime_errors():
         for row in range(count_rows(inputs)):
-            answers.append(
-                run({name: np.array(x[row])[None] for name, x in inputs.items()})[output]
-            )
+            feed = {name: np.array(x[row])[None] for name, x in inputs.items()}
+            answers.append(run(feed)[output])
     origin = f"the source on {'calibration' if real else 'made-up'} rows"
     return [Expected(origin, inputs, np.concatenate(answers), original=False)]
 
@@ -160,15 +145,13 @@ def _described(
     compiled: Compiled, imported: Imported, options: ExportOptions, intake: Intake
 ) -> Compiled:
     """The model with its classes, its prompts, and a record of what made it."""
-    recorded = options.recorded() | {"max_length": intake.options["max_length"]}
-    origin = record_origin("export", intake.inputs, recorded, intake.earlier)
-    if imported.image:
-        origin.libraries["pillow"] = version("pillow")
-    stats, table, outputs = compiled.stats, compiled.table, compiled.traced.outputs
+    stats = msgspec.structs.replace(compiled.stats, origin=intake.origin)
+    table, outputs = compiled.table, compiled.traced.outputs
     if table and not table.imported:
-        return replace(compiled, stats=msgspec.structs.replace(stats, origin=origin))
+        return replace(compiled, stats=stats)
     # Only now, since calibration's rows are behind the columns' statistics and not the norms'.
-    rows = count_rows(intake.calibration.inputs) if intake.calibration and table else stats.rows
+    if intake.calibration and table:
+        stats = msgspec.structs.replace(stats, rows=count_rows(intake.calibration.inputs))
     prediction = find_prediction(
         outputs,
         compiled.answers,
@@ -179,5 +162,4 @@ def _described(
     text = intake.schema.text if isinstance(intake.schema, TextInput) else None
     if options.dimensions and not all(0 < n <= outputs[0].size for n in options.dimensions):
         raise BatchproofError(f"--dimensions are from 1 to the model's own {outputs[0].size}.")
-    stats = msgspec.structs.replace(stats, origin=origin, rows=rows)
     return replace(compiled, stats=stats, prediction=prediction, text=text, image=imported.image)

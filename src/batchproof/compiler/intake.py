@@ -1,7 +1,8 @@
 """What is settled before a model is compiled: its options, its columns or tokenizer, its rows."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +20,9 @@ from batchproof.compiler.frontend.calibration_rows import (
 )
 from batchproof.compiler.frontend.classes import classes_in, decide
 from batchproof.compiler.frontend.column_checks import check_markers, check_order, landmarks_in
-from batchproof.compiler.frontend.imported import Imported
+from batchproof.compiler.frontend.imported import Imported, Library
 from batchproof.compiler.onnx_file import input_specs, read_onnx
-from batchproof.compiler.origin import file_input, source_inputs
+from batchproof.compiler.origin import file_input, record_origin, source_inputs
 from batchproof.compiler.pipeline import carried
 from batchproof.compiler.reason_basis import Reference, read_reference
 from batchproof.errors import BatchproofError, InputError
@@ -32,7 +33,7 @@ from batchproof.schema import (
     schema_for,
 )
 from batchproof.schema.text_input import TextInput
-from batchproof.tensors import count_rows
+from batchproof.tensors import Tensors, count_rows
 
 # The positions that BERT and most of its descendants have.
 _TEXT_LENGTH = 512
@@ -51,79 +52,120 @@ _FOR_TENSORS = (
 class Intake:
     """What is known of a model before it is compiled."""
 
-    options: dict[str, Any]
+    options: dict[str, Any]  # for `compile_model`
     schema: Schema
     calibration: Calibration | None
     reference: Reference | None
     decision: Decision
+    library: Library | None  # to compare with
     files: dict[str, bytes]  # that go into the bundle as they are
-    inputs: list[Input]
-    earlier: Origin | None
+    origin: Origin
     notes: list[str]
 
 
 def take_in(imported: Imported, options: ExportOptions) -> Intake:
-    file, data = imported.file, options.calibrate
+    file = imported.file
     model = read_onnx(file) if isinstance(file, Path) else file
     inputs = [*imported.inputs] or source_inputs(Path(str(file)))
-    trained, before = carried(model)
+    trained, earlier_stats = carried(model)
+    files, notes = {}, [*imported.notes]
     if trained:
         _refuse_for_trained(trained, options)
+        files[folder.SOURCE] = model.SerializeToString()
     elif imported.table:
         _refuse_for_table(imported, options)
-    files = {folder.SOURCE: model.SerializeToString()} if trained else {}
+
+    tokenizer = imported.tokenizer
     if options.tokenizer:
-        files[folder.TOKENIZER] = _read(Path(options.tokenizer))
+        tokenizer = _read(Path(options.tokenizer))
         inputs.append(file_input("tokenizer", Path(options.tokenizer)))
-    elif imported.tokenizer:
-        files[folder.TOKENIZER] = imported.tokenizer
-    tokenizer = files.get(folder.TOKENIZER)
+    if tokenizer is not None:
+        files[folder.TOKENIZER] = tokenizer
     if not tokenizer and (options.prompts or options.dimensions):
         raise BatchproofError("--prompt and --dimensions are for a model with a --tokenizer.")
     if imported.classes or imported.text.pairs:
         options.refuse(["dimensions"], "the model gives scores, and no embedding")
+    longest = options.max_length or imported.options.get("max_length")
+    if tokenizer and not longest:
+        longest = _TEXT_LENGTH
+    schema = _schema(model, imported, options, trained, tokenizer, longest)
 
-    asked = {x: getattr(options, x) for x in ("arithmetic", "precision", "shapes", "run_rows")}
-    asked |= {**imported.options, **options.head()}
-    longest = options.max_length or asked.get("max_length") or (tokenizer and _TEXT_LENGTH) or None
+    real = rows = reference = None
+    if options.calibrate is not None:
+        real = read_calibration(options.calibrate, schema, options.ignore, options.expected)
+        if isinstance(schema, TableInput) and not trained:
+            _check_rows(schema, real, model, imported, options)
+        rows = real.rectangular(schema.inputs)
+        inputs.append(_calibration_input(options.calibrate, rows, are_images=bool(imported.image)))
+    if options.reference is not None:
+        reference = read_reference(options.reference, schema)
+        inputs.append(reference.source)
+        notes += reference.notes
+    if trained:
+        decision = Decision.of_trained(trained)
+    else:
+        decision = decide(imported.classes or classes_in(model), imported.cutoff, options)
+
+    recorded = options.recorded() | {"max_length": longest}
+    origin = record_origin("export", inputs, recorded, earlier_stats.origin)
+    if imported.image:
+        origin.libraries["pillow"] = version("pillow")
+    for_compiler = {
+        "arithmetic": options.arithmetic,
+        "precision": options.precision,
+        "shapes": options.shapes,
+        "run_rows": options.run_rows,
+        **imported.options,
+        **options.head(),
+        "max_length": longest,
+        "rows": rows,
+        "table": schema.table if isinstance(schema, TableInput) else None,
+        "without_labels": options.cutoff is not None,
+    }
+    library = _comparable_library(imported, options)
+    return Intake(for_compiler, schema, real, reference, decision, library, files, origin, notes)
+
+
+def _schema(
+    model: onnx.ModelProto,
+    imported: Imported,
+    options: ExportOptions,
+    trained: Table | None,
+    tokenizer: bytes | None,
+    longest: int | None,
+) -> Schema:
     specs, fixed_batch = input_specs(model, options.shapes or {}, open_length=bool(longest))
     specs = [spec for spec in specs if spec.size]
     if imported.image:
-        schema = schema_for(specs, image=imported.image)
-    elif longest and (tokenizer or any(spec.is_open for spec in specs)):
+        return schema_for(specs, image=imported.image)
+    if longest and (tokenizer or any(spec.is_open for spec in specs)):
         options.refuse(["columns", "missing"], "a model with an open length has no columns")
         length = Length(1, longest, False, (), longest)  # All that is known before the trials.
         schema = schema_for(specs, None, length, tokenizer, text=_text(imported, options))
         if isinstance(schema, TextInput):
             _check_tokenizer(schema, model, longest)
-    else:
-        options.refuse(["max_length"], "no input has an open size")
-        table = trained or _table(model, specs, fixed_batch, imported, options)
-        schema = schema_for(specs, table)
+        return schema
+    options.refuse(["max_length"], "no input has an open size")
+    return schema_for(specs, trained or _table(model, specs, fixed_batch, imported, options))
 
-    real = (
-        None if data is None else read_calibration(data, schema, options.ignore, options.expected)
-    )
-    if real:
-        if isinstance(schema, TableInput) and not trained:
-            _check_rows(schema, real, model, imported, options)
-        count = count_rows(real.inputs)
-        digest = folder.sha256(b"".join(x.tobytes() for x in real.rectangular(specs).values()))
-        if isinstance(data, Path) and not imported.image:
-            inputs.append(file_input("calibration", data, count))
-        else:
-            name = "the pixels of some images" if imported.image else None
-            inputs.append(Input("calibration", name, digest, count))
-    reference = None if options.reference is None else read_reference(options.reference, schema)
-    notes = reference.notes if reference else []
-    if reference:
-        inputs.append(reference.source)
-    if trained:
-        decision = Decision.of_trained(trained)
-    else:
-        decision = decide(imported.classes or classes_in(model), imported.cutoff, options)
-    asked["max_length"] = longest
-    return Intake(asked, schema, real, reference, decision, files, inputs, before.origin, notes)
+
+def _calibration_input(given: object, rows: Tensors, *, are_images: bool) -> Input:
+    """A file is recorded by its own hash, and other rows by that of their tensors."""
+    if isinstance(given, Path) and not are_images:
+        return file_input("calibration", given, count_rows(rows))
+    digest = folder.sha256(b"".join(x.tobytes() for x in rows.values()))
+    name = "the pixels of some images" if are_images else None
+    return Input("calibration", name, digest, count_rows(rows))
+
+
+def _comparable_library(imported: Imported, options: ExportOptions) -> Library | None:
+    """None if the user asked for another model than the library's."""
+    other_head = any(imported.options.get(key) != x for key, x in options.head().items())
+    if imported.library is None or options.tokenizer or other_head:
+        return None
+    if options.threshold is not None:  # Its scores still hold, but it decides otherwise.
+        return replace(imported.library, labels=None)
+    return imported.library
 
 
 def _refuse_for_trained(table: Table, options: ExportOptions) -> None:
@@ -195,10 +237,9 @@ def _read(path: Path) -> bytes:
 
 def _check_tokenizer(tokenizer: TextInput, model: onnx.ModelProto, longest: int) -> None:
     ids = tokenizer.roles["ids"].name
+    copies = 2 if tokenizer.text.pairs else 1
+    texts = [["A text: \N{SNOWMAN}"] * copies, [""] * copies]
     try:
-        texts = [
-            [text] * (2 if tokenizer.text.pairs else 1) for text in ("A text: \N{SNOWMAN}", "")
-        ]
         tokens, bare = tokenizer.encode_rows(texts)[ids]
     except InputError as error:
         raise BatchproofError(f"Cannot use the tokenizer. {error.problem}") from None
