@@ -108,6 +108,25 @@ def test_control_without_the_noise_that_model_would_be_refused(monkeypatch):
         compile_model(cancelling(), arithmetic="exact")
 
 
+def losing_a_sum():
+    """The last running sum is 0. Beside a huge value float32 leaves noise, which Log flattens."""
+    body = (
+        "m = ReduceMean(x, along); c = Sub(x, m); s = CumSum(c, one); n = ReduceL2(s, last); "
+        "d = Sub(x, n); a = Abs(d); p = Add(a, one_more); l = Log(p); y = LpNormalization(l)"
+    )
+    return simple("12,6", body, along=[1], one=1, last=[2], one_more=1.0)
+
+
+def test_a_hard_row_is_excused_if_the_source_gives_our_answer_in_float64():
+    assert compile_model(losing_a_sum()).lowered.arithmetic == "exact"
+
+
+def test_control_without_float64_that_model_would_be_refused(monkeypatch):
+    monkeypatch.setattr(parity, "_reference_in_float64", parity._reference)
+    with pytest.raises(ParityError, match="on a row of huge"):
+        compile_model(losing_a_sum(), arithmetic="exact")
+
+
 def test_where_onnxruntime_departs_from_the_standard_export_says_so():
     body = 'y = MaxPool<kernel_shape=[3], dilations=[2], auto_pad="SAME_UPPER">(x)'
     compiled = compile_model(simple("1,7", body), arithmetic="exact")

@@ -1,11 +1,13 @@
 """The user's own ONNX file in plain onnxruntime, against the graph that export made of it.
 
-Each row is run alone. One that lies too far from the source's answer is excused in two cases only:
+Each row is run alone. One that lies too far from the source's answer has only three excuses:
 
 - The source's own answer moves about as far when its arithmetic is disturbed in the last bit. That
   is float32's noise, which cancellation or a tie can make large.
 - onnxruntime departs from the standard there. `onnx.reference` must then give our answer, or
   onnxruntime must, once a tree ensemble is spelled so as to avoid its two known faults.
+- The row was made to be hard, and the source gives our answer once it is widened to float64. Beside
+  a huge value, float32 can lose a result so wholly that disturbing it changes little.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -133,7 +135,7 @@ def judge(
             continue
         if excuses.is_noise(rows[i], theirs[i], gaps[i], row_limit):
             continue
-        gap = excuses.gap_to_the_standard(rows[i], ours[i], row_limit)
+        gap = excuses.gap_to_another_runtime(rows[i], ours[i], row_limit, hard=i >= usual)
         if gap is None:
             departing = i
             break
@@ -149,7 +151,7 @@ def judge(
 
 
 class _Excuses:
-    """The two cases above. Each runtime is opened only when a row needs it."""
+    """The cases above. Each runtime is opened only when a row needs it."""
 
     def __init__(self, source: Original, scales: Mapping[str, float]) -> None:
         self._scales = scales
@@ -158,6 +160,9 @@ class _Excuses:
             _answerer(source, lambda: _session(_with_plain_trees(source.load()))),
             _answerer(source, lambda: _reference(_with_plain_trees(source.load())), Exception),
         ]
+        self._in_float64 = _answerer(
+            source, lambda: _reference_in_float64(source.load()), Exception
+        )
 
     def is_noise(self, row: Tensors, theirs: Tensors, gap: _Gap, limit: float) -> bool:
         for _ in range(_DRAWS):
@@ -168,9 +173,12 @@ class _Excuses:
                     return True
         return False
 
-    def gap_to_the_standard(self, row: Tensors, ours: Tensors, limit: float) -> _Gap | None:
-        """None unless a runtime that follows the standard gives our answer."""
-        for run in self._standard:
+    def gap_to_another_runtime(
+        self, row: Tensors, ours: Tensors, limit: float, *, hard: bool
+    ) -> _Gap | None:
+        """None unless one of them gives our answer."""
+        runtimes = [*self._standard, self._in_float64] if hard else self._standard
+        for run in runtimes:
             if answer := run(row):
                 gap = _gap(ours, answer, self._scales)
                 if gap.distance <= limit and not gap.label_differs:
@@ -288,6 +296,34 @@ def _session(model: Path | onnx.ModelProto) -> Run:
 def _reference(model: onnx.ModelProto) -> Run:
     evaluator = ReferenceEvaluator(model)
     return lambda row: dict(zip(evaluator.output_names, evaluator.run(None, row), strict=True))
+
+
+def _reference_in_float64(model: onnx.ModelProto) -> Run:
+    """With each float32 widened, until an output is narrowed again."""
+
+    def widened(x: Array) -> Array:
+        return x.astype(np.float64) if x.dtype == np.float32 else x
+
+    float32 = onnx.TensorProto.FLOAT
+    tensors = list(model.graph.initializer)
+    for node in model.graph.node:
+        for attribute in node.attribute:
+            if attribute.HasField("t"):
+                tensors.append(attribute.t)
+            elif (node.op_type, attribute.name, attribute.i) == ("Cast", "to", float32):
+                attribute.i = onnx.TensorProto.DOUBLE
+    for tensor in tensors:
+        if tensor.data_type == float32:
+            values = widened(numpy_helper.to_array(tensor))
+            tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))
+    narrow = [x.name for x in model.graph.output if x.type.tensor_type.elem_type == float32]
+    run_wide = _reference(model)
+
+    def run(row: Tensors) -> dict[str, Any]:
+        outputs = run_wide({name: widened(x) for name, x in row.items()})
+        return outputs | {name: outputs[name].astype(np.float32) for name in narrow}
+
+    return run
 
 
 def _repeated(row: Tensors, count: int) -> Tensors:
