@@ -106,7 +106,9 @@ def _fingerprint(key: str) -> int:
 def _by_value(name: str, notation: Notation = PLAIN) -> str:
     """What is left of a code that a spreadsheet or pandas has taken for a number."""
     name = to_category(name, notation) or name
-    return name.lstrip("0") or "0" if name.isdigit() else name
+    if name.isdigit():
+        return name.lstrip("0") or "0"
+    return name
 
 
 def _aliases(keys: Sequence[str], *, verbatim: bool) -> dict[str, int]:

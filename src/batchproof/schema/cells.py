@@ -63,7 +63,9 @@ def read_column(
 
 
 def unknown_category(value: object, column: Column) -> str:
-    known = ", ".join(map(brief, column.categories[:5])) + ", ..." * (len(column.categories) > 5)
+    known = ", ".join(map(brief, column.categories[:5]))
+    if len(column.categories) > 5:
+        known += ", ..."
     return f"{brief(value)} is not a category that the model knows. It takes only {known}."
 
 
@@ -125,9 +127,8 @@ def _text_reader(column: Column, trimmed: bool) -> Reader:
         text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
         if isinstance(value, float) and text not in indices:  # A spreadsheet has no integers.
             text = text.removesuffix(".0")
-        if text in indices and (
-            spells_blanks or isinstance(value, str | bytes) or not is_missing(value)
-        ):
+        is_text = isinstance(value, str | bytes)
+        if text in indices and (spells_blanks or is_text or not is_missing(value)):
             return indices[text]
         check_length(text)
         missing = is_missing(text if isinstance(value, bytes) else value, markers)

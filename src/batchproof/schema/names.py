@@ -43,8 +43,8 @@ def match_names(wanted: Sequence[str], given: Iterable[Any]) -> list[Any]:
         unused = [str(name)[:100] for name in exact - set(found)][:200]
         close = get_close_matches(absent[0], unused, n=1)
         hint = f" Is it {brief(close[0])}?" if close else ""
-        others = (
-            f", and {len(absent) - 1} more of the model's columns are too" if absent[1:] else ""
-        )
+        others = ""
+        if len(absent) > 1:
+            others = f", and {len(absent) - 1} more of the model's columns are too"
         raise InputError(f"This column is absent{others}.{hint}", None, absent[0])
     return found

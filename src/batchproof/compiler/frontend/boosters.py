@@ -31,7 +31,8 @@ from batchproof.tensors import Array
 _ZERO = float(np.float32(1e-35))
 # In a split's `decision_type`: whether it tests a category, and what it takes for missing.
 _IS_CATEGORICAL, _MISSING, _ZERO_IS_MISSING, _NAN_IS_MISSING = 1, 12, 4, 8
-_UBJSON = dict(zip("iUIlLdD", "bBhiqfd", strict=True))
+# UBJSON's markers for numbers, and `struct`'s.
+_UBJSON = {"i": "b", "U": "B", "I": "h", "l": "i", "L": "q", "d": "f", "D": "d"}
 _DAMAGED = (KeyError, IndexError, TypeError, ValueError, RecursionError, struct.error)
 
 
@@ -74,13 +75,14 @@ def read_lightgbm(text: str, category_columns: Sequence[int] = ()) -> Trees:
         names = re.findall(r"^feature_names=(.*)$", text, re.MULTILINE)[0].split(" ")
         plain, zeros = _for_treelite(text)
         with tempfile.TemporaryDirectory() as folder:
-            (file := Path(folder, "model.txt")).write_text(plain, encoding="utf-8")
+            file = Path(folder, "model.txt")
+            file.write_text(plain, encoding="utf-8")
             model = treelite.frontend.load_lightgbm_model(file)
         categories = _lightgbm_categories(text, names, category_columns)
         ranges = [[*map(float, x[1:-1].split(":"))] if x[0] == "[" else [] for x in _ranges(text)]
         has_offset = _had_init_score(text)
     except (*_DAMAGED, treelite.TreeliteError) as error:
-        raise BatchproofError(f"Cannot read the LightGBM model: {_gist(error)}.") from error
+        raise BatchproofError(f"Cannot read the LightGBM model: {_problem(error)}.") from error
     if has_offset:
         raise BatchproofError(
             "Cannot export: the LightGBM model was fitted with an init_score, so each answer needs "
@@ -130,7 +132,7 @@ def read_xgboost(
         }
     except (*_DAMAGED, treelite.TreeliteError) as error:
         raise BatchproofError(
-            f"Cannot read the XGBoost model: {_gist(error)}. Write it with save_model()."
+            f"Cannot read the XGBoost model: {_problem(error)}. Write it with save_model()."
         ) from error
 
     def predict(xgboost: Any, rows: Any) -> Any:
@@ -151,14 +153,13 @@ def read_xgboost(
             "Training stopped early. All the trees are kept, as Booster.predict uses all. To keep "
             f"those up to the best round, export booster[:{best}]."
         )
+    markers = {} if np.isnan(marker) else dict.fromkeys(range(model.num_feature), (marker, marker))
     return Trees(
         model=model,
         dtype="float32",
         names=learner.get("feature_names", ()),
         categories=categories,
-        missing={}
-        if np.isnan(marker)
-        else dict.fromkeys(range(model.num_feature), (marker, marker)),
+        missing=markers,
         forgets_missing=missing is None,
         library=_installed("xgboost", predict),
         notes=notes,
@@ -287,13 +288,16 @@ def _ubjson(file: BytesIO, marker: str = "") -> Any:
         return data
 
     def skips(mark: str) -> bool:
-        if not (found := read(1) == mark.encode()):
+        """Whether `mark` comes next. If so, it is read."""
+        found = read(1) == mark.encode()
+        if not found:
             file.seek(-1, 1)
         return found
 
     marker = marker or read(1).decode()
     if marker in _UBJSON:
-        return struct.unpack(code := f">{_UBJSON[marker]}", read(struct.calcsize(code)))[0]
+        code = f">{_UBJSON[marker]}"
+        return struct.unpack(code, read(struct.calcsize(code)))[0]
     if marker == "S":
         return read(_ubjson(file)).decode()
     if marker == "{":
@@ -313,7 +317,7 @@ def _ubjson(file: BytesIO, marker: str = "") -> Any:
     return np.frombuffer(read(count * kind.itemsize), kind).tolist()
 
 
-def _gist(error: Exception) -> str:
+def _problem(error: Exception) -> str:
     if isinstance(error, KeyError):
         return f"it has no {error}"
     return re.sub(r"^\[[\d:]+\] \S+:\d+: ", "", first_line(error))  # Treelite's time and place

@@ -128,7 +128,8 @@ class _Trace:
         elif op == "Cast" and x:
             if attrs["to"] not in _KEEP_NAN:
                 self._compute_with(first)
-            self._tagged[output] = x.flagged(_CHANGED * (attrs["to"] == onnx.TensorProto.BOOL))
+            to_bool = attrs["to"] == onnx.TensorProto.BOOL
+            self._tagged[output] = x.flagged(_CHANGED) if to_bool else x
         elif op == "Imputer" and x:
             whole = "imputed_value_int64s" in attrs
             marker = attrs.get("replaced_value_int64" if whole else "replaced_value_float", 0)
@@ -136,7 +137,8 @@ class _Trace:
                 use.markers.append(marker)
             if np.isnan(marker):
                 self._handle_nan(x)
-            self._tagged[output] = x.flagged(_FILLED * bool(np.isnan(marker)))
+                x = x.flagged(_FILLED)
+            self._tagged[output] = x
         elif (op == "IsNaN" or op.startswith("TreeEnsemble")) and x:
             self._handle_nan(x)
             self._nan_tests[output] = first
@@ -171,7 +173,8 @@ class _Trace:
         index = self._tagged.get(node.input(1)) if node.op == "Gather" else None
         if index and index.placed and data[0] in self._constants:
             size = self._constants[data[0]].dims[node.attrs.get("axis", 0)]
-            for use in (uses := self._columns(index, without=_CHANGED)):
+            uses = self._columns(index, without=_CHANGED)
+            for use in uses:
                 use.index_into = min(size, use.index_into or size)
                 use.own_embedding |= len(uses) == 1
         if self._tagged.keys() & data:
@@ -206,11 +209,12 @@ class _Trace:
             use.handles_nan = True
 
     def _compute_with(self, name: str) -> None:
-        for use in self._columns(self._tagged[name], _FILLED) if name in self._tagged else ():
-            use.spreads_nan = True
+        if name in self._tagged:
+            for use in self._columns(self._tagged[name], without=_FILLED):
+                use.spreads_nan = True
 
     def _columns(self, x: Tags, without: int = 0) -> list[_Usage]:
-        columns = np.unique(x.columns[x.tags & without == 0])
+        columns = np.unique(x.columns[(x.tags & without) == 0])
         return [self.uses[column] for column in columns if column >= 0]
 
     def _is_text(self, x: Tags) -> bool:

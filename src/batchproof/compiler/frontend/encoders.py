@@ -117,7 +117,9 @@ def _number_inputs(
     renamed = {}
     if not isinstance(schema, TableInput):
         return set()
-    for spec in (spec for spec in schema.inputs if spec.name in schema.text_inputs):
+    for spec in schema.inputs:
+        if spec.name not in schema.text_inputs:
+            continue
         # A stretch of the table for each column: first for an unseen text, then its categories.
         parts = [np.append(0, vocabulary.add(c.categories)) for c in schema.columns.of(spec)]
         starts = np.cumsum([0, *map(len, parts[:-1])]).reshape(spec.shape)

@@ -92,14 +92,19 @@ def _refuse_random(graph: Graph, outer: Node) -> None:
                 f"Cannot export: {node} draws random numbers, so a row has no one answer. "
                 "Remove it, or pass the noise in as an input."
             )
-        if node.op == "Dropout" and all(
-            graph.constants.get(name, True) if name else default
-            for name, default in ((node.input(1), 0.5), (node.input(2), False))
-        ):
+        if node.op == "Dropout" and _drops_values(graph, node):
             raise BatchproofError(
                 f"Cannot export: {node} is in training mode, and drops values at random. "
                 "Export the model in inference mode (model.eval() in PyTorch)."
             )
+
+
+def _drops_values(graph: Graph, dropout: Node) -> bool:
+    """A ratio or a training mode that is computed is taken to be on."""
+    ratio, training_mode = dropout.input(1), dropout.input(2)
+    if not training_mode:
+        return False
+    return bool(graph.constants.get(ratio, True) and graph.constants.get(training_mode, True))
 
 
 def _replace_dropout(graph: Graph, node: Node) -> None:
@@ -151,9 +156,8 @@ def _spell(builder: Builder, node: Node) -> None:
     results = _SPELLINGS[node.op](node, Value(builder, name), dtype)
     names = {new.name: old for new, old in zip(results, node.outputs, strict=False) if old}
     for new in graph.nodes[start:]:
-        new.inputs, new.outputs = (
-            [names.get(n, n) for n in side] for side in (new.inputs, new.outputs)
-        )
+        new.inputs = [names.get(n, n) for n in new.inputs]
+        new.outputs = [names.get(n, n) for n in new.outputs]
 
 
 def index_text_outputs(graph: Graph) -> None:
