@@ -85,15 +85,17 @@ def export_lines(manifest: Manifest, stats: Stats) -> list[str]:
     against = "float64"
     if stats.float32_reference:
         against += f", with onnxruntime's own float32 for {', '.join(stats.float32_reference)}"
-    return [
-        *lines,
-        f"Arithmetic: {manifest.arithmetic}, {PROMISES[manifest.arithmetic]}",
-        *[f"Precision: {manifest.precision}"] * (manifest.arithmetic == "exact"),
-        *stats.fallback,
-        f"Error against {against}: {manifest.error:.1e} of the outputs' RMS",
-        *(map(_parity_line, stats.parity) if stats.parity else ["Not compared with its source."]),
-        *[_NO_ORIGINAL] * _lacks_original(stats),
-    ]
+    lines.append(f"Arithmetic: {manifest.arithmetic}, {PROMISES[manifest.arithmetic]}")
+    if manifest.arithmetic == "exact":
+        lines.append(f"Precision: {manifest.precision}")
+    lines += stats.fallback
+    lines.append(f"Error against {against}: {manifest.error:.1e} of the outputs' RMS")
+    lines += map(_parity_line, stats.parity)
+    if not stats.parity:
+        lines.append("Not compared with its source.")
+    if _lacks_original(stats):
+        lines.append(_NO_ORIGINAL)
+    return lines
 
 
 def _lacks_original(stats: Stats) -> bool:
@@ -142,8 +144,11 @@ def meaning_lines(manifest: Manifest) -> list[str]:
     if image := manifest.image:
         lines.append(_recipe_line(image))
     for name, prompt in text.prompts.items():
-        lines.append(f"Prompt {name}{' (the default)' * (name == text.default_prompt)}: {prompt!r}")
-    return lines + ["It takes pairs of texts."] * bool(text.pairs)
+        default = " (the default)" if name == text.default_prompt else ""
+        lines.append(f"Prompt {name}{default}: {prompt!r}")
+    if text.pairs:
+        lines.append("It takes pairs of texts.")
+    return lines
 
 
 def _positive_lines(signature: Signature) -> list[str]:
@@ -196,7 +201,8 @@ def signature_lines(manifest: Manifest, stats: Stats) -> list[str]:
     ]
     unnamed = "" if table.named else ", read by position"
     lines += [f"Columns ({len(table.columns)}{unnamed}):", *aligned(columns)]
-    lines += ["  ..."] * (len(table.columns) > _MOST_COLUMNS)
+    if len(table.columns) > _MOST_COLUMNS:
+        lines.append("  ...")
     signature = signature_of(manifest)
     if signature.target is None:
         return lines
@@ -207,12 +213,16 @@ def signature_lines(manifest: Manifest, stats: Stats) -> list[str]:
 def _column_detail(column: Column, seen: ColumnStats | None, *, imported: bool) -> str:
     facts = []
     if column.categories:
-        facts.append(", ".join(column.categories[:6]) + ", ..." * (len(column.categories) > 6))
+        more = ", ..." if len(column.categories) > 6 else ""
+        facts.append(", ".join(column.categories[:6]) + more)
     elif seen and column.kind == "number":
         facts.append(f"mean {seen.mean:.4g}, spread {seen.std:.4g}")
-    facts += ["others are refused"] * column.closed
-    facts += [f"an index below {column.index_into}"] * bool(column.index_into)
-    facts += ["may be missing"] * (imported and column.missing and column.kind != "text")
+    if column.closed:
+        facts.append("others are refused")
+    if column.index_into:
+        facts.append(f"an index below {column.index_into}")
+    if imported and column.missing and column.kind != "text":
+        facts.append("may be missing")
     return "; ".join(facts)
 
 
@@ -229,7 +239,7 @@ def timeline_lines(model: Path) -> list[str]:
     rows = [("Version", "Hash", "Written (UTC)", "State", "Promoted (UTC)")]
     for record in sorted(history.written, key=lambda record: int(record.version)):
         times = [_time(p.time) for p in history.promotions if p.version == record.version]
-        written = _time(record.time) + " (file date)" * record.found
+        written = _time(record.time) + (" (file date)" if record.found else "")
         short = (record.hash or "")[:_HASH_DIGITS]
         state = _state(record, history, hashes)
         rows.append((record.version, short, written, state, ", ".join(times)))
@@ -238,7 +248,8 @@ def timeline_lines(model: Path) -> list[str]:
         for p in history.promotions
         if p.by
     ]
-    return [*["Promotions:"] * bool(promotions), *aligned(promotions), "Versions:", *aligned(rows)]
+    lines = ["Promotions:", *aligned(promotions)] if promotions else []
+    return [*lines, "Versions:", *aligned(rows)]
 
 
 def _state(record: Written, history: History, hashes: Mapping[str, str | None]) -> str:
