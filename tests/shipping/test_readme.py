@@ -65,7 +65,8 @@ def test_the_readmes_commands_run_as_typed(program, root, clone):
                 done = subprocess.run(shell, cwd=clone, env=env, capture_output=True, text=True)
                 name = command.removeprefix("batchproof ").split()[0]
                 # Whether plain onnxruntime changes this file's bits depends on the processor.
-                assert done.returncode in ((0, 1) if name == "verify" else (0,)), done.stderr
+                plain = name == "verify" and command.split()[2].endswith(".onnx")
+                assert done.returncode in ((0, 1) if plain else (0,)), done.stdout + done.stderr
                 printed[name] = done.stdout
 
     others = {"predict", "evaluate", "inspect", "export", "verify"}
