@@ -29,6 +29,7 @@ def usual(tmp_path_factory):
     return probabilities(exported(tmp_path_factory.mktemp("images") / "usual"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model",
     [
@@ -43,6 +44,7 @@ def test_other_spellings_of_a_network_give_its_probabilities(model, usual, tmp_p
     np.testing.assert_allclose(probabilities(exported(tmp_path / "o", model)), usual, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_sigmoids_scores_get_no_softmax(tmp_path):
     model = load(exported(tmp_path / "o", network(last="Sigmoid")))
     assert abs(sum(model.predict(FILES)[0]["class_scores"].values()) - 1) > 0.1
@@ -60,6 +62,7 @@ def test_the_command_stretches_a_grey_image_for_a_model_without_classes(cli, tmp
     np.testing.assert_allclose(answer["prediction"], (grey / 255 - 0.5) / 0.25, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_folder_of_images_measures_a_lower_precision(tmp_path):
     for seed in range(5):
         (tmp_path / f"{seed}.jpg").write_bytes(saved(picture(seed=seed)))
@@ -90,6 +93,7 @@ def test_a_fault_in_the_options_is_refused(options, message, tmp_path):
         exported(tmp_path / "o", **options)
 
 
+@pytest.mark.slow
 def test_a_hub_folder_with_an_onnx_file_needs_no_pytorch(tmp_path):
     path = export(folder_of(tmp_path / "a", network(), VIT), out=tmp_path / "hub")
     same = exported(tmp_path / "o", image_size=(16, 16), mean=[0.5] * 3, std=0.5)

@@ -13,6 +13,8 @@ import batchproof
 from tests.images import b64, exported, files, picture, saved
 from tests.wire import predict, serving
 
+pytestmark = pytest.mark.slow
+
 FILES = list(files().values())
 PREDICT, INFER = "/v1/models/photos:predict", "/v2/models/photos/infer"
 MOST_BYTES = 2**23

@@ -11,7 +11,7 @@ from batchproof.schema.cells import UNSEEN
 from batchproof.schema.columns import Columns
 from batchproof.tensors import Array, Tensors, cut
 
-_LEAVES = 300
+_MOST_LEAVES = 300
 
 
 def tensor_rows(specs: Sequence[TensorSpec], count: int, seed: int = 0) -> Tensors:
@@ -88,7 +88,7 @@ def made_up_picture(rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
     height, width, channels = shape
     y, x = np.ogrid[:height, :width]
     pixels = np.zeros(shape, np.int64)
-    for leaf in range(1, _LEAVES):
+    for leaf in range(1, min(_MOST_LEAVES, 4 + height * width // 128)):
         radius = max(height, width) // math.isqrt(4 * leaf) // rng.integers(1, 5)
         inside = (y - rng.integers(height)) ** 2 + (x - rng.integers(width)) ** 2 <= radius**2
         pixels[inside] = rng.integers(-64, 320) + rng.integers(-96, 97, channels)
