@@ -23,8 +23,10 @@ from batchproof.compiler.frontend.images import normalized
 from batchproof.compiler.frontend.recipes import timm_recipe, transformers_recipe
 from tests.images import MEAN, STD, files, picture, saved
 
+# transformers 5.0 takes a side of one pixel for the channels.
+FILES = [file for kind, file in files().items() if kind != "one pixel"]
 # Widths that leave every remainder when the crop's margin is halved.
-FILES = [*files().values(), *(saved(picture(width, 40), "PNG") for width in range(41, 49))]
+FILES += [saved(picture(width, 40), "PNG") for width in range(41, 49)]
 IMAGES = [ImageOps.exif_transpose(Image.open(io.BytesIO(file))).convert("RGB") for file in FILES]
 SIZE = {"input_size": [3, 32, 32]}
 TIMM = [

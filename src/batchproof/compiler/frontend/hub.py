@@ -21,7 +21,13 @@ from batchproof.compiler.frontend.classes import decide
 from batchproof.compiler.frontend.download import CONFIG, MODULES, Snapshot, with_linked_weights
 from batchproof.compiler.frontend.hub_images import read_image_model, takes_images
 from batchproof.compiler.frontend.imported import Imported, Library, Progress, RawColumns
-from batchproof.compiler.frontend.pytorch import INSTALL, load_pretrained, quietly, to_onnx
+from batchproof.compiler.frontend.pytorch import (
+    INSTALL,
+    load_pretrained,
+    one_thread,
+    quietly,
+    to_onnx,
+)
 from batchproof.compiler.frontend.sentence_modules import (
     Modules,
     activation,
@@ -43,6 +49,8 @@ from batchproof.tensors import Array
 _SETTINGS = "config_sentence_transformers.json"
 _FOLLOWED = ("model_type", "prompts", "default_prompt_name", "truncate_dim", "activation_fn")
 _HARMLESS = ("__version__", "similarity_fn_name", "requirements", "keep_in_fp32_modules")
+# Their code takes the same steps for a text of any length.
+_TRACEABLE = ("bert", "distilbert", "mpnet", "roberta", "xlm-roberta")
 _PARAGRAPH = "The patient reports chest pain on climbing stairs, which eases after a short rest. "
 _TEXTS = [
     "No.",
@@ -206,7 +214,8 @@ def _graph_and_tokenizer(
             return model(**dict(zip(example, inputs, strict=True)))[0]
 
         progress("writing it as ONNX")
-        return to_onnx(model, call, example, open_axes=[0, 1]), content
+        traceable = model.config.model_type in _TRACEABLE
+        return to_onnx(model, call, example, open_axes=[0, 1], traceable=traceable), content
 
 
 def _load(folder: Path, *, classifies: bool) -> Any:
@@ -238,7 +247,7 @@ def _library(folder: Path, longest: int, last: str | None, *, pairs: bool) -> Li
 
     def scores(columns: RawColumns) -> Array:
         rows = [row if len(row) > 1 else row[0] for row in zip(*columns.values(), strict=True)]
-        with quietly():
+        with quietly(), one_thread():
             if last is None:
                 embedder = st.SentenceTransformer(str(folder), **safely)
                 embedder.max_seq_length = longest

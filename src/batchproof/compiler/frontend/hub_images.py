@@ -19,7 +19,13 @@ from batchproof.compiler.frontend.images import (
     with_images,
 )
 from batchproof.compiler.frontend.imported import Imported, Library, Progress
-from batchproof.compiler.frontend.pytorch import INSTALL, load_pretrained, quietly, to_onnx
+from batchproof.compiler.frontend.pytorch import (
+    INSTALL,
+    load_pretrained,
+    one_thread,
+    quietly,
+    to_onnx,
+)
 from batchproof.compiler.frontend.recipes import timm_recipe, transformers_recipe
 from batchproof.compiler.frontend.settings import (
     check_settings,
@@ -34,6 +40,10 @@ from batchproof.options.exporting import ExportOptions
 from batchproof.tensors import Array
 
 _PROCESSOR = "preprocessor_config.json"
+_NO_NAMES = (
+    "The model's files name no classes. As in timm, they are ImageNet's if there are as many, and "
+    "otherwise numbers. --classes gives other names."
+)
 _TIMM_SETTINGS = (
     "architecture", "global_pool", "label_descriptions", "label_names", "model_args",
     "num_classes", "num_features", "pretrained_cfg",
@@ -48,6 +58,7 @@ class _Original:
     module: Any
     transform: Callable[[Image.Image], Any]  # to a tensor with no axis for rows
     logits: Callable[[Any], Any]
+    traceable: bool
 
 
 def takes_images(config: Any) -> bool:
@@ -82,11 +93,12 @@ def read_image_model(
 
         progress("writing it as ONNX")
         example = {"pixel_values": torch.from_numpy(example_rows(recipe))}
-        file = to_onnx(original.module, original.logits, example, open_axes=[0])
+        file = to_onnx(original.module, original.logits, example, [0], traceable=original.traceable)
     imported = Imported(
         file=file,
         inputs=[],
         classes=classes,
+        notes=[_NO_NAMES] if _is_timm(config) and not _own_names(config) else [],
         answers_alone=True,
         options={"activation": activation},
         library=_library(original, recipe, activation) if original else None,
@@ -103,13 +115,18 @@ def _timm_files(snapshot: Snapshot, config: Any) -> tuple[ImageRecipe, list[str]
     recipe, about = timm_recipe(own, where), own | config
     if (count := about.get("num_classes", 1000)) < 2:
         raise unknown_setting(where, "num_classes", count)
-    names = about.get("label_names") or _imagenet_names(snapshot, count)
+    names = _own_names(config) or _imagenet_names(snapshot, count)
     if isinstance(names, dict):
         names = [names.get(str(index), str(index)) for index in range(count)]
     if len(names) != count:
         raise BatchproofError(f"{where} names {len(names):,} of its {count:,} classes.")
     described = about.get("label_descriptions") or {}
     return recipe, kept_apart([described.get(name, name) for name in names])
+
+
+def _own_names(config: Any) -> Any:
+    places = config, config.get("pretrained_cfg", {})
+    return next((place["label_names"] for place in places if place.get("label_names")), None)
 
 
 def _imagenet_names(snapshot: Snapshot, count: int) -> list[str]:
@@ -148,22 +165,21 @@ def _load(snapshot: Snapshot, config: Any, progress: Progress) -> _Original | No
         raise pickled(snapshot.name)
     progress(f"loading it in {library}")
     try:
-        return _from_timm(snapshot, config) if library == "timm" else _from_transformers(snapshot)
+        return _from_timm(snapshot) if library == "timm" else _from_transformers(snapshot)
     except (RuntimeError, ImportError) as error:
         raise BatchproofError(
             f"{library} cannot load {snapshot.name}: {first_line(error)}."
         ) from error
 
 
-def _from_timm(snapshot: Snapshot, config: Any) -> _Original:
+def _from_timm(snapshot: Snapshot) -> _Original:
     import timm
-    from safetensors.torch import load_file
 
-    # The weights are loaded here, since timm would open a pickle that lay beside them.
-    module = timm.create_model(f"local-dir:{snapshot.folder}", pretrained=False).eval()
-    module.load_state_dict(load_file(snapshot.folder / "model.safetensors"))
+    if not (snapshot.folder / "model.safetensors").exists():  # timm would then try the pickles.
+        raise pickled(snapshot.name)
+    module = timm.create_model(f"local-dir:{snapshot.folder}", pretrained=True).eval()
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(module))
-    return _Original(f"timm {timm.__version__}", module, transform, module)
+    return _Original(f"timm {timm.__version__}", module, transform, module, _is_traceable(module))
 
 
 def _from_transformers(snapshot: Snapshot) -> _Original:
@@ -180,7 +196,13 @@ def _from_transformers(snapshot: Snapshot) -> _Original:
         module,
         lambda image: processor(image, return_tensors="pt")["pixel_values"][0],
         lambda pixels: module(pixel_values=pixels).logits,
+        _is_traceable(module),
     )
+
+
+def _is_traceable(module: Any) -> bool:
+    """Only attention reshapes by the number of rows, which a trace might take for a constant."""
+    return not any("Attention" in type(part).__name__ for part in module.modules())
 
 
 def _compare_pixels(original: _Original, recipe: ImageRecipe) -> None:
@@ -200,7 +222,7 @@ def _library(original: _Original, recipe: ImageRecipe, activation: str) -> Libra
     import torch
 
     def score(image: Image.Image) -> Array:
-        with torch.no_grad():
+        with torch.no_grad(), one_thread():
             logits = original.logits(original.transform(image)[None])[0]
         return np.asarray(logits.sigmoid() if activation == "sigmoid" else logits.softmax(0))
 

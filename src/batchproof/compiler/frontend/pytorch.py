@@ -1,9 +1,10 @@
 """A PyTorch module as ONNX."""
 
+import io
 import logging
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ import numpy as np
 import onnx
 
 from batchproof.compiler.frontend.imported import Imported, Library, RawColumns
+from batchproof.compiler.ir.graph import OPSET
 from batchproof.errors import BatchproofError, first_line
 from batchproof.schema.tensor_input import as_numpy
 from batchproof.tensors import Array
@@ -55,9 +57,18 @@ def import_module(module: Any, rows: Any) -> Imported:
 
 
 def to_onnx(
-    module: Any, call: Any, example: Mapping[str, Any], open_axes: Sequence[int]
+    module: Any,
+    call: Any,
+    example: Mapping[str, Any],
+    open_axes: Sequence[int],
+    *,
+    traceable: bool = False,
 ) -> onnx.ModelProto:
-    """The graph of `call`, a function of the example's tensors that uses the module's weights."""
+    """The graph of `call`, a function of the example's tensors that uses the module's weights.
+
+    TorchScript's exporter takes a fifth of the time, but keeps only the branches that the example
+    took. So it is for a model that is `traceable`: one known not to branch on its input's shape.
+    """
     import torch
 
     if find_spec("onnxscript") is None:
@@ -71,24 +82,67 @@ def to_onnx(
         def forward(self, *inputs: Any) -> Any:
             return call(*inputs)
 
-    axes = dict.fromkeys(open_axes, torch.export.Dim.DYNAMIC)
+    arguments = Called().eval(), example, open_axes
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # It warns of packages that it lacks.
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            program = torch.onnx.export(
-                Called().eval(),
-                tuple(example.values()),
-                input_names=list(example),
-                output_names=["output"],
-                dynamic_shapes=((axes,) * len(example),),
-                dynamo=True,
-                verbose=False,
-            )
-    except Exception as error:  # The exporter wraps whatever the module raised.
-        reason = first_line(error.__cause__ or error)
-        raise BatchproofError(f"PyTorch cannot write the model as ONNX: {reason}.") from error
+    with warnings.catch_warnings(action="ignore"), one_thread():
+        if traceable:
+            with suppress(Exception):  # It is deprecated, and may lack an operator or be gone.
+                return _by_torchscript(*arguments)
+        try:
+            return _by_dynamo(*arguments)
+        except Exception as error:  # The exporter wraps whatever the module raised.
+            reason = first_line(error.__cause__ or error)
+            raise BatchproofError(f"PyTorch cannot write the model as ONNX: {reason}.") from error
+
+
+def _by_dynamo(
+    module: Any, example: Mapping[str, Any], open_axes: Sequence[int]
+) -> onnx.ModelProto:
+    import torch
+    from onnxscript import optimizer
+
+    axes, has_norms = dict.fromkeys(open_axes, torch.export.Dim.DYNAMIC), _has_batch_norm(module)
+    program = torch.onnx.export(
+        module,
+        tuple(example.values()),
+        input_names=list(example),
+        output_names=["output"],
+        dynamic_shapes=((axes,) * len(example),),
+        dynamo=True,
+        optimize=not has_norms,  # It would fold them itself, and round the result to float32.
+        verbose=False,
+    )
+    if has_norms:
+        optimizer.fold_constants(program.model)
+        optimizer.remove_unused_nodes(program.model)
     model: onnx.ModelProto = program.model_proto
     return model
+
+
+def _by_torchscript(
+    module: Any, example: Mapping[str, Any], open_axes: Sequence[int]
+) -> onnx.ModelProto:
+    import torch
+
+    file, axes = io.BytesIO(), {axis: f"axis_{axis}" for axis in open_axes}
+    torch.onnx.export(
+        module,
+        tuple(example.values()),
+        file,
+        input_names=list(example),
+        output_names=["output"],
+        dynamic_axes=dict.fromkeys(example, axes),
+        dynamo=False,
+        do_constant_folding=not _has_batch_norm(module),  # as above
+        opset_version=OPSET,
+    )
+    return onnx.load_from_string(file.getvalue())
+
+
+def _has_batch_norm(module: Any) -> bool:
+    import torch
+
+    return any(isinstance(x, torch.nn.modules.batchnorm._BatchNorm) for x in module.modules())
 
 
 def load_pretrained(folder: Path, auto_class: str) -> Any:
@@ -119,3 +173,16 @@ def quietly() -> Iterator[None]:
         logging.set_verbosity_error()
         logging.disable_progress_bar()
         yield
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """PyTorch's threads spin while they wait for each other, which is very slow on busy cores."""
+    import torch
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
