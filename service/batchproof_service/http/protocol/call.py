@@ -3,6 +3,7 @@
 import math
 from bisect import bisect_right
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
@@ -27,6 +28,8 @@ JSON: Header = (b"content-type", b"application/json")
 # call would hold the interpreter throughout.
 VALUES_AT_ONCE = 2**15
 NUMBER_BYTES = len("-1.1754943508222875e-38,")
+
+_MODEL_PATHS = ("{name}", "{name}/versions/{version}")
 
 to_json = msgspec.json.Encoder().encode
 
@@ -105,3 +108,20 @@ def long_list(parts: Iterable[list[Any]]) -> Any:
         text[-1] = ord(",")
     text[-1] = ord("]")
     return msgspec.Raw(text)
+
+
+@dataclass(frozen=True)
+class Route:
+    """A path that runs a model. With no `MODEL` in it, the body's field `model` names one."""
+
+    path: str
+    summary: str
+    parse: Callable[..., Call]
+    request: type
+    response: type
+    word_error: Callable[[HttpError], Any] = str
+    slow: bool = False  # whether a small body can take long to parse, and so needs a thread
+
+    @property
+    def templates(self) -> list[str]:
+        return list(dict.fromkeys(self.path.replace("MODEL", model) for model in _MODEL_PATHS))

@@ -22,6 +22,7 @@ from batchproof_service.http.protocol.call import (
     Call,
     Headers,
     Reply,
+    Route,
     long_list,
     to_json,
 )
@@ -229,3 +230,6 @@ def _read(body: bytes, model: ServedModel, settings: Settings) -> tuple[Request,
 def _embedding(model: ServedModel) -> TensorSpec | None:
     vectors = (s for s in model.manifest.outputs if len(s.shape) == 1 and not s.is_open)
     return next((spec for spec in vectors if spec.name in _OUTPUTS), None)
+
+
+ROUTES = [Route(PATH, "Embed texts, for OpenAI's clients", parse, Request, Response, error_object)]

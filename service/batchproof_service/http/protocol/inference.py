@@ -30,6 +30,7 @@ from batchproof_service.http.protocol.call import (
     Call,
     Headers,
     Reply,
+    Route,
     json_bytes,
     long_list,
     to_json,
@@ -402,3 +403,8 @@ def _wanted(request: Request, model: ServedModel) -> dict[str, bool]:
             raise InputError(f"The model has the outputs {[*names]}, and no {brief(output.name)}.")
         wanted[output.name] = default if options.binary_data is None else options.binary_data
     return wanted
+
+
+ROUTES = [
+    Route("/v2/models/MODEL/infer", "Run tensors, as JSON or binary", parse, Request, Response)
+]

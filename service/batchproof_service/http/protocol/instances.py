@@ -20,6 +20,7 @@ from batchproof_service.http.protocol.call import (
     Call,
     Headers,
     Reply,
+    Route,
     json_bytes,
     long_list,
     to_json,
@@ -182,3 +183,6 @@ def _decode_matrix(
         return None
     matrix = read_numbers(request.instances, spec.size)
     return None if matrix is None or matrix.ndim != 2 else (request, {spec.name: matrix})
+
+
+ROUTES = [Route("/v1/models/MODEL:predict", "Score rows", parse, Request, Response)]

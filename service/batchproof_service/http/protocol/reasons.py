@@ -11,7 +11,7 @@ from batchproof.explain.explainer import Explainer
 from batchproof.serving import Settings
 from batchproof_service.errors import HttpError
 from batchproof_service.http.protocol import instances
-from batchproof_service.http.protocol.call import Call, Headers, Reply, long_list, to_json
+from batchproof_service.http.protocol.call import Call, Headers, Reply, Route, long_list, to_json
 from batchproof_service.http.protocol.decoding import decode
 from batchproof_service.models.queue import Run
 from batchproof_service.models.served import ServedModel
@@ -93,3 +93,15 @@ def _explainer(model: ServedModel) -> Explainer:
         except BatchproofError as error:
             raise HttpError(400, str(error)) from None
     return _EXPLAINERS[model]
+
+
+ROUTES = [
+    Route(
+        "/v1/models/MODEL:explain",
+        "Score rows, and give the reasons",
+        parse,
+        Request,
+        Response,
+        slow=True,
+    )
+]

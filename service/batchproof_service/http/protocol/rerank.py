@@ -11,7 +11,7 @@ from batchproof.bundle.manifest import TensorSpec
 from batchproof.schema.text_input import TextInput, Tokens
 from batchproof.serving import Settings
 from batchproof_service.errors import HttpError
-from batchproof_service.http.protocol.call import JSON, Call, Headers, Reply, to_json
+from batchproof_service.http.protocol.call import JSON, Call, Headers, Reply, Route, to_json
 from batchproof_service.http.protocol.decoding import StrictStruct, decode
 from batchproof_service.http.protocol.rows import Rows, check_row_count, row_batches
 from batchproof_service.http.protocol.structure import LongList
@@ -22,7 +22,6 @@ from batchproof_service.models.served import ServedModel
 _RESULT_BYTES = 96
 # The query is tokenised and logged once for each document, so a small body could make much text.
 _QUERY_CHARACTERS = 2**23
-PATHS = ("/v1/rerank", "/v2/rerank")
 
 
 class Document(msgspec.Struct, gc=False):
@@ -103,3 +102,16 @@ def parse(body: bytes, headers: Headers, model: ServedModel, settings: Settings)
     return Rerank(
         info, pairs, encode, model=model, request=request, documents=documents, shown_bytes=shown
     )
+
+
+ROUTES = [
+    Route(
+        path,
+        "Order documents, for Cohere's clients",
+        parse,
+        RerankRequest,
+        RerankResponse,
+        slow=True,
+    )
+    for path in ("/v1/rerank", "/v2/rerank")
+]

@@ -1,19 +1,15 @@
 """The routes that run a model. The exchange and the OpenAPI document read this one table."""
 
 import re
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
 
 import msgspec
 from fastapi import FastAPI
 
-from batchproof_service.errors import HttpError
 from batchproof_service.http.protocol import embeddings, inference, instances, reasons, rerank
-from batchproof_service.http.protocol.call import Call
+from batchproof_service.http.protocol.call import Route
 
-_MODEL_PATHS = ("{name}", "{name}/versions/{version}")
 _LONGEST_PATH = 1024
 _FAILURES = (400, 401, 404, 413, 415, 429, 503)
 
@@ -24,63 +20,12 @@ class Error(msgspec.Struct):
     error: str | dict[str, str | None]
 
 
-@dataclass(frozen=True)
-class Route:
-    path: str
-    summary: str
-    parse: Callable[..., Call]
-    request: type
-    response: type
-    word_error: Callable[[HttpError], Any] = str
-    slow: bool = False  # whether a small body can take long to parse, and so needs a thread
-
-    @property
-    def templates(self) -> list[str]:
-        return list(dict.fromkeys(self.path.replace("MODEL", model) for model in _MODEL_PATHS))
-
-
 ROUTES = [
-    Route(
-        "/v1/models/MODEL:predict",
-        "Score rows",
-        instances.parse,
-        instances.Request,
-        instances.Response,
-    ),
-    Route(
-        "/v1/models/MODEL:explain",
-        "Score rows, and give the reasons",
-        reasons.parse,
-        reasons.Request,
-        reasons.Response,
-        slow=True,
-    ),
-    Route(
-        "/v2/models/MODEL/infer",
-        "Run tensors, as JSON or binary",
-        inference.parse,
-        inference.Request,
-        inference.Response,
-    ),
-    Route(
-        embeddings.PATH,
-        "Embed texts, for OpenAI's clients",
-        embeddings.parse,
-        embeddings.Request,
-        embeddings.Response,
-        embeddings.error_object,
-    ),
-    *(
-        Route(
-            path,
-            "Order documents, for Cohere's clients",
-            rerank.parse,
-            rerank.RerankRequest,
-            rerank.RerankResponse,
-            slow=True,
-        )
-        for path in rerank.PATHS
-    ),
+    *instances.ROUTES,
+    *reasons.ROUTES,
+    *inference.ROUTES,
+    *embeddings.ROUTES,
+    *rerank.ROUTES,
 ]
 _PATTERNS = [
     (route, re.compile(re.sub(r"{(\w+)}", r"(?P<\1>[^/]+)", template)))
