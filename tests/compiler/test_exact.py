@@ -175,11 +175,11 @@ def test_a_node_with_no_exact_form_means_float32_and_is_named():
 
 
 def test_a_fallback_names_every_operator_and_inspect_keeps_the_reason(cli, tmp_path):
-    ops = ["Atan", "Asinh", "Atan", "Sinh", "Cosh", "Atan"]
+    ops = ["Atan", "Sinh", "Atan", "Sinh", "Sinh", "Atan"]
     steps = "".join(f"[n{i}] t{i + 1} = {op}(t{i}); " for i, op in enumerate(ops))
     export(simple(4, f"t0 = Relu(x); {steps}y = Relu(t6)"), tmp_path)
     shown = cli("inspect", tmp_path).out
-    assert "no exact form for Atan, Asinh, Sinh, Cosh." in shown
+    assert "no exact form for Atan, Sinh." in shown
     assert "Atan, 3 nodes, from 'n0'. Write it with other operators" in shown
 
 

@@ -5,13 +5,14 @@ import pytest
 
 from batchproof import BatchproofError, load
 from batchproof.compiler.analysis.batch_axis import find_layouts
+from batchproof.compiler.exact import functions
 from batchproof.compiler.exact.context import NoExactFormError
 from batchproof.compiler.ir.execute import open_graph
 from batchproof.compiler.lowering.lower import make_exact
 from batchproof.compiler.lowering.ranges import find_bounds
 from batchproof.compiler.onnx_file import RUNTIME_ERRORS
 from batchproof.compiler.operators import _ALL, EXACT_OPERATORS, FAMILIES
-from batchproof.compiler.operators.operator import Operator, at_most
+from batchproof.compiler.operators.operator import Kind, Operator, at_most
 from batchproof.compiler.options import Options
 from batchproof.compiler.pipeline import fold, read, trace
 from tests.graphs import export, plain, rows_for, simple
@@ -113,6 +114,30 @@ def test_control_a_bound_that_forgets_an_input_gives_other_answers(name, monkeyp
     entry = _ALL["LayerNormalization"]
     monkeypatch.setitem(_ALL, "LayerNormalization", Operator(**vars(entry) | {"bound": at_most(3)}))
     assert row_errors("LayerNormalization", name, "full").max() > 0.1
+
+
+def error_near_zero(op):
+    """The largest error of a value, as a share of that value itself."""
+    model = example(op)
+    # Near 1e-6, onnxruntime's own Elu has only two digits.
+    rows = {"x": np.float32([1e-2, 1e-12, 1e-15, 1e-18])[:, None] * rows_for(model, 4)["x"]}
+    folded = fold(trace(read(model, Options())))
+    ours = open_graph(make_exact(folded.graph, folded.traced.rows.sample).graph, threads=1)(rows)
+    theirs = plain(model)(rows)["y"].astype(float)
+    answered = np.isfinite(theirs) & (theirs != 0)
+    return np.abs(ours["y"][answered] / theirs[answered] - 1).max(initial=0)
+
+
+@pytest.mark.parametrize(
+    "op", [op for op, entry in EXACT_OPERATORS.items() if entry.kind is Kind.ELEMENTWISE]
+)
+def test_a_function_keeps_its_digits_near_zero(op):
+    assert error_near_zero(op) < 1e-3
+
+
+def test_control_the_plain_formula_for_tanh_loses_them(monkeypatch):
+    monkeypatch.setattr(functions, "odd_function", lambda x, size, slope: size * x.op("Sign"))
+    assert error_near_zero("Tanh") > 0.1
 
 
 @pytest.mark.parametrize("op", EXACT_OPERATORS)

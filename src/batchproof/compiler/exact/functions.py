@@ -113,11 +113,11 @@ def sigmoid(x: Value) -> Value:
 
 def tanh(x: Value) -> Value:
     e = exp_nonpositive(abs(x) * -2.0)
-    return _odd(x, (1.0 - e) / (e + 1.0), slope=1.0)
+    return odd_function(x, (1.0 - e) / (e + 1.0), slope=1.0)
 
 
 def erf(x: Value) -> Value:
-    return _odd(x, 1.0 - erfc_of_magnitude(x), slope=2 / math.sqrt(math.pi))
+    return odd_function(x, 1.0 - erfc_of_magnitude(x), slope=2 / math.sqrt(math.pi))
 
 
 def erfc_of_magnitude(x: Value) -> Value:
@@ -179,7 +179,7 @@ def _horner(x: Value, coefficients: Sequence[Value | float]) -> Value:
     return total + coefficients[0]
 
 
-def _odd(x: Value, magnitude: Value, *, slope: float) -> Value:
-    """An odd function. Near 0 its magnitude is lost in a difference, and its tangent is nearer."""
+def odd_function(x: Value, magnitude: Value, *, slope: float) -> Value:
+    """Near 0 its magnitude is lost in a difference, and its tangent is nearer."""
     signed = x.op("Less", 0.0).op("Where", -magnitude, magnitude)
     return abs(x).op("Less", 2.0**-11).op("Where", x if slope == 1 else x * slope, signed)
