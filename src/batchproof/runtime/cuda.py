@@ -12,6 +12,7 @@ from batchproof.errors import DeviceError
 from batchproof.runtime import cuda_thread
 from batchproof.runtime.binding import BoundRunner, UnboundRunner, run_shapes
 from batchproof.runtime.devices import cuda_words, device_error
+from batchproof.runtime.graph_outline import read_outline
 from batchproof.runtime.padding import filled_run
 from batchproof.runtime.session import Session, open_session
 from batchproof.tensors import Tensors, changed_rows
@@ -47,6 +48,24 @@ def provider_options(card: int, *, capture: bool) -> dict[str, str]:
     }
 
 
+def _broadcasts_weights(model: bytes) -> bool:
+    """Whether a MatMul has weights on the left, as an exact convolution does, or a stack of them.
+
+    onnxruntime then sends cuBLAS the address of each row's matrix, from host memory that it goes on
+    to reuse. A replay would follow whatever addresses lay there by then.
+    """
+    graph = read_outline(model).graph
+    ranks = {tensor.name: len(tensor.dims) for tensor in graph.initializer}  # of the constants
+    for node in graph.node:
+        if node.op_type == "Cast" and node.input[0] in ranks:
+            ranks[node.output[0]] = ranks[node.input[0]]
+        elif node.op_type == "MatMul":
+            left, right = node.input
+            if left in ranks or ranks.get(right, 0) > 2:
+                return True
+    return False
+
+
 class CudaRunner:
     def __init__(self, model: bytes, manifest: Manifest, sizes: Sequence[int], card: int) -> None:
         self.notes: list[str] = []
@@ -67,8 +86,12 @@ class CudaRunner:
         # It warns of plugins that are not needed.
         ort.set_default_logger_severity(_LOG_ERRORS_ONLY)
         cuda_thread.start()
+        can_capture = bool(run_shapes(manifest, sizes))
+        if can_capture and _broadcasts_weights(model):
+            can_capture = False
+            self.notes.append(f"{_MODES[0].note}: its products copy addresses from the host.")
         for mode in _MODES:
-            if mode.capture and not run_shapes(manifest, sizes):
+            if mode.capture and not can_capture:
                 continue
             try:
                 with cuda_thread.releasing_frames():

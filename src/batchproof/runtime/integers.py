@@ -9,11 +9,11 @@ only for int8 on both sides. So a form is used only once the device has got its 
 from collections.abc import Sequence
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from batchproof.runtime.device_check import ROWS, DeviceCheck
+from batchproof.runtime.graph_outline import read_outline
 from batchproof.tensors import Array, Tensors
 
 # How the names of a side's constants start: its weights, and the zero that types its activations.
@@ -103,30 +103,11 @@ def failures(card: int | None, signed: tuple[str, ...]) -> tuple[str, ...]:
 def with_signs(model: bytes, sides: Sequence[str]) -> bytes:
     if not sides:
         return model
-    parsed = _model_type().FromString(model)
+    parsed = read_outline(model)
     for tensor in parsed.graph.initializer:
         if tensor.name.startswith(tuple(sides)):
             tensor.data_type, tensor.raw_data = _INT8, tensor.raw_data.translate(_FLIP_TOP_BIT)
     return bytes(parsed.SerializeToString())
-
-
-@cache
-def _model_type() -> Any:
-    """As much of ONNX's schema as leads to a constant's bytes. Protobuf keeps the rest unread."""
-    from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
-
-    file = descriptor_pb2.FileDescriptorProto(name="f")
-    field = descriptor_pb2.FieldDescriptorProto
-    tensor = file.message_type.add(name="Tensor").field
-    tensor.add(name="data_type", number=2, type=field.TYPE_INT32)
-    tensor.add(name="name", number=8, type=field.TYPE_STRING)
-    tensor.add(name="raw_data", number=9, type=field.TYPE_BYTES)
-    graph = file.message_type.add(name="Graph").field
-    graph.add(name="initializer", number=5, type_name="Tensor", label=field.LABEL_REPEATED)
-    file.message_type.add(name="Model").field.add(name="graph", number=7, type_name="Graph")
-    pool = descriptor_pool.DescriptorPool()
-    pool.Add(file)
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Model"))
 
 
 def _weights() -> Array:

@@ -30,6 +30,11 @@ from tests.operators import CASES, NARROW_CASES
 
 PROVIDER = Path(onnxruntime.__file__).parent / "capi" / "libonnxruntime_providers_cuda.so"
 
+HOST_ADDRESSES = (
+    "The model cannot be captured as a CUDA graph, and runs uncaptured: "
+    "its products copy addresses from the host."
+)
+
 OPEN_EACH = """
 import json, pathlib, sys
 from batchproof.bundle.folder import MODEL, open_bundle
@@ -119,8 +124,20 @@ def test_every_operator_that_export_emits_has_a_cuda_kernel(stubs, tmp_path):
     export(simple(4, "y = Atan(x)"), tmp_path / "control")  # CUDA has no Atan.
     noted = {name: m["notes"] for name, m in open_each(tmp_path, stubs).items() if m["notes"]}
     assert "no CUDA kernel" in noted.pop("control")[-1]
+    others = [name for name, notes in noted.items() if notes != [HOST_ADDRESSES]]
     # Trees have no kernel, and onnxruntime counts row numbers on the CPU.
-    assert [name for name in noted if "tree" not in name.lower()] == ["each row's own token"]
+    assert [name for name in others if "tree" not in name.lower()] == ["each row's own token"]
+
+
+def test_an_exact_convolution_is_never_captured(stubs, tmp_path):
+    export(CASES["Conv 2-D"](), tmp_path / "m")
+    found = open_each(tmp_path, stubs)["m"]
+    assert (found["notes"], found["enable_cuda_graph"]) == ([HOST_ADDRESSES], "0")
+    # The control: a capture would record a copy from the host, which only the stubs refuse.
+    unguarded = "from batchproof.runtime import cuda\ncuda._broadcasts_weights = lambda _: 0\n"
+    command = [sys.executable, "-c", unguarded + OPEN_EACH, tmp_path]
+    (note,) = json.loads(subprocess.check_output(command, env=stubs))["m"]["notes"]
+    assert "CUDA failure 901" in note
 
 
 def test_products_of_bytes_are_captured_wholly_on_a_card(stubs, tmp_path):
