@@ -6,6 +6,7 @@ It is run on emulated processors, so it imports no more than training does.
 import json
 import sys
 import tempfile
+from itertools import count
 from pathlib import Path
 
 from batchproof.bundle.folder import open_bundle
@@ -17,8 +18,10 @@ SMALL = {"hidden": (96, 96), "epochs": 2}
 
 
 def hashes(folder, out):
+    outs = (out / str(number) for number in count())
+
     def trained(**options):
-        path = train(folder / "loans.csv", out=out, **SMALL | options).path
+        path = train(folder / "loans.csv", out=next(outs), **SMALL | options).path
         return open_bundle(path).model_hash
 
     found = {
@@ -28,7 +31,7 @@ def hashes(folder, out):
     }
     for path in sorted(folder.glob("*.onnx")):
         rows = path.with_suffix(".npy")
-        bundle, _ = export_model(path, out, arithmetic="exact", calibrate=rows)
+        bundle, _ = export_model(path, next(outs), arithmetic="exact", calibrate=rows)
         found[path.stem] = bundle.model_hash
     network.operand = lambda x, terms: x
     return found | {"control": trained(target="outcome", ignore=["loss"])}
@@ -36,4 +39,4 @@ def hashes(folder, out):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as out:
-        print(json.dumps(hashes(Path(sys.argv[1]), Path(out, "model"))))
+        print(json.dumps(hashes(Path(sys.argv[1]), Path(out))))
