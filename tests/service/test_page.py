@@ -428,7 +428,7 @@ def test_an_imported_pipeline_gets_a_form_and_shows_every_output(page, live, tmp
     page.get_by_label("job", exact=True).select_option("cook")
     page.get_by_label("net_pay").fill("")
     expect(press(page, "Predict")).to_contain_text(re.compile("^net_pay: The value is missing"))
-    page.get_by_label("net_pay").fill("30")
+    page.get_by_label("net_pay").fill("45")  # A typical value would be no reason.
     expect(press(page, "Predict")).to_contain_text(re.compile("output_label: [01]"))
     likelier, other = (float(text[:-1]) for text in page.locator(".figure").all_inner_texts())
     assert likelier >= other

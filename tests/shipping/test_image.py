@@ -68,7 +68,7 @@ def test_the_cpu_image_gives_the_pinned_bits_and_stops_on_sigterm(buildah, tmp_p
         try:
             rows = np.column_stack(list(breast_cancer().values())[:-1]).tolist()
             with httpx.Client(base_url=server.url, trust_env=False) as client:
-                answers = predict(client, "breast-cancer", rows).json()["predictions"]
+                answers = predict(client, "breast-cancer/versions/1", rows).json()["predictions"]
             port = f"--env=BATCHPROOF_PORT={httpx.URL(server.url).port}"
             buildah("run", port, container, *config["Healthcheck"]["Test"][1:])
         finally:
