@@ -10,7 +10,7 @@ import numpy as np
 from batchproof.bundle.folder import MODEL, Bundle, open_bundle
 from batchproof.bundle.manifest import Manifest, TensorSpec
 from batchproof.runtime.cores import usable_cores
-from batchproof.runtime.engine import Engine
+from batchproof.runtime.engine import Engine, has_few_columns
 from batchproof.schema.answers import OUT_OF_RANGE, Answer, class_output
 from batchproof.schema.image_input import IMAGE
 from batchproof.scorer import Scorer
@@ -22,8 +22,8 @@ from batchproof_service.models.decision_log import decision_log
 from batchproof_service.models.drift.monitor import Monitor
 from batchproof_service.models.queue import Job, Part, Run
 
-# Up to these sizes, a model's operators are too quick to be worth sharing between threads.
-_TINY_COLUMNS, _TINY_BYTES = 100, 2**18
+# Up to this size, a narrow table's operators are too quick to be worth sharing between threads.
+_TINY_BYTES = 2**18
 
 
 class ServedModel:
@@ -69,9 +69,7 @@ class ServedModel:
 
 
 def _is_tiny(bundle: Bundle) -> bool:
-    table = bundle.manifest.table
-    narrow = table is not None and len(table.columns) <= _TINY_COLUMNS
-    return narrow and len(bundle.read(MODEL)) <= _TINY_BYTES
+    return has_few_columns(bundle.manifest) and len(bundle.read(MODEL)) <= _TINY_BYTES
 
 
 def _numeric_input(manifest: Manifest) -> TensorSpec | None:

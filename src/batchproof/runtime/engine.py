@@ -69,9 +69,7 @@ class Engine:
         self.threads = (threads or usable_cores()) if self._card is None else 1
         # Threads within a run change float32 sums, so there they take whole runs instead.
         # So they do for a small table in bulk, whose nodes are too small to be worth sharing.
-        table = bundle.manifest.table
-        few_columns = table is not None and len(table.columns) <= _FEW_COLUMNS
-        if self._exact and not (bulk and few_columns):
+        if self._exact and not (bulk and has_few_columns(bundle.manifest)):
             self._threads_in_a_run, self._parallel = self.threads, ParallelRuns(1)
         else:
             self._threads_in_a_run, self._parallel = 1, ParallelRuns(self.threads)
@@ -226,6 +224,10 @@ class Engine:
                 if changed_rows(self._runner(take(run, moved)), expected).any():
                     return True
         return False
+
+
+def has_few_columns(manifest: Manifest) -> bool:
+    return manifest.table is not None and len(manifest.table.columns) <= _FEW_COLUMNS
 
 
 def _failure(error: Exception) -> BatchproofError:
