@@ -10,10 +10,7 @@ four corners, and their mirror images. Export sees none of them.
 import argparse
 import base64
 import io
-import json
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from http.client import HTTPConnection
 from importlib.resources import files
 from pathlib import Path
 
@@ -25,9 +22,9 @@ from PIL import Image, ImageOps
 import batchproof
 from batchproof.runtime.cores import usable_cores
 from batchproof.serving import launch
+from benchmarks.clients import ask_each, rate
 from benchmarks.engine import PRECISIONS
 from benchmarks.tables import print_table
-from benchmarks.text import rate
 
 PHOTOGRAPHS = {
     "sklearn.datasets.images": "china.jpg flower.jpg",
@@ -73,20 +70,8 @@ def agreement(bundle: Path, photos: list[bytes], truth: np.ndarray) -> list[str]
     return [bundle.name, *counts, f"{largest:.1e}"]
 
 
-def ask_each(url: str, photos: list[bytes]) -> None:
-    """One file a request."""
-    host, _, path = url.removeprefix("http://").partition("/")
-
-    def client(share: list[bytes]) -> None:
-        connection = HTTPConnection(host)
-        for file in share:
-            body = {"instances": [{"b64": base64.b64encode(file).decode()}], "top_k": 5}
-            connection.request("POST", f"/{path}", json.dumps(body))
-            assert b"predictions" in connection.getresponse().read()
-        connection.close()
-
-    with ThreadPoolExecutor(CLIENTS) as pool:
-        list(pool.map(client, (photos[n::CLIENTS] for n in range(CLIENTS))))
+def request(file: bytes) -> dict:
+    return {"instances": [{"b64": base64.b64encode(file).decode()}], "top_k": 5}
 
 
 def rates(bundle: Path, model: torch.nn.Module, photos: list[bytes], turns: int) -> list[str]:
@@ -94,7 +79,7 @@ def rates(bundle: Path, model: torch.nn.Module, photos: list[bytes], turns: int)
     flags = ["--device=cpu", f"--threads={usable_cores()}", "--max-queue-seconds=60"]
     with launch(bundle, *flags) as server:
         url = f"{server.url}/v1/models/{bundle.name}:predict"
-        works = partial(ask_each, url), partial(in_timm, model)
+        works = partial(ask_each, url, request, CLIENTS), partial(in_timm, model)
         found = np.array([[rate(work, photos) for work in works] for _ in range(turns)])
     ratio = np.median(found[:, 0] / found[:, 1])
     return [bundle.name, *(f"{x:.1f}" for x in np.median(found, 0)), f"{ratio:.2f}"]

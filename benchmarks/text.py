@@ -7,12 +7,8 @@ of Python's own help, and those that are judged are not those that calibrate.
 """
 
 import argparse
-import json
-import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from http.client import HTTPConnection
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -25,6 +21,7 @@ from batchproof.options.exporting import ExportOptions
 from batchproof.runtime.cores import usable_cores
 from batchproof.runtime.session import open_session
 from batchproof.serving import launch
+from benchmarks.clients import ask_each, rate
 from benchmarks.engine import PRECISIONS, costs
 from benchmarks.tables import print_table
 
@@ -66,32 +63,12 @@ def rates(bundles: list[Path], encode: Callable[[list], object], texts: list) ->
     lines = []
     for bundle in bundles:
         with launch(bundle, "--device=cpu", f"--threads={usable_cores()}") as server:
-            works = partial(ask_each, f"{server.url}/v1/models/{bundle.name}:predict"), encode
+            url = f"{server.url}/v1/models/{bundle.name}:predict"
+            works = partial(ask_each, url, lambda text: {"instances": [text]}, 64), encode
             turns = np.array([[rate(work, texts) for work in works] for _ in range(3)])
         ratio = np.median(turns[:, 0] / turns[:, 1])
         lines.append([bundle.name, *(f"{x:.0f}" for x in np.median(turns, 0)), f"{ratio:.2f}"])
     return lines
-
-
-def ask_each(url: str, texts: list) -> None:
-    """One text a request, from 64 clients."""
-    host, _, path = url.removeprefix("http://").partition("/")
-
-    def client(share: list) -> None:
-        connection = HTTPConnection(host)
-        for text in share:
-            connection.request("POST", f"/{path}", json.dumps({"instances": [text]}))
-            assert b"predictions" in connection.getresponse().read()
-        connection.close()
-
-    with ThreadPoolExecutor(64) as pool:
-        list(pool.map(client, (texts[n::64] for n in range(64))))
-
-
-def rate(work: Callable[[list], object], texts: list) -> float:
-    began = time.perf_counter()
-    work(texts)
-    return len(texts) / (time.perf_counter() - began)
 
 
 if __name__ == "__main__":
